@@ -1,0 +1,5 @@
+"""git blame for PyTorch training time and memory."""
+
+from torchblame._version import __version__
+
+__all__ = ["__version__"]

@@ -1,0 +1,3 @@
+from torchblame.cli import main
+
+main()

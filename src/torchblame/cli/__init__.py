@@ -1,0 +1,40 @@
+"""The command line: one module a verb, imported only when it is used."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from torchblame._version import __version__
+from torchblame.errors import TorchblameError, say
+
+VERBS = ("run", "report", "diff", "export", "capture", "demo", "doctor")
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            return None
+        command: click.Command = importlib.import_module(f"torchblame.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="torchblame")
+def _torchblame() -> None:
+    """git blame for PyTorch training time and memory."""
+
+
+def main() -> None:
+    try:
+        _torchblame(prog_name="torchblame")
+    except TorchblameError as error:
+        say(f"error [{error.id}]: {error.message}")
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader (`| head`) has left; without this, Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""Turns another tool's trace into the recording's tables."""

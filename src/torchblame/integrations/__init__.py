@@ -1,0 +1,1 @@
+"""Thin adapters over the public API, one module a framework."""

@@ -1,0 +1,1 @@
+"""Watches a running program. Never imports Polars."""

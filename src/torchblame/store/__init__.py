@@ -1,0 +1,1 @@
+"""The recording: its schema, writer and reader."""

@@ -1,0 +1,44 @@
+"""What a recording says about one process, beside its tables."""
+
+from typing import Literal
+
+import msgspec
+
+from torchblame.store.schema import FORMAT_VERSION
+
+
+class ProcessMeta(msgspec.Struct, kw_only=True):
+    format: int = FORMAT_VERSION
+    id: str  # the process's folder; unique across hosts and restarts
+    recorder: Literal["native", "portable", "kineto"]
+    role: Literal["main", "worker"] = "main"
+    parent: str | None = None  # a worker's main process, by id
+    rank: int | None = None
+    world_size: int | None = None
+    launch: str = ""  # shared by the processes of one start of a job
+    complete: bool = False  # the recorder closed in order; a worker is whole after every batch
+    error: str | None = None  # the exception that ended the program
+
+    lines: Literal["sampled", "traced", "none"] = "none"  # how `samples` was made
+    ledger: Literal["whole", "windows", "none"] = "none"  # what `allocs` covers
+    memory_threads: Literal["all", "loop"] = "loop"  # whose allocations `allocs` has
+    shapes: bool = False
+    schedule: str = "all"  # "default", "all", "custom", or "wait=…,warmup=…" as on the command line
+
+    start_ns: int = 0  # the program's start, on the tables' clock
+    end_ns: int | None = None
+    epoch_offset_ns: int = 0  # add to a time in the tables to get Unix time
+
+    host: str = ""
+    pid: int = 0
+    argv: list[str] = []
+    cwd: str = ""
+    versions: dict[str, str] = {}  # torchblame, torch, python
+    cpu: str = ""
+    torch_threads: int | None = None
+    devices: dict[str, str] = {}  # "cuda:0" to the product's name
+    # One entry for each optimizer: class, foreach, fused, supports_fused, device, tensors.
+    optimizers: list[dict[str, str | int | bool | None]] = []
+    # One entry for each DataLoader: dataset, num_workers, batch_size, persistent_workers.
+    loaders: list[dict[str, str | int | bool | None]] = []
+    cpu_count: int | None = None

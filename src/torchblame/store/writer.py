@@ -1,0 +1,66 @@
+"""Appends one process's tables to its folder."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from torchblame.store.layout import META_FILE, TABLE_SUFFIX
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import TABLES
+from torchblame.store.tables import arrow_schema
+
+
+class ProcessWriter:
+    """Encoding and writing are apart, so that a fork need never wait for a slow disk.
+
+    No file stays open: a forked child inherits nothing that it could flush or close.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.bytes_written = 0
+        self._streams: dict[str, tuple[io.BytesIO, pa.RecordBatchStreamWriter]] = {}
+        self._written_meta = b""
+
+    def encode(self, batches: Mapping[str, Sequence[pa.RecordBatch]]) -> dict[str, bytes]:
+        encoded = {}
+        for table in TABLES:
+            filled = [batch for batch in batches.get(table, ()) if batch.num_rows]
+            if filled:
+                sink, stream = self._stream(table)
+                for batch in filled:
+                    stream.write_batch(batch)
+                encoded[table] = sink.getvalue()
+                sink.seek(0)
+                sink.truncate()
+        return encoded
+
+    def write(self, encoded: Mapping[str, bytes], meta: ProcessMeta) -> None:
+        if not self._written_meta:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._write_meta(msgspec.structs.replace(meta, complete=False))
+        for table, data in encoded.items():
+            with open(self.folder / f"{table}{TABLE_SUFFIX}", "ab") as file:
+                file.write(data)
+            self.bytes_written += len(data)
+        self._write_meta(meta)
+
+    def _write_meta(self, meta: ProcessMeta) -> None:
+        data = msgspec.json.encode(meta)
+        if data != self._written_meta:
+            draft = self.folder / f"{META_FILE}.draft"
+            draft.write_bytes(data)
+            os.replace(draft, self.folder / META_FILE)
+            self._written_meta = data
+
+    def _stream(self, table: str) -> tuple[io.BytesIO, pa.RecordBatchStreamWriter]:
+        if table not in self._streams:
+            sink = io.BytesIO()
+            options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+            stream = pa.ipc.new_stream(sink, arrow_schema(table), options=options)
+            self._streams[table] = sink, stream
+        return self._streams[table]
