@@ -1,0 +1,95 @@
+"""The parts of Kineto's JSON that we read. msgspec skips the rest without building it."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, field
+
+from torchblame.store.schema import NONE
+
+Id = int | str | None
+ABSENT = Raw(b"")
+
+
+class Args(msgspec.Struct, gc=False, frozen=True):
+    correlation: int = NONE
+    seq: int = field(default=NONE, name="Sequence number")
+    forward_thread: int = field(default=0, name="Fwd thread id")
+    dims: Raw = field(default=ABSENT, name="Input Dims")
+    values: Raw = field(default=ABSENT, name="Concrete Inputs")
+    call_stack: str = field(default="", name="Call stack")
+    device: Id = None
+    stream: Id = None
+    copied_bytes: int = field(default=NONE, name="bytes")
+    device_type: int = field(default=0, name="Device Type")
+    device_id: int = field(default=NONE, name="Device Id")
+    address: int = field(default=NONE, name="Addr")
+    bytes: int = field(default=0, name="Bytes")
+    total_bytes: int = field(default=NONE, name="Total Allocated")
+    reserved_bytes: int = field(default=NONE, name="Total Reserved")
+    name: str = ""
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: Id = None
+    tid: Id = None
+    # Kept as text: a float can't hold Unix time in microseconds with three decimals.
+    ts: Raw = ABSENT
+    dur: float = -1.0
+    args: Args = Args()
+
+
+class Header(msgspec.Struct, rename="camel"):
+    """The keys beside `traceEvents`. Users can put anything there, so the types are open."""
+
+    base_time_nanoseconds: Any = None
+    distributed_info: Any = None
+    device_properties: Any = None
+    compute_properties: Any = None
+    host_name: Any = field(default=None, name="host_name")
+
+    @property
+    def base_ns(self) -> int:
+        return _natural(self.base_time_nanoseconds) or 0
+
+    @property
+    def rank(self) -> int | None:
+        return self._distributed("rank")
+
+    @property
+    def world_size(self) -> int | None:
+        return self._distributed("world_size")
+
+    @property
+    def host(self) -> str:
+        return self.host_name if isinstance(self.host_name, str) else ""
+
+    def device_name(self, device: int) -> str:
+        listed = self.device_properties or self.compute_properties
+        for entry in listed if isinstance(listed, list) else []:
+            if isinstance(entry, dict) and entry.get("id") == device:
+                return str(entry.get("name") or "")
+        return ""
+
+    def _distributed(self, key: str) -> int | None:
+        info = self.distributed_info
+        number = _natural(info.get(key)) if isinstance(info, dict) else None
+        return number if number is not None and number < 2**31 else None
+
+
+def _natural(value: object) -> int | None:
+    try:
+        number = msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        return None
+    return number if 0 <= number < 2**62 else None
+
+
+# Not strict: tools that rewrite traces turn numbers into strings, and integers into floats.
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_event = msgspec.json.Decoder(Event, strict=False).decode
+decode_header = msgspec.json.Decoder(Header).decode
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)

@@ -1,0 +1,139 @@
+"""Joins the windows of one rank into a process with the tables of a recording."""
+
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from torchblame.errors import TorchblameError
+from torchblame.importers.columns import Vocabulary
+from torchblame.importers.discovery import TraceGroup, skipped_note
+from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
+from torchblame.importers.source import Progress
+from torchblame.importers.stacks import StackBuilder
+from torchblame.importers.steps import loop_thread, step_rows
+from torchblame.importers.window import Window, read_window
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE, TABLES, OpKind
+from torchblame.store.tables import Process, arrow_schema, process_from_rows
+
+_FUNCTION_LINES = (
+    "function-lines",
+    "A torch.profiler trace keeps only the first line of each function, so a location stands for "
+    "the whole function. `torchblame run` gives exact lines.",
+)
+
+
+def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Process]:
+    """One process, unless the files turn out not to be consecutive windows of the same one."""
+    words, notes = Vocabulary(), list(group.notes)
+    windows = []
+    for path in group.files:
+        try:
+            windows.append(read_window(path, words, progress))
+        except TorchblameError as error:
+            if len(group.files) == 1 or (not windows and path == group.files[-1]):
+                raise
+            notes.append(skipped_note([error]))
+    runs: list[list[Window]] = []
+    for window in sorted(windows, key=lambda window: window.epoch_start_ns):
+        run = next((run for run in runs if _continues(run[-1], window)), None)
+        if run is None:
+            runs.append([window])
+        else:
+            run.append(window)
+    return [_process(run, words, group, notes if run is runs[0] else []) for run in runs]
+
+
+def _continues(last: Window, window: Window) -> bool:
+    gap_ns = window.epoch_start_ns - last.epoch_end_ns
+    return last.header.rank == window.header.rank and 0 < gap_ns < 2**56
+
+
+def _process(
+    windows: list[Window], words: Vocabulary, group: TraceGroup, notes: list[tuple[str, str]]
+) -> Process:
+    origin_ns = windows[0].epoch_start_ns
+    events = _on_one_clock(windows, origin_ns)
+    spans = [(w.epoch_start_ns - origin_ns, w.epoch_end_ns - origin_ns) for w in windows]
+
+    stacks, calls = StackBuilder(), events.pop("python")
+    traced = calls.height > 0
+    samples, module_calls = stacks.from_calls(calls, words.functions)
+    call_stacks = [] if traced else [stacks.from_call_stack(text) for text in words.call_stacks]
+    del calls
+
+    ops, ranges = split_ranges(events.pop("ops"), events.pop("annotations"), words)
+    ops = op_table(ops, words, call_stacks)
+    is_step = named(words, lambda text: text.str.contains(STEP))
+    marks = ranges.filter(is_step)
+    launches, kernels = events["launches"], events["kernels"]
+    frames = {
+        "ops": ops,
+        "spans": span_table(ranges.filter(~is_step), words),
+        "samples": samples,
+        "module_calls": module_calls,
+        "launches": launches,
+        "kernels": kernels,
+        "allocs": events["allocs"].rename({"start_ns": "time_ns"}).with_columns(stack=NONE),
+        "ooms": events["ooms"]
+        .rename({"start_ns": "time_ns"})
+        .with_columns(stack=NONE, message=pl.lit("out of memory")),
+    }
+
+    numbered = ops.select("thread", "kind", "seq").filter(pl.col("seq") != NONE)
+    forward = numbered.filter(kind=int(OpKind.OPERATOR))
+    thread = loop_thread(marks, forward if marks.is_empty() else ops, ops, launches, samples)
+    notes = [*notes, *(note for window in windows for note in window.notes)]
+    rows: dict[str, list[tuple[Any, ...]]] = {
+        **stacks.rows(),
+        "names": list(enumerate(words.names)),
+        "threads": _thread_rows(words),
+        "steps": step_rows(marks, spans, thread, bool(launches.height or kernels.height)),
+        "notes": [*notes, *([_FUNCTION_LINES] if stacks.has_function_lines else [])],
+    }
+
+    header, pid = windows[0].header, words.threads.pids.get(thread, "")
+    meta = ProcessMeta(
+        id=str(windows[0].path),
+        recorder="kineto",
+        rank=group.rank if header.rank is None else header.rank,
+        world_size=header.world_size,
+        complete=all(window.complete for window in windows),
+        lines="traced" if traced else "none",
+        ledger="windows" if frames["allocs"].height else "none",
+        shapes=bool((ops["shapes"] != NONE).any()),
+        end_ns=spans[-1][1],
+        epoch_offset_ns=origin_ns,
+        host=header.host,
+        pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) < 10 else 0,
+        devices={f"cuda:{n}": header.device_name(n) for n in kernels["device"].unique().sort()},
+    )
+    process = process_from_rows(meta, rows)
+    process.tables.update({table: _arrow(table, frame) for table, frame in frames.items()})
+    return process
+
+
+def _on_one_clock(windows: list[Window], origin_ns: int) -> dict[str, pl.DataFrame]:
+    """Takes the frames out of the windows, so that a large trace is never held twice."""
+
+    def shifted(window: Window, kind: str) -> pl.DataFrame:
+        start = pl.col("start_ns") - window.start_ns + (window.epoch_start_ns - origin_ns)
+        return window.frames.pop(kind).with_columns(start)
+
+    return {
+        kind: pl.concat([shifted(window, kind) for window in windows], rechunk=False)
+        for kind in list(windows[0].frames)
+    }
+
+
+def _thread_rows(words: Vocabulary) -> list[tuple[Any, ...]]:
+    names = {
+        thread: words.thread_names.get((str(pid), str(tid))) or f"thread {tid}"
+        for (pid, tid), thread in words.threads.items()
+    }
+    return list(names.items())
+
+
+def _arrow(table: str, frame: pl.DataFrame) -> pa.Table:
+    return frame.select(list(TABLES[table])).to_arrow().cast(arrow_schema(table))

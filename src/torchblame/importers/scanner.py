@@ -1,0 +1,235 @@
+"""Streams the events of a Chrome trace, whole or broken, in bounded memory.
+
+The list is cut where one event seems to end and the next to begin, and each piece is decoded in
+one call. A piece that decodes proves its cut right. One that doesn't is read event by event.
+"""
+
+import contextlib
+import re
+from collections.abc import Generator
+from pathlib import Path
+
+import msgspec
+
+from torchblame.errors import TorchblameError
+from torchblame.importers.events import UNDECODABLE, Event, Header, decode_event, decode_events
+from torchblame.importers.repair import EVENT_KEY, read_header, salvage_event
+from torchblame.importers.source import Progress, Source
+
+MAX_EVENT_BYTES = 16 << 20
+MAX_HEADER_BYTES = 64 << 20
+MAX_NESTING = 200
+PIECE_BYTES = 128 << 10  # fits the cache, and one bad event slows few others
+
+_LIST_KEY = re.compile(rb'"traceEvents"\s*+:\s*+(?=\[)')
+_SEPARATORS = re.compile(rb"[\s,]*+")
+_BETWEEN_EVENTS = re.compile(rb"\}(?=\s*+,?\s*+\{\s*+" + EVENT_KEY + rb")")
+_LAST_EVENT = re.compile(rb'\}(?=[\s,]*+(?:\]\s*+(?:,\s*+"|\}\s*+\Z|\Z)|\Z))')
+_PHASE_KEY = re.compile(rb'"ph"\s*+:')
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_STRING_OR_BRACKET = re.compile(_STRING + rb"|[][{}]", re.DOTALL)
+
+
+def _object_pattern(depth: int) -> bytes:
+    inner = b"|" + _object_pattern(depth - 1) if depth else b""
+    return rb'\{(?:[^{}"]++|' + _STRING + inner + rb")*+\}"
+
+
+_OBJECT = re.compile(_object_pattern(8) + rb"(?=\s*+[],])", re.DOTALL)
+
+
+class Scanner:
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self.path = path
+        self.header = Header()  # from the keys before the list, and in the end from all
+        self.complete = False
+        self.repaired = 0
+        self.dropped = 0
+        self.ignored_tail = False
+        self._source = Source(path, progress)
+        self._blocks = self._source.blocks()
+        self._data = b""
+        self._at = 0
+        self._exhausted = False
+        self._list_closed = False
+
+    def batches(self) -> Generator[list[Event], None, None]:
+        try:
+            before = self._open_list()
+            self.header = read_header(before, b"")
+            while not self._list_closed and self._skip_separators():
+                yield self._whole_piece() or self._one_by_one()
+            self._finish(before)
+        except RecursionError:
+            raise self._too_deep() from None
+        finally:
+            self._blocks.close()
+
+    def _fill(self, wanted: int) -> bool:
+        """Have `wanted` bytes ready after the cursor. False if the file has fewer."""
+        missing = wanted - (len(self._data) - self._at)
+        if missing > 0 and not self._exhausted:
+            parts = [self._data[self._at :]]
+            for block in self._blocks:
+                parts.append(block)
+                missing -= len(block)
+                if missing <= 0:
+                    break
+            else:
+                self._exhausted = True
+            self._data, self._at = b"".join(parts), 0
+        return missing <= 0
+
+    def _skip_separators(self) -> bool:
+        while self._fill(1):
+            gap = _SEPARATORS.match(self._data, self._at)
+            self._at = gap.end() if gap else self._at
+            if self._at < len(self._data):
+                return True
+        return False
+
+    def _open_list(self) -> bytes:
+        """Move past the list's bracket, and return what came before it."""
+        if not self._skip_separators():
+            raise not_a_trace(self.path, "it is empty")
+        before = b""
+        if self._data.startswith(b"{", self._at):
+            before = self._find_list()
+        elif not self._data.startswith(b"[", self._at):
+            raise not_a_trace(self.path, "it is neither JSON nor gzipped JSON")
+        self._at += len(before) + 1
+        if not before and self._skip_separators() and self._data[self._at] not in b"{]":
+            raise not_a_trace(self.path, "it is not a list of events")
+        return before
+
+    def _find_list(self) -> bytes:
+        size, nested = PIECE_BYTES, None
+        while True:
+            more = self._fill(size)
+            for key in _LIST_KEY.finditer(self._data, self._at):
+                before = self._data[self._at : key.end()]
+                if not _leaves_object_open(before):
+                    return before
+                if nested is not None and len(before) > len(nested):
+                    return nested  # one namesake is chance; checking any number is quadratic
+                nested = before
+            if not more or size >= MAX_HEADER_BYTES:
+                break
+            size *= 2
+        if nested is None:
+            reach = f" in its first {MAX_HEADER_BYTES >> 20} MiB" if more else ""
+            raise not_a_trace(self.path, f"it has no `traceEvents` list{reach}")
+        return nested
+
+    def _whole_piece(self) -> list[Event]:
+        self._fill(PIECE_BYTES + PIECE_BYTES // 4)
+        start = self._at
+        cut = _BETWEEN_EVENTS.search(self._data, start + PIECE_BYTES, start + 2 * PIECE_BYTES)
+        if cut:
+            with contextlib.suppress(*UNDECODABLE):
+                piece = b"".join((b"[", memoryview(self._data)[start : cut.end()], b"]"))
+                events = decode_events(piece)
+                self._at = cut.end()
+                return events
+        return []
+
+    def _one_by_one(self) -> list[Event]:
+        events, left = [], PIECE_BYTES
+        while left > 0 and self._skip_separators():
+            if self._data.startswith(b"]", self._at):
+                self._at += 1
+                self._list_closed = True
+                break
+            event, size = self._next_event()
+            self._at += size
+            left -= size
+            if event is None:
+                self.dropped += 1
+            else:
+                events.append(event)
+        return events
+
+    def _next_event(self) -> tuple[Event | None, int]:
+        self._fill(PIECE_BYTES // 4)
+        if match := _OBJECT.match(self._data, self._at, self._at + PIECE_BYTES):
+            self._check_nesting(match[0])
+            with contextlib.suppress(*UNDECODABLE):
+                return decode_event(match[0]), len(match[0])
+        data = self._up_to_next_event()
+        self._check_nesting(data)
+        with contextlib.suppress(*UNDECODABLE):
+            return decode_event(data), len(data)
+        # A file that is cut inside `args` can end in a brace too.
+        cut_short = self._at + len(data.rstrip()) >= len(self._data) and self._exhausted
+        event = None if cut_short else salvage_event(data)
+        self.repaired += event is not None
+        return event, len(data)
+
+    def _up_to_next_event(self) -> bytes:
+        size = PIECE_BYTES // 4
+        while True:
+            more = self._fill(size)
+            data, start = self._data, self._at
+            cut = _BETWEEN_EVENTS.search(data, start)
+            if cut or not more or size > MAX_EVENT_BYTES:
+                break
+            size = min(2 * size, MAX_EVENT_BYTES + 1024)
+        end = cut.end() if cut else len(data)
+        last = _LAST_EVENT.search(data, start, min(end + 1, len(data)))
+        if last and (not cut or last.end() < end):
+            # The keys after the list can hold lists of objects, but no events.
+            self._fill(last.end() - start + PIECE_BYTES)
+            if not _PHASE_KEY.search(self._data, self._at + last.end() - start):
+                end = last.end()
+        if end - start > MAX_EVENT_BYTES:
+            raise self._too_large("an event")
+        return data[start:end]
+
+    def _finish(self, before: bytes) -> None:
+        if self._fill(MAX_HEADER_BYTES + 1):
+            raise self._too_large("text after its events", MAX_HEADER_BYTES)
+        after = self._data[self._at :].rstrip(b"\0\x1a \t\r\n")
+        self.ignored_tail = bool(_PHASE_KEY.search(after))
+        if before:
+            self.header = read_header(before, b"" if self.ignored_tail else after)
+        closed = self._list_closed and (after.endswith(b"}") or not before)
+        self.complete = closed and not self._source.damaged and not self.ignored_tail
+
+    def _check_nesting(self, data: bytes) -> None:
+        if len(data) > MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING:
+            depth = 0
+            for token in _STRING_OR_BRACKET.finditer(data):
+                depth += (token[0] in b"[{") - (token[0] in b"]}")
+                if depth > MAX_NESTING:
+                    raise self._too_deep()
+
+    def _too_deep(self) -> TorchblameError:
+        return TorchblameError(
+            "trace-too-deep",
+            f"{self.path} nests its JSON more than {MAX_NESTING} levels deep, which "
+            "torch.profiler never does. Export the trace again.",
+        )
+
+    def _too_large(self, what: str, limit: int = MAX_EVENT_BYTES) -> TorchblameError:
+        return TorchblameError(
+            "trace-event-too-large",
+            f"{self.path} has {what} of more than {limit >> 20} MiB, which torch.profiler never "
+            "writes. Export the trace again.",
+        )
+
+
+def not_a_trace(path: Path, reason: str) -> TorchblameError:
+    return TorchblameError(
+        "not-a-trace",
+        f"{path} is not a torch.profiler trace: {reason}. Pass a recording's folder, or a file "
+        "written by export_chrome_trace or tensorboard_trace_handler.",
+    )
+
+
+def _leaves_object_open(before: bytes) -> bool:
+    """Whether the key at the end belongs to some inner object, such as the user's metadata."""
+    try:
+        msgspec.json.decode(before + b"0}", type=msgspec.Raw)
+    except UNDECODABLE as error:
+        return "truncated" in str(error)
+    return False
