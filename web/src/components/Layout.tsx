@@ -1,0 +1,59 @@
+import type { ComponentChildren } from "preact";
+
+interface CardProps {
+  title: ComponentChildren;
+  note?: ComponentChildren;
+  children: ComponentChildren;
+}
+
+export function Card({ title, note, children }: CardProps) {
+  return (
+    <section class="card">
+      <header>
+        <h2>{title}</h2>
+        {note && <div class="note">{note}</div>}
+      </header>
+      {children}
+    </section>
+  );
+}
+
+/** What a view shows when it has no data: why, and how to get some. */
+export function Empty({ title, children }: { title: string; children: ComponentChildren }) {
+  return (
+    <section class="empty">
+      <h2>{title}</h2>
+      <p>{children}</p>
+    </section>
+  );
+}
+
+export function Stat({ label, value, note }: { label: string; value: string; note?: string }) {
+  return (
+    <div class="stat">
+      <dt>{label}</dt>
+      <dd>
+        {value}
+        {note && <small>{note}</small>}
+      </dd>
+    </div>
+  );
+}
+
+export function Warnings({ warnings }: { warnings: { id: string; message: string }[] }) {
+  if (!warnings.length) return null;
+  return (
+    <ul class="warnings" aria-label="Warnings">
+      {warnings.map(({ id, message }) => (
+        <li>
+          <code>{id}</code> {message}
+        </li>
+      ))}
+    </ul>
+  );
+}
+
+/** Text in which `backquotes` mark code. */
+export function Prose({ text }: { text: string }) {
+  return <>{text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? <code>{part}</code> : part))}</>;
+}

@@ -1,0 +1,25 @@
+import { store } from "./store";
+
+const system = matchMedia("(prefers-color-scheme: dark)");
+const dark = store(system.matches);
+
+function setDark(value: boolean): void {
+  document.documentElement.dataset.theme = value ? "dark" : "light";
+  dark.set(value);
+}
+
+setDark(system.matches);
+system.addEventListener("change", () => setDark(system.matches));
+
+export const useDark = dark.use;
+export const toggleTheme = () => setDark(!dark.get());
+
+/** The stylesheet's custom properties, for a canvas. Valid until the theme changes. */
+export function palette(): (name: string) => string {
+  const style = getComputedStyle(document.documentElement);
+  const known = new Map<string, string>();
+  return (name) => {
+    if (!known.has(name)) known.set(name, style.getPropertyValue(`--${name}`).trim());
+    return known.get(name)!;
+  };
+}

@@ -1,0 +1,212 @@
+/**
+ * What src/torchblame/report/html/ puts in the page. Times are milliseconds; they and counts are
+ * for the average recorded step. What was not measured is null.
+ */
+
+export type Measure = number | null;
+/** An index into `Report.lines`, or null where no line is known. */
+export type LineId = number | null;
+
+export type Payload = Report | Diff;
+
+export interface Warning {
+  id: string;
+  message: string;
+}
+
+export interface Report {
+  kind: "report";
+  title: string;
+  facts: string[];
+  verdict: string;
+  /** What the figures are for: a step, or all of a trace that marks none. */
+  per: "step" | "trace";
+  imported: boolean;
+  /** Whether a line is only the first line of the function that spent the time. */
+  function_lines: boolean;
+  device_bound: boolean;
+  steps: { seen: number; recorded: number; median_ms: Measure; mean_ms: Measure };
+  phases: { name: string; ms: Measure; device_ms: Measure }[];
+  history: History;
+  files: SourceFile[];
+  /** Costliest first. */
+  lines: Line[];
+  modules: Module[];
+  ops: Operator[];
+  kernels: Named[];
+  regions: Named[];
+  flame: Flame;
+  timeline: Timeline | null;
+  memory: DeviceMemory[];
+  ranks: Rank[];
+  straggler: Straggler | null;
+  findings: Finding[];
+  warnings: Warning[];
+}
+
+/** Every step of the run, or in a long run the extremes of each stretch of steps. */
+export interface History {
+  step: number[];
+  ms: number[];
+  state: ("warm-up" | "recorded" | "timed")[];
+  memory: { device: string; step: number[]; live_bytes: Measure[]; peak_bytes: Measure[] }[];
+}
+
+export interface SourceFile {
+  path: string;
+  name: string;
+  /** Stretches of the text, each with its first line's number. Usually one: the whole file. */
+  text: [number, string][];
+}
+
+export interface Line {
+  file: number;
+  line: number;
+  function: string;
+  source: string;
+  /** Where it runs, unless that is the training loop's thread: "worker", or a thread's name. */
+  beside: string | null;
+  op_ms: Measure;
+  backward_ms: Measure;
+  python_ms: Measure;
+  total_ms: Measure;
+  inclusive_ms: Measure;
+  device_ms: Measure;
+  alloc_bytes: Measure;
+  peak_bytes: Measure;
+  growth_bytes: Measure;
+  modules: { name: string; ms: Measure }[];
+  ops: (Named & { backward: boolean; shapes: string | null })[];
+  kernels: Named[];
+  callers: Related[];
+  callees: Related[];
+}
+
+export interface Related {
+  line: number;
+  ms: Measure;
+}
+
+export interface Named {
+  name: string;
+  calls: number;
+  ms: Measure;
+}
+
+export interface Operator extends Named {
+  self_ms: Measure;
+  device_ms: Measure;
+  flops: Measure;
+  line: LineId;
+}
+
+/** Parents come before their children. */
+export interface Module {
+  parent: number | null;
+  name: string;
+  path: string;
+  class: string;
+  calls: Measure;
+  forward_ms: Measure;
+  backward_ms: Measure;
+  device_ms: Measure;
+  peak_bytes: Measure;
+  line: LineId;
+}
+
+/** A tree as columns. Node 0 is the root, parents come first, and costs include children. */
+export interface Flame {
+  parent: number[];
+  name: string[];
+  kind: string[];
+  line: LineId[];
+  ms: number[];
+  device_ms: number[] | null;
+}
+
+export interface Timeline {
+  step: number | null;
+  ms: number;
+  /** Events left out to keep the page small, and the duration that they are all below. */
+  left_out: number;
+  left_out_below_ms: number;
+  tracks: { group: string; name: string }[];
+  names: string[];
+  kinds: string[];
+  /** Columns. `cause` is the event behind this one: a forward operator, or a launch. */
+  events: {
+    track: number[];
+    depth: number[];
+    start_ms: number[];
+    ms: number[];
+    name: number[];
+    kind: number[];
+    line: LineId[];
+    cause: (number | null)[];
+  };
+}
+
+export interface DeviceMemory {
+  device: string;
+  rank: number | null;
+  peak_bytes: Measure;
+  reserved_bytes: Measure;
+  parts: { name: string; bytes: Measure }[];
+  lines: { line: LineId; bytes: number }[];
+  curve: {
+    step: number | null;
+    ms: number[];
+    bytes: number[];
+    line: LineId[];
+    phases: { name: string; start_ms: number; end_ms: number }[];
+  } | null;
+}
+
+export interface Rank {
+  rank: number;
+  median_ms: Measure;
+  phases: Record<string, Measure>;
+  wait_ms: Measure;
+  device_busy_ms: Measure;
+  comm_ms: Measure;
+  comm_overlap_ms: Measure;
+}
+
+export interface Straggler {
+  rank: number;
+  message: string;
+  line: LineId;
+}
+
+export interface Finding {
+  id: string;
+  message: string;
+  fix: string | null;
+  line: LineId;
+  saving_ms: Measure;
+  saving_bytes: Measure;
+}
+
+export interface Diff {
+  kind: "diff";
+  title: string;
+  facts: string[];
+  verdict: string;
+  step: Change & { fraction: Measure };
+  phases: Change[];
+  lines: (Change & { source: string })[];
+  modules: Change[];
+  kernels: Change[];
+  /** In bytes. */
+  memory: Change[];
+  warnings: Warning[];
+}
+
+export interface Change {
+  name: string;
+  before: Measure;
+  after: Measure;
+  delta: Measure;
+  significant: boolean | null;
+  status: "added" | "removed" | null;
+}

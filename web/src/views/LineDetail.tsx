@@ -1,0 +1,116 @@
+import type { ComponentChildren } from "preact";
+import { Stack, Swatch, type Tone } from "../components/Bars";
+import { LineLink, LineText } from "../components/LineLink";
+import { Link } from "../components/Link";
+import { bytes, count, percent, time } from "../lib/format";
+import { largest } from "../lib/math";
+import type { Line, Measure, Named, Related } from "../payload";
+import { labelOf, perStep, useReport } from "../report";
+
+interface Entry {
+  label: ComponentChildren;
+  below?: ComponentChildren;
+  calls?: number;
+  ms: Measure;
+  tone: Tone;
+}
+
+function Section({ title, entries }: { title: string; entries: Entry[] }) {
+  if (!entries.length) return null;
+  const max = largest(entries, ({ ms }) => ms);
+  return (
+    <section aria-label={title}>
+      <h3>{title}</h3>
+      <ul class="entries">
+        {entries.map(({ label, below, calls, ms, tone }) => (
+          <li>
+            <span class="clip">{label}</span>
+            <small>{calls !== undefined && `${count(calls)}×`}</small>
+            <Stack parts={[{ label: tone, tone, value: ms }]} max={max} format={time} />
+            <span class="figure">{time(ms)}</span>
+            {below && <span class="below clip">{below}</span>}
+          </li>
+        ))}
+      </ul>
+    </section>
+  );
+}
+
+function Costs({ line }: { line: Line }) {
+  const costs: [string, Tone, Measure, (value: Measure) => string][] = [
+    ["Forward", "forward", line.op_ms, time],
+    ["Backward", "backward", line.backward_ms, time],
+    ["Python", "python", line.python_ms, time],
+    ["Device", "device", line.device_ms, time],
+    ["With callees", "other", line.callees.length ? line.inclusive_ms : null, time],
+    ["Allocates", "memory", line.alloc_bytes, bytes],
+    ["Live at peak", "memory", line.peak_bytes, bytes],
+    ["Leaves behind", "bad", line.growth_bytes || null, bytes],
+  ];
+  return (
+    <dl class="costs">
+      {costs
+        .filter(([, , value]) => value !== null)
+        .map(([label, tone, value, format]) => (
+          <div>
+            <dt>
+              <Swatch tone={tone}>{label}</Swatch>
+            </dt>
+            <dd>{format(value)}</dd>
+          </div>
+        ))}
+    </dl>
+  );
+}
+
+export function LineDetail({ line }: { line: Line }) {
+  const report = useReport();
+  const named = ({ name, calls, ms }: Named, tone: Tone): Entry => ({
+    label: <code title={name}>{name}</code>,
+    calls,
+    ms,
+    tone,
+  });
+  const related = ({ line, ms }: Related): Entry => ({
+    label: <LineLink line={report.lines[line]!} />,
+    below: <LineText line={report.lines[line]!} />,
+    ms,
+    tone: "other",
+  });
+  const ops = line.ops.map((op) => ({
+    ...named(op, op.backward ? "backward" : "forward"),
+    below: op.shapes && <code title={op.shapes}>{op.shapes}</code>,
+  }));
+  const modules = line.modules.map(({ name, ms }) => ({
+    label: (
+      <Link class="where" to={{ view: "modules", params: { q: name } }} title={name}>
+        {name}
+      </Link>
+    ),
+    ms,
+    tone: "optimizer",
+  }));
+  const share = `${percent(line.total_ms, report.steps.mean_ms)} of the ${report.per}`;
+  return (
+    <aside class="detail" aria-label="Selected line">
+      <h2 title={report.files[line.file]!.path}>{labelOf(report, line)}</h2>
+      <p class="note">in {line.function}</p>
+      <p class="total">
+        <b>{time(line.total_ms)}</b> {perStep(report)}
+        {line.beside ? <span class="badge">{line.beside}</span> : `, ${share}`}
+      </p>
+      <Costs line={line} />
+      <Section title="Operators" entries={ops} />
+      {ops.length > 0 && !line.ops.some((op) => op.shapes) && (
+        <p class="note">
+          For input shapes, record with{" "}
+          <code>{report.imported ? "record_shapes=True" : "--shapes"}</code>.
+        </p>
+      )}
+      <Section title="Kernels" entries={line.kernels.map((kernel) => named(kernel, "device"))} />
+      <Section title="Modules" entries={modules} />
+      <Section title="Callers" entries={line.callers.map(related)} />
+      <Section title="Callees" entries={line.callees.map(related)} />
+    </aside>
+  );
+}

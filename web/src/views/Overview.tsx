@@ -1,0 +1,145 @@
+import { Legend, Split, Stack, type Part } from "../components/Bars";
+import { FindingNote } from "../components/FindingNote";
+import { Card, Prose, Stat, Warnings } from "../components/Layout";
+import { LineLink, LineText } from "../components/LineLink";
+import { Link } from "../components/Link";
+import { figure, heat, Table, type Column } from "../components/Table";
+import { bytes, count, percent, time } from "../lib/format";
+import { largest, measured, sum } from "../lib/math";
+import type { Line, Named } from "../payload";
+import { perStep, placeOf, useReport } from "../report";
+import { MemoryHistory, StepHistory } from "./History";
+
+const TOP = 12;
+
+function Stats() {
+  const report = useReport();
+  const { steps, memory, ranks } = report;
+  const busy = ranks.filter((rank) => rank.device_busy_ms !== null);
+  const busyMs = sum(busy, (rank) => rank.device_busy_ms) / busy.length;
+  return (
+    <dl class="stats">
+      {report.per === "step" ? (
+        <>
+          <Stat label="Median step" value={time(steps.median_ms)} />
+          <Stat
+            label="Steps"
+            value={count(steps.seen)}
+            note={`${count(steps.recorded)} recorded`}
+          />
+        </>
+      ) : (
+        <Stat label="Trace" value={time(steps.mean_ms)} note="no steps marked" />
+      )}
+      {busy.length > 0 && <Stat label="Device busy" value={percent(busyMs, steps.mean_ms)} />}
+      {memory.slice(0, 2).map(({ device, peak_bytes }) => (
+        <Stat label="Peak memory" value={bytes(peak_bytes)} note={device} />
+      ))}
+      {ranks.length > 1 && <Stat label="Ranks" value={count(ranks.length)} />}
+    </dl>
+  );
+}
+
+function Phases() {
+  const report = useReport();
+  const parts = (key: "ms" | "device_ms") =>
+    report.phases.map((phase) => ({ label: phase.name, tone: phase.name, value: phase[key] }));
+  const onDevice = report.phases.some((phase) => phase.device_ms);
+  if (!report.phases.some((phase) => phase.ms)) return null;
+  return (
+    <Card title="Phases" note={`${time(report.steps.mean_ms)} ${perStep(report)}, as recorded`}>
+      {onDevice && <h3>Host</h3>}
+      <Split parts={parts("ms")} format={time} />
+      {onDevice && <h3>Device</h3>}
+      {onDevice && <Split parts={parts("device_ms")} format={time} />}
+    </Card>
+  );
+}
+
+function hostParts(line: Line): Part[] {
+  return [
+    { label: "forward", tone: "forward", value: line.op_ms },
+    { label: "backward", tone: "backward", value: line.backward_ms },
+    { label: "Python", tone: "python", value: line.python_ms },
+  ];
+}
+
+function TopLines() {
+  const report = useReport();
+  const lines = report.lines.filter((line) => line.total_ms || line.device_ms).slice(0, TOP);
+  if (!lines.length) return <TopNames />;
+  const max = largest(lines, (line) => line.total_ms);
+  const share = (line: Line) =>
+    line.beside
+      ? ""
+      : percent(report.device_bound ? line.device_ms : line.total_ms, report.steps.mean_ms);
+  const columns: Column<Line>[] = [
+    { title: "Line", cell: (line) => <LineLink line={line} /> },
+    { title: "Source", class: "wide", cell: (line) => <LineText line={line} /> },
+    {
+      title: "",
+      class: "bars",
+      cell: (line) => <Stack parts={hostParts(line)} max={max} format={time} />,
+    },
+    figure(
+      measured(lines, (line) => line.device_ms) ? "Host" : "Time",
+      (line) => line.total_ms,
+      time,
+    ),
+    heat("Device", lines, (line) => line.device_ms, time, "device"),
+    { title: "Share", class: "figure quiet", cell: share },
+  ];
+  return (
+    <Card title="Top lines" note={<Legend parts={hostParts(lines[0]!)} />}>
+      <Table rows={lines} columns={columns} target={(line) => placeOf(report, line)} />
+    </Card>
+  );
+}
+
+/** Stands in for the top lines where there are no stacks. */
+function TopNames() {
+  const report = useReport();
+  const onDevice = report.kernels.length > 0;
+  const ops = report.ops.map((op) => ({ ...op, ms: op.self_ms }));
+  const rows: Named[] = (onDevice ? report.kernels : ops).slice(0, TOP);
+  if (!rows.length) return null;
+  const all = { view: "operators", params: { show: onDevice ? "kernels" : undefined } };
+  const columns: Column<Named>[] = [
+    { title: "Name", class: "wide", cell: ({ name }) => <code title={name}>{name}</code> },
+    figure("Calls", (row) => row.calls, count),
+    heat("Time", rows, (row) => row.ms, time, onDevice ? "device" : "forward"),
+  ];
+  return (
+    <Card title={onDevice ? "Top kernels" : "Top operators"} note={<Link to={all}>See all</Link>}>
+      <Table rows={rows} columns={columns} />
+    </Card>
+  );
+}
+
+export function Overview() {
+  const report = useReport();
+  return (
+    <div class="column">
+      <div class="lead">
+        <h1>
+          <Prose text={report.verdict} />
+        </h1>
+        <Stats />
+      </div>
+      <Phases />
+      {report.findings.length > 0 && (
+        <Card title="Findings" note="largest saving first">
+          {report.findings.map((finding) => (
+            <FindingNote finding={finding} linked />
+          ))}
+        </Card>
+      )}
+      <TopLines />
+      <div class="pair">
+        <StepHistory />
+        <MemoryHistory />
+      </div>
+      <Warnings warnings={report.warnings} />
+    </div>
+  );
+}

@@ -1,0 +1,84 @@
+import { Card, Empty, Prose } from "../components/Layout";
+import { LineLink, LineText } from "../components/LineLink";
+import { figure, heat, Table, type Column } from "../components/Table";
+import { percent, time } from "../lib/format";
+import { largest } from "../lib/math";
+import type { Rank } from "../payload";
+import { lineAt, perStep, useReport } from "../report";
+
+const capital = (word: string) => word[0]!.toUpperCase() + word.slice(1);
+
+export function Ranks() {
+  const report = useReport();
+  const { ranks, straggler } = report;
+  if (ranks.length < 2)
+    return (
+      <Empty title="One rank">
+        To compare ranks, record them all with{" "}
+        <code>torchrun --nproc-per-node 2 -m torchblame run train.py</code>, or report on a folder
+        with a trace for each.
+      </Empty>
+    );
+  const isSlow = ({ rank }: Rank) => rank === straggler?.rank;
+  const name: Column<Rank> = {
+    title: "Rank",
+    value: ({ rank }) => `${rank}`,
+    cell: (row) => (
+      <>
+        {row.rank} {isSlow(row) && <span class="badge bad">straggler</span>}
+      </>
+    ),
+  };
+  const phases = report.phases.map(({ name }) => name);
+  const max = largest(phases, (phase) => largest(ranks, (rank) => rank.phases[phase]));
+  const byPhase = [
+    name,
+    figure<Rank>("Median step", (rank) => rank.median_ms, time),
+    ...phases.map((phase) =>
+      heat(capital(phase), ranks, (rank) => rank.phases[phase] ?? null, time, phase, max),
+    ),
+    heat("Waits for others", ranks, (rank) => rank.wait_ms, time, "bad", max),
+  ];
+  const hidden = ({ comm_ms, comm_overlap_ms }: Rank) =>
+    comm_ms && comm_overlap_ms !== null ? comm_overlap_ms / comm_ms : null;
+  const onDevice = [
+    name,
+    heat("Device busy", ranks, (rank) => rank.device_busy_ms, time, "device"),
+    heat("Communication", ranks, (rank) => rank.comm_ms, time, "comm"),
+    heat("Hidden by compute", ranks, hidden, (share) => percent(share, 1), "python", 1),
+  ];
+  const line = lineAt(report, straggler?.line);
+  const table = (columns: Column<Rank>[], sort: string) => (
+    <Table
+      rows={ranks}
+      columns={columns}
+      sort={sort}
+      limit={64}
+      rowClass={(row) => (isSlow(row) ? "marked" : "")}
+    />
+  );
+  return (
+    <div class="column ranks">
+      <div class="lead">
+        <div>
+          <h1>
+            <Prose text={straggler?.message ?? "No rank is seen to hold the others up."} />
+          </h1>
+          {line && (
+            <p>
+              <LineLink line={line} /> <LineText line={line} />
+            </p>
+          )}
+        </div>
+      </div>
+      <Card title="Rank against phase" note={`${perStep(report)}; the wait is part of the phases`}>
+        {table(byPhase, "sort")}
+      </Card>
+      {ranks.some((rank) => rank.device_busy_ms !== null) && (
+        <Card title="Devices" note={perStep(report)}>
+          {table(onDevice, "devices")}
+        </Card>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,216 @@
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { Search } from "../components/Controls";
+import { Empty } from "../components/Layout";
+import { LineTip } from "../components/LineLink";
+import { Selection } from "../components/Selection";
+import { Tooltip, type Pointer } from "../components/Tooltip";
+import { blank, ROW } from "../lib/canvas";
+import { count, time } from "../lib/format";
+import { useKeys } from "../lib/keys";
+import { clamp } from "../lib/math";
+import { adjust, usePlace, type Params } from "../lib/place";
+import { useWidth } from "../lib/size";
+import { palette, useDark } from "../lib/theme";
+import type { Timeline } from "../payload";
+import { lineAt, useReport } from "../report";
+import { eventNear, groupsOpenAtFirst, layOut, matchingNames, ticks } from "./timelineLayout";
+import { paintTimeline } from "./timelinePaint";
+
+const NARROWEST_MS = 0.002;
+const REACH_PIXELS = 3;
+
+/** The stretch of time in view, kept in the place, and the ways to move it. */
+function viewport(params: Params, whole: number) {
+  const fit = (from: number, span: number) => {
+    span = clamp(span, NARROWEST_MS, Math.max(whole, NARROWEST_MS));
+    return { from: clamp(from, 0, whole - span), span };
+  };
+  const { from, span } = fit(Number(params.from) || 0, Number(params.span) || whole);
+  const show = (start: number, length: number) => {
+    const next = fit(start, length);
+    const text = (ms: number) => (next.span < whole ? `${Number(ms.toFixed(6))}` : undefined);
+    adjust({ from: text(next.from), span: text(next.span) });
+  };
+  const zoom = (factor: number, about = 0.5) =>
+    show(from + span * about * (1 - factor), span * factor);
+  return { from, span, show, zoom, pan: (share: number) => show(from + share * span, span) };
+}
+
+function Tracks({ timeline }: { timeline: Timeline }) {
+  const report = useReport();
+  const { events, names } = timeline;
+  const { params } = usePlace();
+  const { from, span, show, zoom, pan } = viewport(params, timeline.ms);
+  const selected = Number(params.select) in events.ms ? Number(params.select) : undefined;
+  const [open, setOpen] = useState(() => groupsOpenAtFirst(timeline));
+  const layout = useMemo(() => layOut(timeline, open), [open]);
+  const [hover, setHover] = useState<(Pointer & { id: number }) | null>(null);
+
+  const ruler = useRef<HTMLDivElement>(null);
+  const scroller = useRef<HTMLDivElement>(null);
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const drag = useRef<{ x: number; from: number; moved: boolean } | null>(null);
+  const width = useWidth(ruler);
+  const dark = useDark();
+
+  useLayoutEffect(() => {
+    const colour = palette();
+    const matching = matchingNames(timeline, params.q);
+    const scene = { timeline, layout, from, to: from + span, width, selected, matching };
+    paintTimeline(blank(canvas.current!, width, layout.height, colour), scene, colour);
+  }, [layout, from, span, width, selected, params.q, dark]);
+
+  const under = ({ offsetX, offsetY }: MouseEvent) => {
+    const lane = layout.lanes.find(({ y }) => offsetY >= y && offsetY < y + ROW);
+    const perPixel = span / width;
+    return lane && eventNear(timeline, lane, from + offsetX * perPixel, REACH_PIXELS * perPixel);
+  };
+  const select = (id: number | undefined) => adjust({ select: id?.toString() });
+  const zoomTo = (id: number | undefined) =>
+    id !== undefined && show(events.start_ms[id]! - events.ms[id]! / 4, events.ms[id]! * 1.5);
+  const reveal = (id: number | undefined) => {
+    if (id === undefined) return;
+    select(id);
+    const start = events.start_ms[id]!;
+    if (start > from + span || start + events.ms[id]! < from) show(start - span / 2, span);
+    const [box, y] = [scroller.current!, layout.laneOf.get(id)?.y];
+    if (y !== undefined) box.scrollTop = clamp(box.scrollTop, y + 4 * ROW - box.clientHeight, y);
+  };
+  const move = (along: number, across: number) => () => {
+    const lane = layout.laneOf.get(selected ?? -1);
+    if (!lane) return reveal(layout.lanes[0]?.events[0]);
+    if (along) return reveal(lane.events[lane.events.indexOf(selected!) + along]);
+    const next = layout.lanes[layout.lanes.indexOf(lane) + across];
+    const middle = events.start_ms[selected!]! + events.ms[selected!]! / 2;
+    reveal(next && eventNear(timeline, next, middle, Infinity));
+  };
+  const reset = () => show(0, timeline.ms);
+  useKeys({
+    w: () => zoom(0.7),
+    s: () => zoom(1 / 0.7),
+    a: () => pan(-0.2),
+    d: () => pan(0.2),
+    ArrowLeft: move(-1, 0),
+    ArrowRight: move(1, 0),
+    ArrowUp: move(0, -1),
+    ArrowDown: move(0, 1),
+    Enter: () => zoomTo(selected),
+    Escape: reset,
+  });
+
+  const onWheel = (event: WheelEvent) => {
+    const { ctrlKey, metaKey, deltaX, deltaY, offsetX } = event;
+    if (ctrlKey || metaKey) zoom(Math.exp(clamp(deltaY, -40, 40) / 100), offsetX / width);
+    else if (Math.abs(deltaX) > Math.abs(deltaY)) pan(deltaX / width);
+    else return;
+    event.preventDefault();
+  };
+  const onMove = (event: MouseEvent) => {
+    const { clientX, clientY, buttons } = event;
+    const held = buttons ? drag.current : null;
+    if (held && (held.moved ||= Math.abs(clientX - held.x) > REACH_PIXELS))
+      show(held.from - ((clientX - held.x) * span) / width, span);
+    const id = held?.moved ? undefined : under(event);
+    setHover(id === undefined ? null : { id, clientX, clientY });
+  };
+
+  const nameOf = (id: number) => names[events.name[id]!]!;
+  const figures = (id: number) => (
+    <span>
+      <b>{time(events.ms[id])}</b>, from {time(events.start_ms[id])}
+    </span>
+  );
+  const cause = events.cause[selected ?? -1];
+  const toggle = (name: string) =>
+    setOpen(open.includes(name) ? open.filter((each) => each !== name) : [...open, name]);
+  return (
+    <div class="graph">
+      <div class="toolbar">
+        <Search label="Search events" />
+        <button aria-label="Zoom in" onClick={() => zoom(0.5)}>
+          +
+        </button>
+        <button aria-label="Zoom out" onClick={() => zoom(2)}>
+          −
+        </button>
+        <button disabled={span >= timeline.ms} onClick={reset}>
+          Reset zoom
+        </button>
+        <span class="note">
+          {timeline.step === null ? "The whole trace" : `Step ${timeline.step}`},{" "}
+          {time(timeline.ms)}
+          {timeline.left_out > 0 &&
+            ` · ${count(timeline.left_out)} events up to ${time(timeline.left_out_below_ms)} are left out; "export --format perfetto" has all`}
+        </span>
+      </div>
+      <div class="canvas timeline" ref={scroller}>
+        <div class="ruler" aria-hidden="true">
+          <div ref={ruler}>
+            {ticks(from, from + span, width).map(({ ms, label }) => (
+              <span style={{ left: `${((ms - from) * 100) / span}%` }}>{label}</span>
+            ))}
+          </div>
+        </div>
+        <div class="tracks">
+          <canvas
+            ref={canvas}
+            tabIndex={0}
+            role="application"
+            aria-label="Timeline. Arrow keys select an event, and Enter zooms to it."
+            onMouseDown={({ clientX }) => (drag.current = { x: clientX, from, moved: false })}
+            onMouseMove={onMove}
+            onMouseLeave={() => setHover(null)}
+            onClick={(event) => drag.current?.moved || select(under(event))}
+            onDblClick={(event) => zoomTo(under(event))}
+            onWheel={onWheel}
+          />
+          {layout.groups.map(({ name, y, open }) => (
+            <button
+              class="group"
+              style={{ top: `${y}px` }}
+              aria-expanded={open}
+              onClick={() => toggle(name)}
+            >
+              {name}
+            </button>
+          ))}
+          {layout.labels.map(({ name, y }) => (
+            <span class="label clip" style={{ top: `${y}px` }} title={name}>
+              {name}
+            </span>
+          ))}
+        </div>
+      </div>
+      {hover && (
+        <Tooltip at={hover}>
+          <code class="name">{nameOf(hover.id)}</code>
+          <div>{figures(hover.id)}</div>
+          <LineTip line={lineAt(report, events.line[hover.id])} />
+        </Tooltip>
+      )}
+      <Selection
+        name={selected === undefined ? undefined : nameOf(selected)}
+        line={lineAt(report, events.line[selected ?? -1])}
+        hint="Click an event for its line and its cause. Drag to pan; Ctrl and the wheel, or w and s, zoom."
+      >
+        {selected !== undefined && figures(selected)}
+        {cause != null && (
+          <button class="link clip" onClick={() => reveal(cause)}>
+            caused by {nameOf(cause)}
+          </button>
+        )}
+      </Selection>
+    </div>
+  );
+}
+
+export function TimelineView() {
+  const { timeline } = useReport();
+  if (timeline) return <Tracks timeline={timeline} />;
+  return (
+    <Empty title="No recorded step">
+      The timeline shows one recorded step. Run for more steps, or record all of them with{" "}
+      <code>--all-steps</code>.
+    </Empty>
+  );
+}
