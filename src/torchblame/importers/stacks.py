@@ -109,7 +109,7 @@ class StackBuilder:
         with none above it.
         """
         parents: dict[int, int] = {}
-        innermost = []
+        innermost: list[int] = []
 
         def lineage(frame: int) -> list[int]:
             chain = [frame]

@@ -1,0 +1,173 @@
+"""Sums one process's device activity into small tables."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.device.cover import Cover
+from torchblame.analysis.device.join import (
+    BLAME,
+    device_windows,
+    join_kernels,
+    name_matches,
+    sum_by_place,
+)
+from torchblame.analysis.device.waits import idle_by_place, idle_gaps, syncs_by_place
+from torchblame.analysis.model import Linked, Notice, Part
+from torchblame.store.schema import KernelKind
+
+WORK_SUMS = ["calls", "total_ns", "bytes", "exposed_ns", "launches", "launch_ns", "delay_ns"]
+
+
+@dataclass
+class DeviceDetail:
+    """Times are summed over the process's devices."""
+
+    devices: list[str]
+    wall_ns: int
+    busy_ns: int
+    span_ns: int  # first start to last end
+    idle_ns: int
+    starved_ns: int
+    comm_ns: int
+    comm_overlap_ns: int
+    median_delay_ns: float | None
+    work: pl.DataFrame  # name, type, attributed, PLACE, WORK_SUMS
+    idle: pl.DataFrame
+    syncs: pl.DataFrame
+
+
+def reduce_device(linked: Linked) -> Part:
+    """`detail` is None where no device activity was collected in the reported steps."""
+    if not linked.process.tables["kernels"].num_rows:
+        return Part(None, None, _not_captured(linked))
+    everything = join_kernels(linked)
+    if not everything["recorded"].any():
+        return Part(None)
+    windows, scale = device_windows(linked), _scale(linked)
+
+    totals = dict.fromkeys(("wall_ns", "busy_ns", "span_ns", "comm_ns", "comm_overlap_ns"), 0)
+    counted, all_gaps, devices = [], [], []
+    for device in everything["device"].unique().sort():
+        here = _where(everything, everything["device"] == device)
+        kernels = _where(here, here["recorded"])
+        if kernels.is_empty():
+            continue
+        busy, exposed = Cover.of(kernels), _exposed(kernels)
+        comm = Cover.of(kernels.filter("comm")).length
+        totals["wall_ns"] += windows.length
+        totals["busy_ns"] += busy.length
+        totals["span_ns"] += int(busy.ends[-1] - busy.starts[0])
+        totals["comm_ns"] += comm
+        totals["comm_overlap_ns"] += comm - int(exposed.sum())
+        counted.append(kernels.with_columns(exposed_ns=exposed))
+        all_gaps.append(idle_gaps(here, Cover.of(here), windows))
+        devices.append(linked.meta.devices.get(f"cuda:{device}") or f"cuda:{device}")
+
+    kernels, gaps = pl.concat(counted), pl.concat(all_gaps)
+    starved = gaps.filter("starved")
+    totals |= {"idle_ns": _length(gaps), "starved_ns": _length(starved)}
+    duration = pl.col("end_ns") - pl.col("start_ns")
+    detail = DeviceDetail(
+        devices=devices,
+        median_delay_ns=kernels.select(_delay().median()).item(),
+        work=_scaled(_work(linked, kernels), scale),
+        idle=_scaled(idle_by_place(linked, starved), scale),
+        syncs=_scaled(syncs_by_place(linked, everything, starved, windows), scale),
+        **{key: round(total * scale) for key, total in totals.items()},
+    )
+    charges = kernels.select(*BLAME, device_ns=duration if scale == 1 else _times(duration, scale))
+    return Part(detail, charges, _warnings(linked, kernels, scale))
+
+
+def _where(rows: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
+    return rows if mask.all() else rows.filter(mask)
+
+
+def _length(intervals: pl.DataFrame) -> int:
+    return int((intervals["end_ns"] - intervals["start_ns"]).sum())
+
+
+def _delay() -> pl.Expr:
+    return (pl.col("start_ns") - pl.col("launched_ns")).clip(lower_bound=0)
+
+
+def _exposed(kernels: pl.DataFrame) -> pl.Series:
+    """Each communication kernel's time that no compute hides, counting every moment once."""
+    is_compute = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
+    times = kernels.select("start_ns", "end_ns", "activity", "comm")
+    comm = times.filter("comm")
+    ends = comm["end_ns"].to_numpy()
+    reached = np.r_[np.iinfo(np.int64).min, np.maximum.accumulate(ends)][:-1]
+    starts = np.minimum(np.maximum(comm["start_ns"].to_numpy(), reached), ends)
+    exposed = np.zeros(kernels.height, np.int64)
+    hidden = Cover.of(times.filter(is_compute)).within(starts, ends)
+    exposed[kernels["comm"].to_numpy()] = ends - starts - hidden
+    return pl.Series(exposed)
+
+
+def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
+    attributed = pl.col("thread").is_not_null()
+    launches = attributed & pl.col("correlation").is_first_distinct()
+    rows = kernels.select(
+        *("name", "activity", "comm", "op", "stack", "phase", "exposed_ns"),
+        attributed=attributed,
+        calls=pl.lit(1, pl.Int32),
+        total_ns=pl.col("end_ns") - pl.col("start_ns"),
+        bytes=pl.col("bytes").clip(lower_bound=0),
+        launches=launches.cast(pl.Int32),
+        launch_ns=pl.when(launches).then(pl.col("launched_ns") - pl.col("launch_ns")).otherwise(0),
+        delay_ns=_delay().fill_null(0),
+    )
+    work = sum_by_place(linked, rows, ["name", "activity", "comm", "attributed"], WORK_SUMS)
+    types = pl.Series(["compute", "copy", "fill"]).gather(work["activity"])
+    return work.with_columns(
+        linked.text(work["name"]),
+        type=pl.when("comm").then(pl.lit("communication")).otherwise(types),
+    ).drop("activity", "comm")
+
+
+def _scale(linked: Linked) -> float:
+    """Device activity may be collected in only some recorded steps, yet sums are over all."""
+    recorded = linked.steps.filter("recorded")
+    collected = int(recorded["device"].sum())
+    return recorded.height / collected if collected else 1.0
+
+
+def _times(values: pl.Expr, scale: float) -> pl.Expr:
+    return (values * scale).round().cast(pl.Int64)
+
+
+def _scaled(table: pl.DataFrame, scale: float) -> pl.DataFrame:
+    figures = pl.selectors.integer() - pl.selectors.by_name("line")
+    return table.with_columns(figures.cast(pl.Float64) * scale)
+
+
+def _not_captured(linked: Linked) -> list[Notice]:
+    count = linked.table("launches").select(name_matches(linked, "Launch").sum()).item()
+    message = (
+        f"{count:,} kernels were launched, but their times on the device were not captured, so "
+        "there are no device figures. Check that CUPTI (or roctracer) is installed and permitted."
+    )
+    return [Notice("device-not-captured", message)] if count else []
+
+
+def _warnings(linked: Linked, kernels: pl.DataFrame, scale: float) -> list[Notice]:
+    warnings = []
+    if count := int(kernels["overran"].sum()):
+        name = linked.text(kernels.filter("overran")["name"].head(1))[0]
+        message = (
+            f"{count:,} of the kernels (first: {name[:60]}) ran across later ones on the same "
+            "stream, so their times are doubtful. Any that outlasted the whole trace now ends "
+            "where the next one starts."
+        )
+        warnings.append(Notice("kernel-overrun", message))
+    if scale != 1:
+        total = linked.recorded_steps
+        message = (
+            f"Device activity was collected in {round(total / scale)} of the {total} recorded "
+            "steps. Its sums are scaled up to all of them, so that figures per step hold."
+        )
+        warnings.append(Notice("device-scaled", message))
+    return warnings
