@@ -3,7 +3,8 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.device.cover import Cover
+from torchblame.analysis.device.coverage import union_of
+from torchblame.analysis.intervals import Intervals
 from torchblame.analysis.model import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, KernelKind
 
@@ -20,11 +21,11 @@ def name_matches(linked: Linked, pattern: str, column: str = "name") -> pl.Expr:
     return pl.col(column).is_in(ids.to_list())
 
 
-def device_windows(linked: Linked) -> Cover:
+def device_windows(linked: Linked) -> Intervals:
     """The reported time in which device activity was collected."""
     collected = linked.steps["device"].arg_true().to_list()
     windows = linked.windows.filter(pl.col("step").is_in([NONE, *collected]))
-    return Cover.of(windows.sort("start_ns"))
+    return union_of(windows)
 
 
 def join_kernels(linked: Linked) -> pl.DataFrame:
@@ -36,7 +37,7 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     device can lag by whole steps. All kernels of a graph share the call that replayed it.
     """
     windows = device_windows(linked)
-    kernels = _mend_overruns(_kernels(linked), int(windows.ends.max(initial=0)))
+    kernels = _mend_overruns(_kernels(linked), int(windows.end.max(initial=0)))
     kernels = kernels.with_columns(_launches_of(linked, kernels["correlation"]))
     blame = linked.locate(
         kernels.select(
@@ -53,11 +54,11 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     ).with_columns(recorded=is_counted(linked, windows, kernels["launch_ns"], kernels["start_ns"]))
 
 
-def is_counted(linked: Linked, windows: Cover, *times: pl.Series) -> pl.Series:
+def is_counted(linked: Linked, windows: Intervals, *times: pl.Series) -> pl.Series:
     """By the first of these times that is known. All of an imported trace counts."""
     if linked.meta.recorder == "kineto":
         return pl.repeat(True, len(times[0]), eager=True)
-    return pl.Series(windows.contains(pl.select(pl.coalesce(times)).to_series().to_numpy()))
+    return pl.Series(windows.covering(pl.select(pl.coalesce(times)).to_series().to_numpy()) >= 0)
 
 
 def locate_calls(linked: Linked, calls: pl.DataFrame) -> pl.DataFrame:

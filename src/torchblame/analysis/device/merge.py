@@ -64,6 +64,11 @@ class Device:
             )
         exposed = self.exposed_comm_ms / wall
         comm = f", {exposed:.0%} with communication alone" if exposed >= 0.1 else ""
+        if self.busy_share < 1 - HOST_BOUND_SHARE:
+            return (
+                f"The GPU limits the step: it has work queued {1 - self.starved_ms / wall:.0%} of "
+                f"the time, though kernels are seen for only {self.busy_share:.0%}."
+            )
         return f"The GPU limits the step: it is busy {self.busy_share:.0%} of the time{comm}."
 
 

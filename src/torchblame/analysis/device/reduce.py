@@ -1,19 +1,22 @@
 """Sums one process's device activity into small tables."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.device.cover import Cover
+from torchblame.analysis.device.coverage import covered, total, union_of
 from torchblame.analysis.device.join import (
     BLAME,
     device_windows,
+    is_counted,
     join_kernels,
     name_matches,
     sum_by_place,
 )
-from torchblame.analysis.device.waits import idle_by_place, idle_gaps, syncs_by_place
+from torchblame.analysis.device.waits import idle_by_place, starved_gaps, syncs_by_place
+from torchblame.analysis.intervals import Intervals, subtract
 from torchblame.analysis.model import Linked, Notice, Part
 from torchblame.store.schema import KernelKind
 
@@ -47,35 +50,36 @@ def reduce_device(linked: Linked) -> Part:
         return Part(None)
     windows, scale = device_windows(linked), _scale(linked)
 
-    totals = dict.fromkeys(("wall_ns", "busy_ns", "span_ns", "comm_ns", "comm_overlap_ns"), 0)
+    totals = Counter[str]()
     counted, all_gaps, devices = [], [], []
     for device in everything["device"].unique().sort():
         here = _where(everything, everything["device"] == device)
         kernels = _where(here, here["recorded"])
         if kernels.is_empty():
             continue
-        busy, exposed = Cover.of(kernels), _exposed(kernels)
-        comm = Cover.of(kernels.filter("comm")).length
-        totals["wall_ns"] += windows.length
-        totals["busy_ns"] += busy.length
-        totals["span_ns"] += int(busy.ends[-1] - busy.starts[0])
+        busy, exposed = union_of(kernels), _exposed(kernels)
+        comm = total(union_of(kernels.filter("comm")))
+        idle = subtract(windows, busy if kernels is here else union_of(here))
+        totals["wall_ns"] += total(windows)
+        totals["busy_ns"] += total(busy)
+        totals["idle_ns"] += total(idle)
+        totals["span_ns"] += int(busy.end[-1] - busy.start[0])
         totals["comm_ns"] += comm
         totals["comm_overlap_ns"] += comm - int(exposed.sum())
         counted.append(kernels.with_columns(exposed_ns=exposed))
-        all_gaps.append(idle_gaps(here, Cover.of(here), windows))
+        all_gaps.append(starved_gaps(here, idle))
         devices.append(linked.meta.devices.get(f"cuda:{device}") or f"cuda:{device}")
 
-    kernels, gaps = pl.concat(counted), pl.concat(all_gaps)
-    starved = gaps.filter("starved")
-    totals |= {"idle_ns": _length(gaps), "starved_ns": _length(starved)}
+    kernels, starved = pl.concat(counted), pl.concat(all_gaps)
     duration = pl.col("end_ns") - pl.col("start_ns")
+    totals["starved_ns"] = starved.select(duration.sum()).item()
     detail = DeviceDetail(
         devices=devices,
         median_delay_ns=kernels.select(_delay().median()).item(),
         work=_scaled(_work(linked, kernels), scale),
         idle=_scaled(idle_by_place(linked, starved), scale),
         syncs=_scaled(syncs_by_place(linked, everything, starved, windows), scale),
-        **{key: round(total * scale) for key, total in totals.items()},
+        **{key: round(ns * scale) for key, ns in totals.items()},
     )
     charges = kernels.select(*BLAME, device_ns=duration if scale == 1 else _times(duration, scale))
     return Part(detail, charges, _warnings(linked, kernels, scale))
@@ -83,10 +87,6 @@ def reduce_device(linked: Linked) -> Part:
 
 def _where(rows: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
     return rows if mask.all() else rows.filter(mask)
-
-
-def _length(intervals: pl.DataFrame) -> int:
-    return int((intervals["end_ns"] - intervals["start_ns"]).sum())
 
 
 def _delay() -> pl.Expr:
@@ -102,7 +102,7 @@ def _exposed(kernels: pl.DataFrame) -> pl.Series:
     reached = np.r_[np.iinfo(np.int64).min, np.maximum.accumulate(ends)][:-1]
     starts = np.minimum(np.maximum(comm["start_ns"].to_numpy(), reached), ends)
     exposed = np.zeros(kernels.height, np.int64)
-    hidden = Cover.of(times.filter(is_compute)).within(starts, ends)
+    hidden = covered(union_of(times.filter(is_compute)), Intervals(starts, ends))
     exposed[kernels["comm"].to_numpy()] = ends - starts - hidden
     return pl.Series(exposed)
 
@@ -153,8 +153,27 @@ def _not_captured(linked: Linked) -> list[Notice]:
     return [Notice("device-not-captured", message)] if count else []
 
 
+def _launches_without_kernels(linked: Linked, kernels: pl.DataFrame) -> int:
+    """Leaves out the first and last ones, whose kernels may lie outside the recording."""
+    first, last = kernels["launch_ns"].min(), kernels["launch_ns"].max()
+    if first is None:
+        return 0
+    launches = linked.table("launches").filter(name_matches(linked, "GraphLaunch|LaunchKernel"))
+    launches = launches.filter(
+        pl.col("start_ns").is_between(pl.lit(first), pl.lit(last)),
+        is_counted(linked, device_windows(linked), launches["start_ns"]),
+    )
+    return int((~launches["correlation"].is_in(kernels["correlation"].implode())).sum())
+
+
 def _warnings(linked: Linked, kernels: pl.DataFrame, scale: float) -> list[Notice]:
     warnings = []
+    if count := _launches_without_kernels(linked, kernels):
+        message = (
+            f"The kernels of {count:,} launches were not captured (old drivers miss those inside "
+            "CUDA graphs), so the device was busier than it seems."
+        )
+        warnings.append(Notice("kernels-missing", message))
     if count := int(kernels["overran"].sum()):
         name = linked.text(kernels.filter("overran")["name"].head(1))[0]
         message = (
@@ -164,9 +183,9 @@ def _warnings(linked: Linked, kernels: pl.DataFrame, scale: float) -> list[Notic
         )
         warnings.append(Notice("kernel-overrun", message))
     if scale != 1:
-        total = linked.recorded_steps
+        steps = linked.recorded_steps
         message = (
-            f"Device activity was collected in {round(total / scale)} of the {total} recorded "
+            f"Device activity was collected in {round(steps / scale)} of the {steps} recorded "
             "steps. Its sums are scaled up to all of them, so that figures per step hold."
         )
         warnings.append(Notice("device-scaled", message))

@@ -3,35 +3,39 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.device.cover import Cover
 from torchblame.analysis.device.join import is_counted, locate_calls, name_matches, sum_by_place
+from torchblame.analysis.intervals import Intervals
 from torchblame.analysis.model import Linked
 from torchblame.store.schema import NONE
 
 # A long gap spans several lines, so it is shared out in slices of at least this, and this many.
 SLICE_NS = 1_000
 SLICES = 20_000
+LAUNCH_LATENCY_NS = 50_000  # on an idle device, a kernel starts well within this of its launch
 
 _SYNC = r"Synchronize|^(cuda|hip)Memcpy(WithStream|2D|Peer)?$|^(cu|hip)Memcpy(DtoH|HtoD)(_v2)?$"
 
 
-def idle_gaps(kernels: pl.DataFrame, busy: Cover, windows: Cover) -> pl.DataFrame:
-    """One device's gaps: start_ns, end_ns, the `thread` that ended it, and `starved`.
+def starved_gaps(kernels: pl.DataFrame, idle: Intervals) -> pl.DataFrame:
+    """The part of each of a device's gaps in which nothing was queued on it.
 
-    A gap is starved unless the kernel that ends it had been launched when it began.
+    That is until the next kernel is launched, by `thread`. One with no launch was queued long ago.
     """
-    gaps = windows.without(busy)
-    ending = pl.Series(np.searchsorted(kernels["start_ns"].to_numpy(), gaps.ends))
+    ending = pl.Series(np.searchsorted(kernels["start_ns"].to_numpy(), idle.end))
     following = kernels.select(
         pl.col("thread", "start_ns", "launched_ns").gather(ending, null_on_oob=True)
     )
-    return pl.DataFrame({"start_ns": gaps.starts, "end_ns": gaps.ends}).with_columns(
-        following["thread"],
-        starved=(following["launched_ns"] > pl.col("start_ns")).fill_null(
-            # With no launch to go by: one that comes next in the trace was queued before it began.
-            following["start_ns"].is_null() | (following["start_ns"] > pl.col("end_ns"))
-        ),
+    start, end, launched = pl.col("start_ns"), pl.col("end_ns"), following["launched_ns"]
+    next_is_elsewhere = (following["start_ns"] > end).fill_null(True)
+    fed = (
+        pl.when(next_is_elsewhere)
+        .then(end)
+        .when(launched > start)
+        .then(pl.when(end - launched > LAUNCH_LATENCY_NS).then(launched).otherwise(end))
+        .otherwise(start)
     )
+    gaps = pl.DataFrame({"start_ns": idle.start, "end_ns": idle.end})
+    return gaps.with_columns(following["thread"], end_ns=fed).filter(end > start)
 
 
 def idle_by_place(linked: Linked, gaps: pl.DataFrame) -> pl.DataFrame:
@@ -60,7 +64,7 @@ def idle_by_place(linked: Linked, gaps: pl.DataFrame) -> pl.DataFrame:
 
 
 def syncs_by_place(
-    linked: Linked, kernels: pl.DataFrame, gaps: pl.DataFrame, windows: Cover
+    linked: Linked, kernels: pl.DataFrame, gaps: pl.DataFrame, windows: Intervals
 ) -> pl.DataFrame:
     """`calls`, the host's `wait_ns`, and the `idle_ns` of the gaps that the drained queue left."""
     # An "async" copy to or from pageable memory does its waiting before the sync that follows it.
@@ -92,9 +96,9 @@ def syncs_by_place(
     return sum_by_place(linked, calls, [], ["calls", "wait_ns", "idle_ns"])
 
 
-def _launches_follow(calls: pl.DataFrame, kernels: pl.DataFrame, windows: Cover) -> pl.Series:
+def _launches_follow(calls: pl.DataFrame, kernels: pl.DataFrame, windows: Intervals) -> pl.Series:
     """False for the profiler's own synchronisation, at the end of its window."""
     launches = np.sort(kernels["launch_ns"].drop_nulls().to_numpy())
     times = calls["start_ns"].to_numpy()
-    window_ends = np.r_[windows.ends, np.iinfo(np.int64).max][np.searchsorted(windows.ends, times)]
+    window_ends = np.r_[windows.end, np.iinfo(np.int64).max][np.searchsorted(windows.end, times)]
     return pl.Series(np.searchsorted(launches, window_ends) > np.searchsorted(launches, times))
