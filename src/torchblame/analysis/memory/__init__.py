@@ -1,0 +1,126 @@
+"""Tensor memory: what each line allocates, what is live at the peak, and what leaks."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import polars as pl
+
+from torchblame.analysis.memory.device import analyse_device
+from torchblame.analysis.memory.results import (
+    PARTS,
+    DeviceMemory,
+    Memory,
+    OutOfMemory,
+    Snapshot,
+)
+from torchblame.analysis.model import Kind, Linked, Notice, Part, Reduced
+
+__all__ = ["Memory", "memory_json", "merge_memory", "reduce_memory"]
+
+
+def reduce_memory(linked: Linked) -> Part | None:
+    """`detail` is a list of `DeviceMemory`, or None for a worker, whose peak is its own affair."""
+    ids = [
+        linked.table(name)["device"].unique()
+        for name in ("allocs", "storages", "step_memory", "ooms")
+    ]
+    devices = linked.text(pl.concat(ids)).drop_nulls().unique().sort()
+    if devices.is_empty():
+        return None
+    memories, charged = zip(*(analyse_device(linked, device) for device in devices), strict=True)
+    charges = pl.concat(charged, how="diagonal_relaxed") if linked.meta.ledger != "none" else None
+    if linked.meta.role == "worker":
+        if charges is not None:
+            charges = charges.drop("peak_bytes", "growth_bytes", strict=False).drop_nulls(
+                "alloc_bytes"
+            )
+        return Part(None, charges)
+    return Part(list(memories), charges, _limits(linked, list(memories)))
+
+
+def _limits(linked: Linked, memories: list[DeviceMemory]) -> list[Notice]:
+    notices = []
+    partial = [memory.device for memory in memories if memory.peak and not memory.whole]
+    if partial and not linked.process.tables["storages"].num_rows:
+        message = (
+            f"memory on {', '.join(partial)} counts only the blocks that the trace saw allocated "
+            "or freed, so the true peak is higher. Record with `torchblame run` for all of it."
+        )
+        notices.append(Notice("memory-partial", message))
+    covered = [linked.loop_thread, *linked.table("allocs")["thread"].unique()]
+    busy = linked.ops.filter(
+        "recorded", pl.col("kind") == Kind.FORWARD, ~pl.col("thread").is_in(covered)
+    )
+    if linked.meta.ledger != "none" and linked.meta.memory_threads == "loop" and busy.height:
+        message = (
+            "memory allocated by other threads than the training loop's is not covered. "
+            "The native recorder covers every thread on the CPU."
+        )
+        notices.append(Notice("memory-threads", message))
+    return notices
+
+
+def merge_memory(processes: list[Reduced]) -> Memory | None:
+    ranks: list[DeviceMemory] = [m for p in processes for m in p.details.get("memory") or []]
+    if not ranks:
+        return None
+    ranks.sort(key=lambda memory: (memory.rank, memory.device))
+    names = sorted({memory.device for memory in ranks})
+    leaks = (
+        pl.concat([memory.leaks for memory in ranks], how="vertical_relaxed")
+        .sort("growth_bytes", descending=True, maintain_order=True)
+        .unique(["device", "file", "line"], keep="first", maintain_order=True)
+    )
+    return Memory(
+        devices={name: _highest([m for m in ranks if m.device == name]) for name in names},
+        ranks=ranks,
+        leaks=leaks,
+        out_of_memory=[memory.out_of_memory for memory in ranks if memory.out_of_memory],
+    )
+
+
+def _highest(ranks: list[DeviceMemory]) -> DeviceMemory:
+    overall = max(ranks, key=lambda memory: memory.run_peak_bytes or 0)
+    return replace(
+        max(ranks, key=lambda memory: memory.peak_bytes or 0),
+        run_peak_bytes=overall.run_peak_bytes,
+        run_peak_at=overall.run_peak_at,
+        reserved_bytes=max(memory.reserved_bytes or 0 for memory in ranks) or None,
+        resident_bytes=max(memory.resident_bytes or 0 for memory in ranks) or None,
+    )
+
+
+def memory_json(memory: Memory | None) -> dict[str, Any] | None:
+    """The `memory` key of the JSON report."""
+    if memory is None:
+        return None
+    return {
+        name: {
+            "peak_bytes": device.peak_bytes,
+            "reserved_bytes": device.reserved_bytes,
+            **_parts_json(device.peak),
+            "peak_at": asdict(device.peak_at) if device.peak_at else None,
+            "run_peak_bytes": device.run_peak_bytes,
+            "run_peak_at": asdict(device.run_peak_at) if device.run_peak_at else None,
+            "resident_bytes": device.resident_bytes,
+            "out_of_memory": [_failure_json(f) for f in memory.out_of_memory if f.device == name],
+        }
+        for name, device in memory.devices.items()
+    }
+
+
+def _parts_json(snapshot: Snapshot | None) -> dict[str, int | None]:
+    return {f"{part}_bytes": snapshot.parts[part] if snapshot else None for part in PARTS}
+
+
+def _failure_json(failure: OutOfMemory) -> dict[str, Any]:
+    live = failure.live
+    return {
+        **asdict(failure.at),
+        "requested_bytes": failure.requested_bytes,
+        "message": failure.message,
+        "count": failure.count,
+        "live_bytes": live.bytes if live else None,
+        **_parts_json(live),
+        "holders": live.holders.to_dicts() if live else None,
+    }

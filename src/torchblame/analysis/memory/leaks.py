@@ -1,0 +1,115 @@
+"""Finds lines whose blocks pile up from step to step.
+
+Survival alone proves nothing: a replay buffer, a list that is cleared each epoch and a value kept
+for the next step all have survivors. A line leaks when its survivors are older than any block of
+that line ever got before it was freed, and when it still adds to them at the end.
+"""
+
+from itertools import pairwise
+
+import polars as pl
+
+from torchblame.store.schema import NONE, Role
+
+LARGE_BLOCK_BYTES = 64 * 1024
+_MIN_STEPS = 3  # with survivors, before it counts as a pattern
+_RESIDENT_NOISE_BYTES = 32 * 2**20  # malloc's free lists can hide this much growth
+
+
+def find_leaks(blocks: pl.DataFrame, steps: pl.DataFrame, whole: bool) -> pl.DataFrame:
+    """For each leaking line: `stack`, `owner`, `growth_bytes` a step, and `confirmed`.
+
+    `blocks` are located and have their lines. `steps` are those of one stage that the ledger
+    covers to their end, with `end_ns`, `observed`, `window`, and the device's `live_bytes` and
+    `resident_bytes` (null where unknown).
+    """
+    steps = steps.with_row_index("index").with_columns(pl.col("index").cast(pl.Int64))
+    steps = steps.with_columns(
+        horizon=pl.col("index").filter(pl.col("observed") | whole).max().over("window")
+    )
+    rows = []
+    for carried in _candidates(blocks, steps, whole):
+        large = carried["large"][0]
+        if leak := _leak(carried, steps.filter(pl.col("observed") | large), steps, whole):
+            rows.append(leak)
+    schema = {"stack": pl.Int64, "owner": pl.Int64, "growth_bytes": pl.Int64}
+    leaks = pl.DataFrame(rows, {**schema, "confirmed": pl.Boolean}, orient="row")
+    return leaks.sort("growth_bytes", "stack", descending=[True, False])
+
+
+def _candidates(blocks: pl.DataFrame, steps: pl.DataFrame, whole: bool) -> list[pl.DataFrame]:
+    """The blocks that outlived their step, for each line with survivors from several steps."""
+    ends = steps["end_ns"]
+    blocks = blocks.filter(
+        "seen", ~pl.col("role").is_in([Role.PARAMETER, Role.OPTIMIZER_STATE, Role.BUFFER])
+    )
+    # Between windows, a whole ledger has only the large blocks, so those are judged apart.
+    line = ["file", "line", "large"]
+    carried = (
+        blocks.with_columns(
+            born=ends.search_sorted(blocks["born_ns"], side="left").cast(pl.Int64),
+            died=ends.search_sorted(blocks["died_ns"], side="left").cast(pl.Int64),
+            large=(pl.col("bytes") >= LARGE_BLOCK_BYTES) & whole,
+        )
+        .filter(pl.col("died") > pl.col("born"))
+        .join(steps.select("horizon", born="index"), on="born")
+        .with_columns(survives=~pl.col("freed") | (pl.col("died") > pl.col("horizon")))
+        .filter(pl.col("born").filter("survives").n_unique().over(line) >= _MIN_STEPS)
+    )
+    return carried.partition_by(line)
+
+
+def _leak(
+    carried: pl.DataFrame, watched: pl.DataFrame, steps: pl.DataFrame, whole: bool
+) -> tuple[int, int, int, bool] | None:
+    """`watched` are the steps in which the ledger would have seen such a block."""
+    released = carried.filter(~pl.col("survives")).select(
+        "died", life=pl.col("died") - pl.col("born")
+    )
+    longest = max(released["life"], default=0)
+    # Blocks born after the line last let old ones go have not been passed over yet.
+    last_release = max(released.filter(pl.col("life") > 1)["died"], default=steps.height)
+    judged = watched.filter(
+        pl.col("index") > 0,  # the first step sets things up
+        pl.col("index") < last_release,
+        pl.col("horizon") - pl.col("index") >= longest + longest // 4,
+    ).with_row_index("position")
+    kept = carried.filter("survives").join(
+        judged.select("position", "observed", born="index"), on="born"
+    )
+    positions = sorted(set(kept["position"]))
+    if len(positions) < _MIN_STEPS:
+        return None
+    if judged.height - 1 - positions[-1] >= max(b - a for a, b in pairwise(positions)):
+        return None  # it has stopped: a cache or buffer that is full
+    interval = (positions[-1] - positions[0]) / (len(positions) - 1)
+    growth = int(kept["bytes"].sum()) / len(positions) / interval
+
+    since = min(kept["born"])
+    if whole:
+        # Blocks that live and die between windows are not in the ledger, so their line would
+        # seem never to free any.
+        confirmed = kept["observed"].any() or _grows(steps.slice(since), growth)
+    else:
+        confirmed = _grows(steps.slice(since), growth)
+    if confirmed is False:
+        return None
+    # Only in an observed step does backward's block have its forward line.
+    stack, owner = kept.sort("observed", "bytes", "born").select("stack", "owner").row(-1)
+    return stack, NONE if owner is None else owner, max(1, round(growth)), bool(confirmed)
+
+
+def _grows(steps: pl.DataFrame, growth: float) -> bool | None:
+    """Whether the device's own figure keeps rising at about this rate; None if it can't tell."""
+    for column, noise in (("live_bytes", 0), ("resident_bytes", _RESIDENT_NOISE_BYTES)):
+        known = steps.drop_nulls(column)
+        if known.height < _MIN_STEPS or known["index"][-1] != steps["index"][-1]:
+            continue
+        # The floor that memory never returns below, which a list cleared each epoch doesn't raise.
+        floor, index = known[column].cum_min(reverse=True), known["index"]
+        marks = sorted({round(part * (known.height - 1) / 3) for part in range(4)})
+        expected = [growth * (index[b] - index[a]) / 2 for a, b in pairwise(marks)]
+        if min(expected) >= noise:
+            rises = [floor[b] - floor[a] for a, b in pairwise(marks)]
+            return all(rise >= least for rise, least in zip(rises, expected, strict=True))
+    return None

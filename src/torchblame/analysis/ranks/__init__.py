@@ -1,0 +1,183 @@
+"""Compares ranks. Each is first reduced to small tables on its own."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import polars as pl
+
+from torchblame.analysis.device import DeviceDetail
+from torchblame.analysis.model import PHASES, Linked, Notice, Reduced
+from torchblame.analysis.ranks.collectives import (
+    Collectives,
+    clock_offsets,
+    find_collectives,
+    match,
+    waiting,
+)
+from torchblame.analysis.ranks.straggler import Straggler, find_straggler
+
+__all__ = ["Ranks", "Straggler", "compare_ranks", "reduce_rank"]
+
+_DEVICE_FIGURES = {
+    "device_busy_ms": "busy_ns",
+    "comm_ms": "comm_ns",
+    "comm_overlap_ms": "comm_overlap_ns",
+}
+_LENGTH_MS = (pl.col("end_ns") - pl.col("start_ns")) / 1e6
+
+
+@dataclass(frozen=True)
+class RankDetail:
+    collectives: Collectives
+    device_ns: dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    # rank, median_ms, and sums over the rank's recorded steps: wait_ms, device_busy_ms, comm_ms,
+    # comm_overlap_ms.
+    table: pl.DataFrame
+    recorded_steps: dict[int, int]  # by rank: what to divide its sums by
+    # rank, name, total_ms, and the part of that in which the host stood waiting for others:
+    # wait_ms. Both per step.
+    phases: pl.DataFrame
+    straggler: Straggler | None
+    # By `ProcessMeta.id`: add to a main process's times to get Unix time on the first rank's clock.
+    clock_offsets_ns: dict[str, int]
+    warnings: list[Notice]
+
+
+def reduce_rank(linked: Linked, device: DeviceDetail | None = None) -> RankDetail:
+    figures = {
+        key: getattr(device, name) if device else None for key, name in _DEVICE_FIGURES.items()
+    }
+    return RankDetail(find_collectives(linked, bool(figures["comm_ms"])), figures)
+
+
+def compare_ranks(processes: list[Reduced], costs: pl.DataFrame) -> Ranks:
+    """`costs` is `Run.costs`. Several processes share a rank after a restart."""
+    processes = sorted(processes, key=lambda p: (p.rank, p.meta.start_ns + p.meta.epoch_offset_ns))
+    steps = pl.concat(
+        [p.steps.with_columns(process=index, rank=p.rank) for index, p in enumerate(processes)],
+        how="diagonal_relaxed",
+    ).with_columns(repeat=pl.int_range(pl.len()).over("rank", "step"))
+    recorded = dict(steps.group_by("rank").agg(pl.col("recorded").sum().clip(1)).iter_rows())
+    collectives = pl.concat(
+        [
+            p.details["rank"].collectives.calls.with_columns(process=i)
+            for i, p in enumerate(processes)
+        ]
+    )
+    numbered = steps.select("process", "step", "rank", "repeat").unique(["process", "step"])
+    matched = match(collectives.join(numbered, on=["process", "step"]))
+    waits = _waits(processes, matched)
+
+    table = _table(processes, steps, waits)
+    per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
+    step_ms = table.select(pl.median("median_ms")).item() or 0.0
+    offsets = clock_offsets(matched, [p.meta.epoch_offset_ns for p in processes])
+    return Ranks(
+        table=table,
+        recorded_steps=recorded,
+        phases=_phases(processes, waits, recorded),
+        straggler=find_straggler(per_step, step_ms, _costs_per_step(costs, recorded)),
+        clock_offsets_ns={p.meta.id: ns for p, ns in zip(processes, offsets, strict=True)},
+        warnings=_warnings(processes, matched),
+    )
+
+
+def _waits(processes: list[Reduced], matched: pl.DataFrame) -> pl.DataFrame:
+    """`wait_ms`, and the part of it with nothing computed, `stall_ms`, by rank, step and phase."""
+    schema = {
+        **dict.fromkeys(["rank", "repeat", "step", "phase"], pl.Int64),
+        **dict.fromkeys(["wait_ms", "stall_ms"], pl.Float64),
+    }
+    found = [pl.DataFrame(schema=schema)] + [
+        waiting(own, processes[index].details["rank"].collectives)
+        for (index,), own in matched.group_by("process")
+    ]
+    return (
+        pl.concat(found, how="diagonal_relaxed")
+        .group_by("rank", "repeat", "step", "phase")
+        .agg(pl.sum("wait_ms", "stall_ms"))
+    )
+
+
+def _table(processes: list[Reduced], steps: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
+    finished = pl.col("found_by") != "error"
+    medians = steps.group_by("rank").agg(
+        median_ms=pl.coalesce(
+            _LENGTH_MS.filter(finished, ~pl.col("warmup")).median(),
+            _LENGTH_MS.filter(finished).median(),
+        )
+    )
+    figures = pl.col(list(_DEVICE_FIGURES))
+    device = pl.DataFrame(
+        [{"rank": p.rank, **p.details["rank"].device_ns} for p in processes],
+        schema=dict.fromkeys(["rank", *_DEVICE_FIGURES], pl.Int64),
+    )
+    return (
+        device.group_by("rank")
+        .agg(pl.when(figures.count() > 0).then(figures.sum() / 1e6))
+        .join(medians, on="rank", how="left")
+        .join(waits.group_by("rank").agg(pl.sum("wait_ms")), on="rank", how="left")
+        .select("rank", "median_ms", "wait_ms", figures)
+        .sort("rank")
+    )
+
+
+def _phases(processes: list[Reduced], waits: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
+    totals: Counter[tuple[int, int]] = Counter()
+    for process in processes:
+        for phase, total_ns in process.step_phases.select("phase", "total_ns").iter_rows():
+            totals[process.rank, phase] += total_ns
+    waited = waits.group_by("rank", "phase").agg(pl.sum("stall_ms"))
+    stalls = {(rank, phase): ms for rank, phase, ms in waited.iter_rows()}
+    on_host = set(waits["rank"]) - {
+        p.rank for p in processes if p.details["rank"].collectives.on_device
+    }
+    rows = [
+        (
+            rank,
+            name,
+            totals[rank, phase] / 1e6 / count,
+            stalls.get((rank, phase), 0.0) / count if rank in on_host else None,
+        )
+        for rank, count in sorted(steps.items())
+        for phase, name in enumerate(PHASES)
+    ]
+    schema = {"rank": pl.Int64, "name": pl.String, "total_ms": pl.Float64, "wait_ms": pl.Float64}
+    return pl.DataFrame(rows, schema, orient="row")
+
+
+def _costs_per_step(costs: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
+    # `Run.costs` is divided by the number of ranks.
+    scale = len(steps) / pl.col("rank").replace_strict(steps, default=1)
+    return costs.filter(pl.col("process") == "main").select(
+        "rank",
+        "file",
+        "line",
+        "function",
+        "phase",
+        total_ms=pl.col("total_ms") * scale,
+        kernel_ms=pl.sum_horizontal("device_ms", "device_backward_ms") * scale,
+    )
+
+
+def _warnings(processes: list[Reduced], matched: pl.DataFrame) -> list[Notice]:
+    present = {process.rank for process in processes}
+    world = max(process.meta.world_size or 1 for process in processes)
+    notices = []
+    if len(present) < world:
+        message = (
+            f"this covers {len(present)} of {world} ranks, so waiting for the others is not seen. "
+            "To compare them all, record every rank and pass every host's folder."
+        )
+        notices.append(Notice("ranks-missing", message))
+    if len(present) > 1 and matched.is_empty():
+        message = (
+            "the ranks share no collective in a recorded step, so their waiting is unknown. "
+            "Record the same steps on every rank and, on GPUs, with device activity."
+        )
+        notices.append(Notice("ranks-unmatched", message))
+    return notices

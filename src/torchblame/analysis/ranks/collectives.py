@@ -1,0 +1,150 @@
+"""Finds each rank's collectives, and how long it waited in them for the others.
+
+A collective ends on all ranks at about the same moment, so the rank that came last spent the least
+time in it, and whatever another rank spent beyond that was waiting. Only durations are compared,
+so the hosts' clocks need not agree.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.device.join import join_kernels, name_matches
+from torchblame.analysis.events import ints
+from torchblame.analysis.intervals import Intervals, at, cut, subtract, union
+from torchblame.analysis.model import Linked
+from torchblame.store.schema import NONE, KernelKind
+
+# These backends' spans last until the collective is done; NCCL's cover only the launch.
+_HOST_SPAN = r"^(gloo|mpi|ucc):"
+# A sender doesn't wait for its receivers, so these say nothing about the clocks.
+_ONE_SIDED = r"(?i)broadcast|:(send|recv|gather|scatter|reduce)\w*$"
+_SHORTEST_STALL_NS = 20_000
+
+MATCH = ["repeat", "step", "name", "order"]
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """One process's, in its recorded steps."""
+
+    calls: pl.DataFrame  # step, name, order (among the step's calls of that name), start_ns, end_ns
+    # Where one ran and the rank computed nothing: start_ns, end_ns, and the host's phase. DDP's
+    # first buckets wait for a slow rank while backward goes on, which costs nothing yet.
+    stalls: pl.DataFrame
+    on_device: bool
+
+
+def find_collectives(linked: Linked, has_device_comm: bool) -> Collectives:
+    calls, work = _on_device(linked) if has_device_comm else _on_host(linked)
+    calls = calls.filter("recorded", pl.col("step") != NONE).sort("start_ns")
+    calls = calls.with_columns(step=linked.steps["step"].gather(calls["step"])).select(
+        "step", "name", "start_ns", "end_ns", order=pl.int_range(pl.len()).over("step", "name")
+    )
+    idle = subtract(union(intervals_of(calls)), union(intervals_of(work)))
+    idle = idle.pick(idle.length >= _SHORTEST_STALL_NS)
+    middle = pl.DataFrame({"time_ns": idle.start + idle.length // 2})
+    phase = _on_loop(linked, middle)["phase"]
+    stalls = pl.DataFrame({"start_ns": idle.start, "end_ns": idle.end, "phase": phase})
+    return Collectives(calls, stalls, has_device_comm)
+
+
+def _on_device(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
+    kernels = join_kernels(linked).filter(pl.col("activity") == KernelKind.KERNEL)
+    calls = kernels.filter("comm", pl.col("launch_ns").is_not_null())
+    # A kernel's name goes on with its algorithm and arguments, which may differ between ranks.
+    short = pl.col("name").str.extract(r"^([nr]ccl\w*?Kernel_[A-Za-z]+)")
+    calls = calls.with_columns(linked.text(calls["name"])).with_columns(
+        name=pl.coalesce(short, "name")
+    )
+    return calls, kernels.filter(~pl.col("comm"))
+
+
+def _on_host(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def named(rows: pl.DataFrame, pattern: str) -> pl.DataFrame:
+        rows = rows.filter(name_matches(linked, pattern))
+        return rows.select("name", "start_ns", end_ns=pl.col("start_ns") + pl.col("dur_ns"))
+
+    calls = named(linked.table("spans"), _HOST_SPAN)
+    calls = calls.with_columns(linked.text(calls["name"]), time_ns="start_ns")
+    ops = (
+        linked.ops.filter(pl.col("thread") == linked.loop_thread)
+        if calls.height
+        else linked.ops.clear()
+    )
+    # Backward's nodes and c10d's operators are not work, as they can wait themselves.
+    return _on_loop(linked, calls), named(ops, "^aten::")
+
+
+def _on_loop(linked: Linked, times: pl.DataFrame) -> pl.DataFrame:
+    return linked.locate(times.with_columns(thread=pl.lit(linked.loop_thread, pl.Int64)))
+
+
+def intervals_of(rows: pl.DataFrame) -> Intervals:
+    return Intervals(ints(rows, "start_ns"), ints(rows, "end_ns"))
+
+
+def match(collectives: pl.DataFrame) -> pl.DataFrame:
+    """Keep the collectives that several processes share, and add `wait_ns`.
+
+    `collectives` are all processes', with `process` and `repeat`, which counts a rank's earlier
+    passes through the same step number (a restart). Where ranks made different numbers of a
+    collective in a step, there is no telling which belong together.
+    """
+    kind = MATCH[:-1]
+    duration = pl.col("end_ns") - pl.col("start_ns")
+    return (
+        collectives.with_columns(calls=pl.len().over("process", *kind))
+        .filter(pl.col("calls").n_unique().over(kind) == 1, pl.len().over(MATCH) > 1)
+        .with_columns(wait_ns=duration - duration.min().over(MATCH))
+    )
+
+
+def clock_offsets(matched: pl.DataFrame, epoch_offsets: list[int]) -> list[int]:
+    """What to add to each process's times so that collectives end together, in Unix time.
+
+    The first process in each collective is the reference. With none shared, the wall clock holds.
+    """
+    shifts = (
+        matched.filter(~pl.col("name").str.contains(_ONE_SIDED))
+        .sort("process")
+        .select(
+            "process",
+            reference=pl.col("process").first().over(MATCH),
+            shift=pl.col("end_ns").first().over(MATCH) - pl.col("end_ns"),
+        )
+        .filter(pl.col("reference") == pl.col("reference").min().over("process"))
+        # A middle element, as a float's median of nanoseconds would be rounded.
+        .group_by("process", "reference", maintain_order=True)
+        .agg(pl.col("shift").sort().get(pl.len() // 2))
+    )
+    offsets = list(epoch_offsets)
+    for process, reference, shift in shifts.iter_rows():
+        offsets[process] = offsets[reference] + shift
+    return offsets
+
+
+def waiting(matched: pl.DataFrame, own: Collectives) -> pl.DataFrame:
+    """One process's waits for others: the `MATCH` columns, `rank`, `phase`, `wait_ms`, `stall_ms`.
+
+    A GPU's kernel waits even while others compute; a host's thread only with nothing else to do.
+    """
+    # Collectives overlap, and a moment of waiting counts once: for the first that covers it.
+    waits = (
+        matched.sort("start_ns")
+        .with_columns(end_ns=pl.col("start_ns") + pl.col("wait_ns"))
+        .with_columns(start_ns=pl.max_horizontal("start_ns", pl.col("end_ns").cum_max().shift()))
+        .filter(pl.col("end_ns") > pl.col("start_ns"))
+    )
+    stalls = intervals_of(own.stalls)
+    pieces = cut(intervals_of(waits), stalls.edges())
+    stall, length_ms = stalls.covering(pieces.start), pieces.length / 1e6
+    stall_ms = np.where(stall >= 0, length_ms, 0.0)
+    found = waits[intervals_of(waits).covering(pieces.start)].with_columns(
+        phase=at(ints(own.stalls, "phase"), stall),
+        wait_ms=length_ms if own.on_device else stall_ms,
+        stall_ms=stall_ms,
+    )
+    # A step with no wait is a measured zero.
+    return pl.concat([found, matched], how="diagonal_relaxed")
