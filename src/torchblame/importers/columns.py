@@ -11,7 +11,7 @@ from torchblame.importers.events import Event, Id
 from torchblame.store.schema import NONE, KernelKind
 
 BATCH_EVENTS = 40_000
-MAX_DURATION_US = 1e14  # three years; keeps sums of nanoseconds within 64 bits
+MAX_DURATION_US = 3 * 86_400 * 10**6  # no profiling window lasts three days
 
 _KINDS = {
     "cpu_op": "ops",

@@ -10,6 +10,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from torchblame.errors import TorchblameError
 from torchblame.importers.events import UNDECODABLE, Event, Header, decode_event, decode_events
@@ -26,8 +27,7 @@ _SEPARATORS = re.compile(rb"[\s,]*+")
 _BETWEEN_EVENTS = re.compile(rb"\}(?=\s*+,?\s*+\{\s*+" + EVENT_KEY + rb")")
 _LAST_EVENT = re.compile(rb'\}(?=[\s,]*+(?:\]\s*+(?:,\s*+"|\}\s*+\Z|\Z)|\Z))')
 _PHASE_KEY = re.compile(rb'"ph"\s*+:')
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_STRING_OR_BRACKET = re.compile(_STRING + rb"|[][{}]", re.DOTALL)
+_STRING = rb'"(?:[^"\\]++|\\[\s\S]?)*+(?:"|\Z)'
 
 
 def _object_pattern(depth: int) -> bytes:
@@ -35,7 +35,7 @@ def _object_pattern(depth: int) -> bytes:
     return rb'\{(?:[^{}"]++|' + _STRING + inner + rb")*+\}"
 
 
-_OBJECT = re.compile(_object_pattern(8) + rb"(?=\s*+[],])", re.DOTALL)
+_OBJECT = re.compile(_object_pattern(8) + rb"(?=\s*+[],])")
 
 
 class Scanner:
@@ -126,11 +126,12 @@ class Scanner:
         start = self._at
         cut = _BETWEEN_EVENTS.search(self._data, start + PIECE_BYTES, start + 2 * PIECE_BYTES)
         if cut:
-            with contextlib.suppress(*UNDECODABLE):
-                piece = b"".join((b"[", memoryview(self._data)[start : cut.end()], b"]"))
-                events = decode_events(piece)
-                self._at = cut.end()
-                return events
+            piece = b"".join((b"[", memoryview(self._data)[start : cut.end()], b"]"))
+            if _bracket_depth(piece) <= MAX_NESTING:
+                with contextlib.suppress(*UNDECODABLE):
+                    events = decode_events(piece)
+                    self._at = cut.end()
+                    return events
         return []
 
     def _one_by_one(self) -> list[Event]:
@@ -196,12 +197,9 @@ class Scanner:
         self.complete = closed and not self._source.damaged and not self.ignored_tail
 
     def _check_nesting(self, data: bytes) -> None:
-        if len(data) > MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING:
-            depth = 0
-            for token in _STRING_OR_BRACKET.finditer(data):
-                depth += (token[0] in b"[{") - (token[0] in b"]}")
-                if depth > MAX_NESTING:
-                    raise self._too_deep()
+        may_be_deep = data.count(b"[") + data.count(b"{") > MAX_NESTING
+        if may_be_deep and _bracket_depth(re.sub(_STRING, b"", data)) > MAX_NESTING:
+            raise self._too_deep()
 
     def _too_deep(self) -> TorchblameError:
         return TorchblameError(
@@ -224,6 +222,13 @@ def not_a_trace(path: Path, reason: str) -> TorchblameError:
         f"{path} is not a torch.profiler trace: {reason}. Pass a recording's folder, or a file "
         "written by export_chrome_trace or tensorboard_trace_handler.",
     )
+
+
+def _bracket_depth(data: bytes) -> int:
+    folded = np.frombuffer(data, np.uint8) | np.uint8(0x20)  # turns [ and ] into { and }
+    opens = folded == ord("{")
+    brackets = np.flatnonzero(opens | (folded == ord("}")))
+    return int(np.cumsum(opens[brackets].view(np.int8) * 2 - 1).max(initial=0))
 
 
 def _leaves_object_open(before: bytes) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from torchblame.importers.columns import Collector, Vocabulary
+from torchblame.importers.columns import MAX_DURATION_US, Collector, Vocabulary
 from torchblame.importers.events import Header
 from torchblame.importers.scanner import Scanner, not_a_trace
 from torchblame.importers.source import Progress
@@ -38,29 +38,32 @@ def read_window(path: Path, words: Vocabulary, progress: Progress | None = None)
     for events in scanner.batches():
         collector.add(events)
     frames = collector.finish()
-    unstamped = _drop_unstamped(frames)
+    mistimed = _drop_mistimed(frames)
     if not any(frame.height for frame in frames.values()):
         cut = "" if scanner.complete else " before it is cut short"
         raise not_a_trace(path, f"it has no operator, kernel or Python event{cut}")
-    notes = _notes(scanner, collector, collector.bad_times + unstamped)
+    notes = _notes(scanner, collector, collector.bad_times + mistimed)
     return Window(path, scanner.header, scanner.complete, frames, *_span(frames), notes)
 
 
-def _drop_unstamped(frames: dict[str, pl.DataFrame]) -> int:
-    """CUPTI leaves a zero where it lost a time. A clock that really starts at zero is left be."""
+def _drop_mistimed(frames: dict[str, pl.DataFrame]) -> int:
+    """CUPTI leaves a zero or garbage where it lost a time. A clock may really start at zero."""
     start = pl.col("start_ns")
-    affected = [kind for kind, frame in frames.items() if (frame["start_ns"] <= 0).any()]
-    if not affected:
+    starts = pl.concat([frame["start_ns"] for frame in frames.values()])
+    stamped = starts if (starts > 0).all() else starts.filter(starts > 0)
+    if stamped.is_empty():
         return 0
-    stamped = pl.concat([frame.select(start.filter(start > 0)) for frame in frames.values()])
-    first, last = stamped.select(first=start.min(), last=start.max()).row(0)
-    if first is None or first <= max(LOST_CLOCK_NS, last - first):
-        return 0
+    sample = stamped.gather_every(len(stamped) // 1000 + 1).sort()
+    middle, reach = sample[len(sample) // 2], MAX_DURATION_US * 1000
+    first, last = stamped.to_frame().select(first=start.min(), last=start.max()).row(0)
+    plausible = start.is_between(middle - reach, middle + reach)
+    if first > max(LOST_CLOCK_NS, min(last - first, reach)):
+        plausible &= start > 0
     dropped = 0
-    for kind in affected:
-        kept = frames[kind].filter(start > 0)
-        dropped += frames[kind].height - kept.height
-        frames[kind] = kept
+    for kind, frame in frames.items():
+        if count := frame.select((~plausible).sum()).item():
+            frames[kind] = frame.filter(plausible)
+            dropped += count
     return dropped
 
 
@@ -94,7 +97,7 @@ def _notes(scanner: Scanner, collector: Collector, bad_times: int) -> list[tuple
         message = f"dropped {_events(scanner.dropped)} that could not be read"
         notes.append(("trace-events-dropped", f"{name}: {message}."))
     if bad_times:
-        message = f"dropped {_events(bad_times)} with a zero, negative or missing time"
+        message = f"dropped {_events(bad_times)} with a zero, negative, missing or impossible time"
         notes.append(("trace-bad-times", f"{name}: {message}."))
     if collector.unknown:
         kinds = ", ".join(f"{kind[:40]} ({n:,})" for kind, n in collector.unknown.most_common(5))
