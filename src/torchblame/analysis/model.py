@@ -105,9 +105,10 @@ class Linked:
     windows: pl.DataFrame
 
     # Row i is operator i, sorted by thread and start, with the blame columns and:
-    #   thread, name, shapes, values, seq      as stored
+    #   thread, name, shapes, values, seq, seq_count, seq_thread      as stored
     #   op_kind     `OpKind`; NONE for a COMPILE or OWN span, which nests like an operator
     #   start_ns, dur_ns, self_ns              clamped, so that children lie inside their parent
+    #   blamed_ns   `self_ns` less the Python that it ran, which is in `python`
     #   parent, depth
     #   own_stack   the thread's own stack when it began
     #   outermost   called straight from Python
@@ -164,7 +165,7 @@ class Part:
 
     `charges` reach lines, modules, operators, phases and stacks. They have the blame columns (only
     `stack` is required), and any of the columns in `CHARGES`. Every row counts, so filter on
-    `recorded` first. A column that is absent was not measured, and is reported as null.
+    `recorded` first. A `module` other than NONE overrides the stack's. A column that is absent was not measured, and is reported as null.
     """
 
     detail: Any  # for the analysis's own merge
@@ -179,7 +180,7 @@ CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops")
 
 @dataclass
 class Reduced:
-    """One main process and its workers, summed. Stacks are ids into `stacks`."""
+    """One main process and its workers, summed. A `stack` is a row of `stacks`; a `step`, a number."""
 
     meta: ProcessMeta
     worker_metas: list[ProcessMeta]
@@ -188,9 +189,9 @@ class Reduced:
     startup_ns: int | None
     steps: pl.DataFrame  # `Linked.steps` of the stage
     stacks: pl.DataFrame  # the columns of `Run.stacks`
-    modules: pl.DataFrame  # root, path, class; `stacks.module` is a row
-    costs: pl.DataFrame  # the columns of `Run.costs`, in nanoseconds
-    step_costs: pl.DataFrame  # step, process, thread, stack, total_ns, device_ns
+    modules: pl.DataFrame  # root, path, class
+    costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added
+    step_costs: pl.DataFrame  # step, process, thread, stack, label, total_ns, device_ns
     step_phases: pl.DataFrame  # step, phase, total_ns; a step of NONE for time between steps
     module_calls: pl.DataFrame  # stack, calls
     regions: pl.DataFrame  # name, process, calls, total_ns

@@ -1,5 +1,6 @@
 """The result of reading a recording or a trace."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,19 @@ import polars as pl
 
 from torchblame.analysis.model import Linked
 from torchblame.store.meta import ProcessMeta
+
+FINDINGS = pl.Schema(
+    {
+        "id": pl.String,
+        "file": pl.String,
+        "line": pl.Int64,
+        "module": pl.String,
+        "rank": pl.Int64,
+        "saving_ms": pl.Float64,
+        "saving_bytes": pl.Int64,
+        "message": pl.String,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class Run:
     warnings: pl.DataFrame
 
     # Every step of the stage: rank, step, start_ms (since the program's start), total_ms, warmup,
-    # recorded.
+    # observed, recorded.
     steps: pl.DataFrame
 
     # The call tree. Row i is stack i, and a parent comes before its children:
@@ -95,3 +109,7 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<torchblame.Run: {self.summary.recorded} recorded {self.stage} steps>"
+
+    def _repr_html_(self) -> str:
+        # A notebook asks the object itself, and `analysis` may not import `report`.
+        return str(importlib.import_module("torchblame.report.html").inline_html(self))

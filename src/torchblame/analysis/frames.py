@@ -1,0 +1,90 @@
+"""What a frame is: the user's code, a library's, torch's, generated, or our own."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torchblame.store.schema import FrameKind
+
+_TORCH_PACKAGES = {"torch", "functorch", "torchgen", "triton"}
+_TYPED_IN = ("<ipython-input", "<python-input", "<stdin>", "<console>")
+_INDUCTOR_FILE = re.compile(r"/torchinductor_[^/]*/|/[a-z0-9]{2}/c[a-z0-9]{51}\.py$")
+_BACKWARD_CALLS = {
+    "torch/autograd/__init__.py": ("backward", "grad"),
+    "torch/autograd/graph.py": ("_engine_run_backward",),
+}
+
+
+class Author(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    TORCH = auto()
+    STDLIB = auto()
+    GENERATED = auto()
+    BUILTIN = auto()
+    TORCHBLAME = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    function: str
+    line: int
+    kind: int
+    package: str
+    author: Author
+    is_forward: bool
+    starts_backward: bool
+    checkpoints: bool
+    compiles: bool
+    runs_graph: bool  # a compiled graph, or the runtime around one
+    starts_worker: bool
+
+
+def describe(
+    file: str, function: str, line: int, kind: int, package: str, include: tuple[str, ...]
+) -> Frame:
+    path = "/" + file.replace("\\", "/")
+    name = function.rpartition(".")[2]
+    author = _author(file, path, kind, package, include)
+    in_torch = path[path.rfind("/torch/") + 1 :] if "/torch/" in path else ""
+    return Frame(
+        file,
+        function,
+        line,
+        kind,
+        package,
+        author,
+        is_forward=name == "forward",
+        starts_backward=name in _BACKWARD_CALLS.get(in_torch, ()),
+        checkpoints=in_torch == "torch/utils/checkpoint.py",
+        compiles=in_torch == "torch/_dynamo/convert_frame.py",
+        runs_graph=author is Author.GENERATED
+        or in_torch.startswith(("torch/_inductor/", "torch/_functorch/_aot_autograd/")),
+        starts_worker=in_torch == "torch/utils/data/_utils/worker.py" and name == "_worker_loop",
+    )
+
+
+def _author(file: str, path: str, kind: int, package: str, include: tuple[str, ...]) -> Author:
+    if kind == FrameKind.BUILTIN:
+        return Author.BUILTIN
+    if file.startswith("<frozen"):
+        return Author.STDLIB
+    if (file.startswith("<") and not file.startswith(_TYPED_IN)) or _INDUCTOR_FILE.search(path):
+        return Author.GENERATED
+    if package == "torchblame":
+        return Author.USER if "/torchblame/demo/" in path else Author.TORCHBLAME
+    if not package or any(_is_within(path, package, name) for name in include):
+        return Author.USER
+    if package == "stdlib":
+        return Author.STDLIB
+    return Author.TORCH if package in _TORCH_PACKAGES else Author.LIBRARY
+
+
+def _is_within(path: str, package: str, name: str) -> bool:
+    """`name` is a package as pip or `import` spells it, or a dotted part of one."""
+    name = name.replace("-", "_")
+    folder = "/" + name.replace(".", "/")
+    return package == name or (
+        name.startswith(f"{package}.") and (f"{folder}/" in path or path.endswith(f"{folder}.py"))
+    )

@@ -1,0 +1,210 @@
+"""Merges the reduced processes of all ranks into a `Run`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+import polars as pl
+
+from torchblame.analysis.costs import FIGURES, total
+from torchblame.analysis.device import merge_devices
+from torchblame.analysis.lines import find_lines
+from torchblame.analysis.memory import merge_memory
+from torchblame.analysis.model import PHASES, Linked, Notice, Reduced
+from torchblame.analysis.modules import find_modules
+from torchblame.analysis.operators import find_operators
+from torchblame.analysis.ranks import compare_ranks
+from torchblame.analysis.run import FINDINGS, Run, Summary
+from torchblame.analysis.stacks import gather
+from torchblame.analysis.steps import first_stage
+from torchblame.analysis.summary import step_table, summarise
+from torchblame.analysis.sums import LINE, MODULE, PLACE, by_cost, whole_counts
+from torchblame.analysis.tree import SharedTree
+from torchblame.analysis.verdict import verdict
+from torchblame.errors import TorchblameError
+
+_MOST_ALIKE_WARNINGS = 3
+_POORLY_LINKED = 0.8
+
+
+def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | None = None) -> Run:
+    stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
+    processes = _reported(reduced, stages)
+    ranks = len({process.rank for process in processes})
+    stacks, costs, by_step, module_calls = _join(processes, ranks)
+    classes = pl.concat(p.modules for p in processes).unique(MODULE, keep="first")
+    sources = {file: text for p in reversed(processes) for file, text in p.sources.items()}
+    steps = step_table(processes)
+    summary = summarise(processes, steps)
+    device = merge_devices([process.details.get("device") for process in processes])
+    comparison = compare_ranks(processes, costs)
+    warnings = [
+        *_limits(processes, summary, costs),
+        *(notice for process in processes for notice in process.warnings),
+        *comparison.warnings,
+    ]
+    run = Run(
+        recorder=processes[0].meta.recorder,
+        complete=all(process.meta.complete for process in processes),
+        stage=processes[0].stage,
+        stages=stages,
+        summary=summary,
+        lines=find_lines(costs, stacks, classes, sources, ranks),
+        modules=find_modules(costs, stacks, module_calls, classes, ranks),
+        ops=find_operators(costs, ranks),
+        phases=_phases(processes, costs, ranks),
+        regions=_regions(processes, ranks),
+        kernels=device.kernels if device else None,
+        ranks=comparison.table,
+        findings=pl.DataFrame(schema=FINDINGS),
+        warnings=_warning_table(warnings),
+        steps=steps,
+        stacks=stacks,
+        costs=costs,
+        step_lines=_per_step(processes, by_step, LINE),
+        step_phases=_step_phases(processes),
+        compiles=_compiles(processes),
+        sources=sources,
+        metas=[p.meta for p in processes] + [meta for p in processes for meta in p.worker_metas],
+        device=device,
+        memory=merge_memory(processes),
+        rank_comparison=comparison,
+        processes=read_again or (lambda: iter(())),
+    )
+    run.verdict = verdict(run)
+    return run
+
+
+def _reported(processes: list[Reduced], stages: list[str]) -> list[Reduced]:
+    """Those of one stage, less any that only started the others."""
+    stepping = [p for p in processes if (p.steps["found_by"] != "run").any()]
+    if stepping:
+        ids = {id(process) for process in stepping}
+        processes = [p for p in processes if id(p) in ids or p.meta.rank is not None]
+    stage = first_stage([process.stage for process in stepping or processes])
+    if stages and stage not in stages:
+        raise TorchblameError(
+            "no-such-stage", f"there are no {stage} steps here. Choose from: {', '.join(stages)}."
+        )
+    chosen = [p for p in processes if p.stage == stage and p.steps.height] or processes
+    return sorted(chosen, key=lambda p: (p.rank, p.meta.start_ns + p.meta.epoch_offset_ns))
+
+
+def _join(processes: list[Reduced], ranks: int) -> tuple[pl.DataFrame, ...]:
+    """The call tree, and on it the costs, the costs by step and the calls of modules."""
+    tree, parts = SharedTree(), []
+    starts = Counter(process.rank for process in processes)
+    peaks = {id(p): p.costs["peak_bytes"].sum() for p in processes}
+    highest = {p.rank: p for p in sorted(processes, key=lambda p: peaks[id(p)])}
+    for p in processes:
+        costs, by_step, calls = tree.add(p.stacks, p.costs, p.step_costs, p.module_calls)
+        # A restarted rank's times add up; its peak is the highest, and its growth the mean.
+        costs = costs.with_columns(
+            pl.col("peak_bytes") * (highest[p.rank] is p),
+            pl.col("growth_bytes") / starts[p.rank],
+            rank=pl.lit(p.rank, pl.Int64),
+        )
+        parts.append((costs, by_step, calls))
+    stacks = tree.table()
+    costs, by_step, calls = (pl.concat(tables) for tables in zip(*parts, strict=True))
+    costs = _with_lines(costs, stacks).with_columns(
+        pl.col([figure for figure in FIGURES if figure != "peak_bytes"]) / ranks,
+        *(pl.coalesce(f"holder_{column}", column).alias(column) for column in MODULE),
+    )
+    keys = ["rank", "process", "thread", "loop", "stack", "phase", "op", "shapes", *PLACE, *MODULE]
+    costs = costs.group_by(keys).agg(total(FIGURES)).sort(keys)
+    return stacks, costs, _with_lines(by_step, stacks), calls.with_columns(pl.col("calls") / ranks)
+
+
+def _with_lines(rows: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
+    rows = rows.with_columns(gather(stacks.select(*PLACE, *MODULE), rows["stack"]))
+    return rows.with_columns(pl.col("function").fill_null(pl.col("label")))
+
+
+def _phase_names(rows: pl.DataFrame) -> pl.DataFrame:
+    names = pl.col("phase").replace_strict(dict(enumerate(PHASES)), return_dtype=pl.String)
+    return rows.with_columns(name=names)
+
+
+def _phases(processes: list[Reduced], costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
+    wall = _phase_names(pl.concat(process.step_phases for process in processes))
+    wall = wall.group_by("name").agg(total_ms=pl.sum("total_ns") / 1e6 / ranks)
+    device = costs.group_by(name="phase").agg(
+        device_ms=pl.sum("device_ms") + pl.sum("device_backward_ms")
+    )
+    rows = pl.DataFrame({"name": PHASES})
+    for table in (wall, device):
+        rows = rows.join(table, on="name", how="left", maintain_order="left")
+    measured = pl.lit(costs["device_ms"].count() > 0)
+    return rows.fill_null(0).with_columns(device_ms=pl.when(measured).then("device_ms"))
+
+
+def _regions(processes: list[Reduced], ranks: int) -> pl.DataFrame:
+    regions = pl.concat(process.regions for process in processes).group_by("name")
+    sums = regions.agg(calls=pl.sum("calls") / ranks, total_ms=pl.sum("total_ns") / 1e6 / ranks)
+    return by_cost(whole_counts(sums), "total_ms", ["name"])
+
+
+def _per_step(processes: list[Reduced], rows: pl.DataFrame, keys: Iterable[str]) -> pl.DataFrame:
+    """The mean over the processes that recorded each step."""
+    steps = pl.concat(process.steps.filter("recorded").select("step") for process in processes)
+    sums = [column for column in ("total_ns", "device_ns") if column in rows.columns]
+    keys = ["step", *keys]
+    rows = rows.group_by(keys).agg(total(sums)).join(steps.group_by("step").len(), on="step")
+    means = ((pl.col(name) / 1e6 / pl.col("len")).alias(f"{name[:-3]}_ms") for name in sums)
+    return rows.select(*keys, *means).sort(keys)
+
+
+def _step_phases(processes: list[Reduced]) -> pl.DataFrame:
+    rows = _phase_names(pl.concat(process.step_phases for process in processes))
+    return _per_step(processes, rows, ["name"])
+
+
+def _compiles(processes: list[Reduced]) -> pl.DataFrame:
+    return pl.concat(
+        process.compiles.sort("time_ns").select(
+            pl.lit(process.rank, pl.Int64).alias("rank"),
+            *PLACE,
+            "reason",
+            total_ms=pl.col("dur_ns") / 1e6,
+        )
+        for process in processes
+    )
+
+
+def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> Iterator[Notice]:
+    metas = [process.meta for process in processes]
+    recorded = metas[0].recorder != "kineto"
+    if recorded and not all(meta.complete for meta in metas):
+        yield Notice(
+            "incomplete",
+            "the job is still running, or was killed; this covers the steps written so far.",
+        )
+    if recorded and (launches := len({meta.launch for meta in metas})) > 1:
+        yield Notice(
+            "several-launches",
+            f"this combines {launches} starts of a job, rank by rank. To report on one start, "
+            "give its processes' folders, or record each into its own --out.",
+        )
+    if not any(process.steps.height for process in processes):
+        yield Notice(
+            "no-work",
+            "the program ran no torch operator while it was watched. Check that it trains in this "
+            "process, or start its launcher with `torchblame run -- COMMAND`.",
+        )
+    elif recorded and costs["calls"].sum() and not costs["file"].count():
+        yield Notice(
+            "no-stacks", "there are no stacks, so no lines or modules. Record without --no-stacks."
+        )
+    if summary.backward_linked is not None and summary.backward_linked < _POORLY_LINKED:
+        yield Notice(
+            "backward-unlinked",
+            f"{1 - summary.backward_linked:.0%} of backward's time stays on the `.backward()` line, "
+            "because its forward ran before recording began. Record the forward's step too.",
+        )
+
+
+def _warning_table(notices: list[Notice]) -> pl.DataFrame:
+    """Many ranks would each say much the same."""
+    rows = pl.DataFrame(notices, schema={"id": pl.String, "message": pl.String}, orient="row")
+    alike = pl.int_range(pl.len()).over("id")
+    return rows.unique(maintain_order=True).filter(alike < _MOST_ALIKE_WARNINGS)

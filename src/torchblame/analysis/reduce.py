@@ -1,0 +1,139 @@
+"""Reduces one main process and its workers to small tables, apart from all other ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.costs import find_costs, step_costs
+from torchblame.analysis.device import reduce_device
+from torchblame.analysis.events import ints
+from torchblame.analysis.intervals import at
+from torchblame.analysis.link import link
+from torchblame.analysis.memory import reduce_memory
+from torchblame.analysis.model import Kind, Linked, Options, Part, Reduced
+from torchblame.analysis.ranks import reduce_rank
+from torchblame.analysis.stacks import gather
+from torchblame.analysis.tree import SharedTree
+from torchblame.analysis.workers import batch_weights
+from torchblame.store.schema import SpanKind
+from torchblame.store.tables import Process
+
+
+def reduce(
+    main: Process, workers: Sequence[Process] = (), options: Options | None = None
+) -> Reduced:
+    linked = link(main, options)
+    device, memory = reduce_device(linked), reduce_memory(linked)
+    parts = {name: part for name, part in {"device": device, "memory": memory}.items() if part}
+    details = {name: part.detail for name, part in parts.items()}
+    details["rank"] = reduce_rank(linked, details.get("device"))
+    warnings = [*linked.warnings, *(note for part in parts.values() for note in part.warnings)]
+
+    tree, charges = SharedTree(), _charges(device, memory)
+    tables = find_costs(linked, charges), step_costs(linked, charges), _module_calls(linked)
+    main_costs, by_step, module_calls = tree.add(_stacks(linked), *tables)
+    costs, regions, sources = [main_costs], [_regions(linked)], _sources(linked)
+
+    weights, notices = batch_weights(linked, list(workers))
+    for process, batches in zip(workers, weights, strict=True):
+        if batches.any():
+            worker = link(process, options)
+            worker_costs = find_costs(worker, _charges(reduce_memory(worker)), batches)
+            costs += tree.add(_stacks(worker), worker_costs)
+            regions.append(_regions(worker, batches))
+            sources = _sources(worker) | sources
+            warnings += worker.warnings
+
+    stacks = tree.table()
+    files = set(stacks["frame_file"].unique())
+    backward = linked.ops.lazy().filter(
+        "recorded", pl.col("kind").is_in([Kind.BACKWARD, Kind.RECOMPUTE])
+    )
+    self_ns = pl.col("self_ns")
+    backward_ns, linked_ns = (
+        backward.select(self_ns.sum(), linked=self_ns.filter(pl.col("origin") >= 0).sum())
+        .collect()
+        .row(0)
+    )
+    has_startup = main.meta.recorder != "kineto" and linked.steps.height
+    return Reduced(
+        meta=main.meta,
+        worker_metas=[worker.meta for worker in workers],
+        stage=linked.stage,
+        stages=linked.steps["stage"].unique(maintain_order=True).to_list(),
+        startup_ns=max(linked.steps["start_ns"][0] - main.meta.start_ns, 0)
+        if has_startup
+        else None,
+        steps=linked.steps.filter(pl.col("stage") == linked.stage),
+        stacks=stacks,
+        modules=linked.modules.drop_nulls("root"),
+        costs=pl.concat(costs),
+        step_costs=by_step,
+        step_phases=_step_phases(linked),
+        module_calls=module_calls,
+        regions=pl.concat(regions),
+        compiles=linked.table("compiles"),
+        backward_ns=backward_ns,
+        linked_backward_ns=linked_ns,
+        sources={file: text for file, text in sources.items() if file in files},
+        details=details,
+        warnings=warnings + notices,
+    )
+
+
+def _charges(*parts: Part | None) -> list[pl.DataFrame]:
+    return [part.charges for part in parts if part and part.charges is not None]
+
+
+def _stacks(linked: Linked) -> pl.DataFrame:
+    modules = gather(linked.modules.select("root", "path"), linked.stacks["module"])
+    return linked.stacks.drop("module").with_columns(modules)
+
+
+def _sources(linked: Linked) -> dict[str, str]:
+    return dict(linked.table("sources").select("file", "text").iter_rows())
+
+
+def _module_calls(linked: Linked) -> pl.DataFrame:
+    """A recomputation is not one more call. Each call keeps its own stack, which names it."""
+    calls = linked.table("module_calls")
+    located = linked.locate(calls)
+    calls = calls.filter(located["recorded"], located["kind"] == Kind.FORWARD)
+    calls = calls.filter(pl.col("stack").is_between(0, linked.stacks.height, closed="left"))
+    return calls.group_by("stack").agg(calls=pl.len().cast(pl.Int64))
+
+
+def _regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.DataFrame:
+    spans = linked.table("spans").filter(
+        pl.col("kind").is_in([SpanKind.REGION, SpanKind.ANNOTATION])
+    )
+    windows = linked.windows
+    start, end = ints(windows, "start_ns"), ints(windows, "end_ns")
+    weight = np.ones(len(start)) if step_weights is None else step_weights[ints(windows, "step")]
+    # A region may outlast a step, or enclose many: only its time in recorded steps counts.
+    elapsed = np.r_[0, np.cumsum((end - start) * weight)]
+
+    def recorded_until(time: np.ndarray) -> np.ndarray:
+        window = np.searchsorted(start, time, "right") - 1
+        within = np.minimum(time, at(end, window)) - at(start, window)
+        return np.where(window >= 0, elapsed[window] + within * at(weight, window), 0)
+
+    first = ints(spans, "start_ns")
+    last = first + ints(spans, "dur_ns").clip(0)
+    window = np.searchsorted(end, first, "right")
+    overlaps = np.r_[start, np.iinfo(np.int64).max][window] <= last
+    spans = spans.select(
+        linked.text(spans["name"]),
+        calls=np.r_[weight, 0][window] * overlaps,
+        total_ns=recorded_until(last) - recorded_until(first),
+    )
+    sums = spans.filter(pl.col("calls") > 0).group_by("name").agg(pl.sum("calls", "total_ns"))
+    return sums.with_columns(process=pl.lit(linked.meta.role))
+
+
+def _step_phases(linked: Linked) -> pl.DataFrame:
+    sums = linked.phases.group_by("step", "phase").agg(
+        total_ns=(pl.col("end_ns") - pl.col("start_ns")).sum()
+    )
+    return sums.with_columns(step=at(ints(linked.steps, "step"), ints(sums, "step")))

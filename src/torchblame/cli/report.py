@@ -1,0 +1,85 @@
+"""`torchblame report`."""
+
+import sys
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from torchblame.errors import TorchblameError, say
+
+_GROUPINGS = ("line", "module", "op", "phase", "kernel", "region", "stack")
+
+
+def _keys(by: tuple[str, ...]) -> list[str]:
+    keys = list(dict.fromkeys(key.strip() for keys in by for key in keys.split(",")))
+    for key in keys:
+        if key not in _GROUPINGS:
+            raise TorchblameError(
+                "bad-grouping",
+                f"--by doesn't know {key!r}. Choose from {', '.join(_GROUPINGS)}, or join several "
+                "with commas: --by op,line.",
+            )
+    return keys
+
+
+@click.command("report")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option("--json", "to_json", is_flag=True, help="Print one JSON object instead of tables.")
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="KEYS",
+    help=f"Group by {', '.join(_GROUPINGS)}, or several: op,line.",
+)
+@click.option(
+    "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write a page to FILE."
+)
+@click.option(
+    "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
+)
+@click.option("--rank", type=int, metavar="N", help="Report on this rank alone.")
+@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+@click.option(
+    "--engine",
+    type=click.Choice(["process", "ray"]),
+    default="process",
+    help="Where the traces of many ranks are read: local processes, or a Ray cluster.",
+)
+@click.option("--launch", hidden=True)
+def command(
+    paths: tuple[Path, ...],
+    to_json: bool,
+    by: tuple[str, ...],
+    html: Path | None,
+    include: tuple[str, ...],
+    rank: int | None,
+    stage: str | None,
+    engine: Literal["process", "ray"],
+    launch: str | None,
+) -> None:
+    """Report on a recording, a torch.profiler trace or a folder of traces.
+
+    With no PATH, it is the newest recording in torchblame-runs.
+    """
+    keys = _keys(by)
+    # Imported here, so that `--help` needn't wait for Polars.
+    from torchblame.analysis.model import Options
+    from torchblame.loading import read_run
+
+    packages = tuple(name.strip() for names in include for name in names.split(","))
+    run = read_run(paths, Options(packages, stage), rank, engine, launch)
+    if to_json:
+        from torchblame.report.json_report import as_json
+
+        sys.stdout.buffer.write(as_json(run, keys))
+        sys.stdout.flush()
+    else:
+        from torchblame.report import console, terminal
+
+        console.show(terminal.sections(run, keys, console.width_of(sys.stdout)), sys.stdout)
+    if html:
+        from torchblame.report.html import write_html
+
+        write_html(run, html)
+        say(f"wrote {html}")

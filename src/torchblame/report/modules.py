@@ -1,0 +1,79 @@
+"""The terminal's module tree."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from torchblame.analysis.folding import Node, module_tree
+from torchblame.analysis.run import Run
+from torchblame.report.lines import per_step
+from torchblame.report.text import Column, count, figure, grid, heading, plain, plural
+
+_SMALLEST_SHARE = 0.01
+
+
+def section(run: Run, width: int, limit: int | None) -> list[Text]:
+    """With a `limit`, the costliest modules with repeated layers folded; else every module."""
+    if run.modules.is_empty():
+        return []
+    cost = "device_ms" if run.device and run.device.bound == "device" else "total_ms"
+    nodes = list(_walk(module_tree(run.modules, cost, fold=bool(limit)), 0))
+    hidden = 0
+    if limit:
+        costs = sorted((node[cost] or 0 for node, _ in nodes), reverse=True)
+        least = max(costs[:limit][-1], _SMALLEST_SHARE * costs[0])
+        shown = [(node, depth) for node, depth in nodes if (node[cost] or 0) >= least][:limit]
+        hidden = run.modules.height - sum(len(node.rows) for node, _ in shown)
+        nodes = shown
+
+    figures = {"total": "total_ms", "fwd": "forward_ms", "bwd": "backward_ms"}
+    figures |= {"GPU": "device_ms"} if run.device else {}
+    steps = run.summary.divisor
+    rows = [
+        [
+            *(figure(node[key] and node[key] / steps) for key in figures.values()),
+            count(node["calls"] / steps) if node["calls"] else "",
+            _label(node, depth),
+        ]
+        for node, depth in nodes
+    ]
+    columns = [*map(Column, [*figures, "calls"]), Column(left=True)]
+    # The class is the first thing to go when a path is long.
+    room = (
+        width
+        - sum(2 + max(len(c.title), *(len(r[i]) for r in rows)) for i, c in enumerate(columns[:-1]))
+        - 2
+    )
+    for row, (node, _) in zip(rows, nodes, strict=True):
+        row[-1] = _with_class(Text.assemble(row[-1]), node, room)
+    columns[-1] = Column(left=True, keep_end=True)
+    lines = [heading("Modules", f"{per_step(run)}, children included"), *grid(columns, rows, width)]
+    if hidden:
+        indent = " " * (width - room)
+        lines.append(plain(f"{indent}{plural(hidden, 'more module')}: --by module", "dim"))
+    return lines
+
+
+def _walk(nodes: list[Node], depth: int) -> Iterator[tuple[Node, int]]:
+    for node in nodes:
+        # A list of like layers would only repeat the figures of its one folded child.
+        if [child.path for child in node.children] == [f"{node.path}.*"] and not node["calls"]:
+            yield from _walk(node.children, depth)
+        else:
+            yield node, depth
+            yield from _walk(node.children, depth + 1)
+
+
+def _label(node: Node, depth: int) -> Text:
+    label = plain(" " * depth + (node.path or node.root), "" if node.path else "bold")
+    if len(node.rows) > 1 and node.path.endswith("*"):
+        label.append(f" ×{len(node.rows)}", "dim")
+    return label
+
+
+def _with_class(label: Text, node: Node, room: int) -> Text:
+    name = plain(f"  {node['class']}", "dim")
+    is_news = node["class"] and (node.path or node["class"] != node.root)
+    return (
+        Text.assemble(label, name) if is_news and label.cell_len + name.cell_len <= room else label
+    )
