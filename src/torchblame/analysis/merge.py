@@ -198,7 +198,7 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
     if summary.backward_linked is not None and summary.backward_linked < _POORLY_LINKED:
         yield Notice(
             "backward-unlinked",
-            f"{1 - summary.backward_linked:.0%} of backward's time stays on the `.backward()` line, "
+            f"{1 - summary.backward_linked:.0%} of backward's time stays on the .backward() line, "
             "because its forward ran before recording began. Record the forward's step too.",
         )
 

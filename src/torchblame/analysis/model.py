@@ -165,7 +165,8 @@ class Part:
 
     `charges` reach lines, modules, operators, phases and stacks. They have the blame columns (only
     `stack` is required), and any of the columns in `CHARGES`. Every row counts, so filter on
-    `recorded` first. A `module` other than NONE overrides the stack's. A column that is absent was not measured, and is reported as null.
+    `recorded` first. A `module` other than NONE overrides the stack's. A column
+    that is absent was not measured, and is reported as null.
     """
 
     detail: Any  # for the analysis's own merge
@@ -180,7 +181,7 @@ CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops")
 
 @dataclass
 class Reduced:
-    """One main process and its workers, summed. A `stack` is a row of `stacks`; a `step`, a number."""
+    """One main process and its workers, summed. A `stack` is a row; a `step` is a number."""
 
     meta: ProcessMeta
     worker_metas: list[ProcessMeta]

@@ -20,8 +20,8 @@ def as_json(run: Run, by: Sequence[str] = ()) -> bytes:
     """Strict JSON in UTF-8: msgspec writes null for a figure that isn't finite."""
     ops = _rows(run.ops)
     for op in ops or ():
-        for group in op["shapes"] or ():
-            group["inputs"] = _decoded(group["inputs"])
+        for shapes in op["shapes"] or ():
+            shapes["inputs"] = _decoded(shapes["inputs"])
     report = {
         "schema": SCHEMA,
         "recorder": run.recorder,
