@@ -1,7 +1,10 @@
 """Where things are in a recording's folder. Light enough for the launcher to import."""
 
+import contextlib
+import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 RUNS_FOLDER = "torchblame-runs"
@@ -25,3 +28,26 @@ def newest_recording(runs: Path = Path(RUNS_FOLDER)) -> Path | None:
 def unique_name() -> str:
     """Sorts by time. A pid alone repeats across hosts and restarts."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def _descriptions(recording: Path) -> Iterator[tuple[Path, dict[str, object]]]:
+    """Each process's folder and its description as plain JSON, passing over unreadable ones."""
+    for folder in process_folders(recording):
+        with contextlib.suppress(OSError, ValueError):
+            yield folder, json.loads((folder / META_FILE).read_bytes())
+
+
+def launch_processes(recording: Path, launch: str | None = None) -> list[dict[str, object]]:
+    return [
+        meta
+        for _, meta in _descriptions(recording)
+        if meta.get("role") == "main" and launch in (None, meta.get("launch"))
+    ]
+
+
+def link_process(recording: Path, process_id: str, other: Path) -> None:
+    """Make a process and its workers part of another folder too, without copying them."""
+    other.mkdir(parents=True, exist_ok=True)
+    for folder, meta in _descriptions(recording):
+        if process_id in (meta.get("id"), meta.get("parent")):
+            (other / folder.name).symlink_to(folder, target_is_directory=True)

@@ -9,6 +9,8 @@ from enum import IntEnum
 
 FORMAT_VERSION = 1
 NONE = -1
+# Between windows, a "whole" ledger follows only blocks of this size or more.
+LARGE_BLOCK_BYTES = 64 * 1024
 
 
 class OpKind(IntEnum):
@@ -104,7 +106,8 @@ TABLES: dict[str, dict[str, str]] = {
     # sampled only while that operator runs Python of its own (a hook, a custom Function).
     "samples": {"thread": "int64", "start_ns": "int64", "dur_ns": "int64", "stack": "int32"},
     # Named intervals that need not nest. FETCH: `name` is the dataset's class, and `key` is the
-    # same in the loop and in the workers of one DataLoader iterator (NONE without workers).
+    # same in the loop and in the workers of one DataLoader iterator (NONE without workers). The
+    # start and the end of an iteration are FETCH spans too, with an empty name.
     # REGION and ANNOTATION exist in observed steps only; COMPILE and GC in every step.
     "spans": {
         "thread": "int64",

@@ -1,0 +1,35 @@
+"""`torchblame doctor`"""
+
+import platform
+
+import click
+
+from torchblame._version import __version__
+from torchblame.errors import TorchblameError, printable
+
+
+@click.command("doctor")
+def command() -> None:
+    """Build the native observer ahead of time, and say which recorder will be used."""
+    try:
+        import torch
+    except ImportError as error:
+        raise TorchblameError(
+            "torch-missing", f"torch cannot be imported ({error}). Install torch 2.4 or later."
+        ) from error
+    from torchblame.record.native.build import NativeUnavailable
+    from torchblame.record.native.library import load_library
+
+    click.echo(f"torchblame {__version__}")
+    click.echo(f"Python     {platform.python_version()} on {platform.system()}")
+    click.echo(f"torch      {torch.__version__}")
+    try:
+        library = load_library()
+    except NativeUnavailable as problem:
+        click.echo("recorder   portable")
+        click.echo(f"why        {printable(problem.message)}")
+        for line in problem.details.splitlines()[:60]:
+            click.echo(f"  {printable(line)}")
+    else:
+        click.echo("recorder   native")
+        click.echo(f"library    {printable(library.__spec__.origin)}")

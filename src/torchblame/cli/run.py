@@ -1,0 +1,147 @@
+"""`torchblame run`"""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from torchblame.errors import TorchblameError
+from torchblame.record import launcher
+from torchblame.record.schedule import Schedule
+from torchblame.record.settings import DEFAULT_MAX_BYTES, RECORDERS, Settings
+
+_SIZE_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
+
+
+class _RunCommand(click.Command):
+    """Everything from the script, `-m` or `--` on is the program's, whatever it looks like."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_value = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        index = 0
+        while index < len(args) and _is_our_option(args[index]):
+            index += 2 if args[index] in takes_value else 1
+        super().parse_args(ctx, args[:index])
+        ctx.args = args[index:]
+        return ctx.args
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "SCRIPT [ARGS]... | -m MODULE [ARGS]... | -- COMMAND..."]
+
+
+def _is_our_option(word: str) -> bool:
+    return word.startswith("-") and word not in ("-", "--") and not word.startswith("-m")
+
+
+def _parsed_by(parse: Callable[[str], Any], example: str) -> Callable[..., Any]:
+    def callback(_ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise TorchblameError(
+                "bad-option", f"{option.opts[0]} {text}: {error}. Write it like {example}"
+            ) from None
+
+    return callback
+
+
+def _parse_ranks(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise ValueError("ranks are whole numbers from 0")
+    return [int(word) for word in words]
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]B)", text.upper())
+    if not match:
+        raise ValueError("a size is a number with KB, MB or GB")
+    return int(float(match[1]) * _SIZE_UNITS[match[2]])
+
+
+@click.command("run", cls=_RunCommand)
+@click.option("--out", metavar="DIR", help="Where to record. [default: new, in torchblame-runs/]")
+@click.option(
+    "--schedule",
+    metavar="SPEC",
+    callback=_parsed_by(Schedule.parse, "wait=2,warmup=2,active=6,repeat=1"),
+    help="The steps to record: wait=2,warmup=2,active=6,repeat=1[,skip_first=N].",
+)
+@click.option("--all-steps", is_flag=True, help="Record every step.")
+@click.option(
+    "--recorder",
+    type=click.Choice(RECORDERS),
+    default="auto",
+    envvar="TORCHBLAME_RECORDER",
+    help="auto: native where it can be built, else portable.",
+)
+@click.option("--shapes", is_flag=True, help="Record input shapes, and count FLOPs.")
+@click.option("--no-stacks", is_flag=True, help="Operators and phases only: no lines or modules.")
+@click.option("--no-memory", is_flag=True, help="Do not follow memory.")
+@click.option("--no-device", is_flag=True, help="Do not collect GPU activity.")
+@click.option("--nvtx", is_flag=True, help="Emit NVTX ranges, for Nsight.")
+@click.option(
+    "--compile-lines", is_flag=True, help="Blame lines inside torch.compile regions. Recompiles."
+)
+@click.option(
+    "--ranks", metavar="LIST", callback=_parsed_by(_parse_ranks, "0,3"), help="Record only these."
+)
+@click.option(
+    "--max-size",
+    metavar="SIZE",
+    callback=_parsed_by(_parse_size, "500MB"),
+    help=f"Thin the windows past this size a rank. [default: {DEFAULT_MAX_BYTES // 10**6}MB]",
+)
+@click.option("--html", metavar="FILE", help="Write the HTML report too.")
+@click.pass_context
+def command(ctx: click.Context, /, **options: Any) -> None:
+    """Run a program unchanged, record it, and print the summary on stderr."""
+    program = ctx.args
+    _check_program(program)
+    if options["schedule"] and options["all_steps"]:
+        raise TorchblameError(
+            "bad-option", "--schedule and --all-steps conflict. Give one of them."
+        )
+    is_command = program[0] == "--"
+    out, launch = launcher.choose_place(options["out"])
+    launcher.check_writable(out)
+    settings = Settings(
+        out=out,
+        launch=launch,
+        schedule="all" if options["all_steps"] else str(options["schedule"] or "default"),
+        recorder=options["recorder"],
+        stacks=not options["no_stacks"],
+        shapes=options["shapes"],
+        memory=not options["no_memory"],
+        device=not options["no_device"],
+        nvtx=options["nvtx"],
+        compile_lines=options["compile_lines"],
+        ranks=options["ranks"],
+        max_bytes=options["max_size"] or DEFAULT_MAX_BYTES,
+        root_pid=None if is_command else os.getpid(),
+        html=options["html"] and os.path.abspath(options["html"]),
+    )
+    if is_command:
+        launcher.supervise(program[1:], settings)
+    launcher.become_python(program, settings)
+
+
+def _check_program(program: list[str]) -> None:
+    if program in ([], ["-m"], ["--"]):
+        raise TorchblameError(
+            "no-program",
+            "nothing to run. Give a script (torchblame run train.py), -m MODULE, or -- COMMAND.",
+        )
+    if not program[0].startswith("-") and not os.path.exists(program[0]):
+        raise TorchblameError(
+            "script-not-found",
+            f"there is no script {program[0]}. Check the path, or for a command write "
+            f"`torchblame run -- {program[0]} …`.",
+        )

@@ -1,0 +1,75 @@
+"""The one session that a process may have open."""
+
+import os
+import threading
+import time
+
+from torchblame.errors import TorchblameError
+from torchblame.record import regions
+from torchblame.record.schedule import Plan
+from torchblame.record.session import Session, WindowHandler
+from torchblame.record.settings import Settings
+
+_lock = threading.Lock()
+_session: Session | None = None
+_opened_by_program = False
+_launcher_settings: Settings | None = None
+
+
+def open_for_launcher(settings: Settings, start_ns: int) -> None:
+    global _session, _launcher_settings
+    with _lock:
+        _launcher_settings = settings
+        if _session is None:
+            _session = Session(settings, start_ns, keep_if_idle=os.getpid() == settings.root_pid)
+
+
+def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHandler) -> Session:
+    """Takes over from the launcher's session, so that nothing is recorded twice."""
+    global _session, _opened_by_program
+    with _lock:
+        if _opened_by_program:
+            raise TorchblameError(
+                "already-recording",
+                "another torchblame profiler is running in this process. Stop it first; "
+                "one profiler covers all threads.",
+            )
+        if _session:
+            _session.finish(None)
+            _session = None
+        _session = Session(settings, time.perf_counter_ns(), plan=plan, on_window=on_window)
+        _opened_by_program = True
+        _session.adopt_older_tensors()
+        return _session
+
+
+def close_for_program(session: Session, error: BaseException | None) -> None:
+    global _session, _opened_by_program
+    if session is not _session:  # it was finished at exit, or belongs to the parent of a fork
+        return
+    try:
+        session.finish(error)
+    finally:
+        _session, _opened_by_program = None, False
+    if _launcher_settings and error is None:
+        _session = Session(_launcher_settings, time.perf_counter_ns(), keep_if_idle=False)
+
+
+def finish(error: BaseException | None) -> None:
+    global _session, _opened_by_program, _launcher_settings
+    session, _session, _opened_by_program, _launcher_settings = _session, None, False, None
+    if session:
+        session.finish(error)
+
+
+def abandon() -> None:
+    """Stop without writing: in a forked child, what is buffered is the parent's."""
+    global _lock, _session, _opened_by_program
+    session, _session, _opened_by_program, _lock = _session, None, False, threading.Lock()
+    regions.send_to(None)
+    if session:
+        session.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=abandon)

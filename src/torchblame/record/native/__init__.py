@@ -1,0 +1,1 @@
+"""The recorder written in C++, built on first use."""

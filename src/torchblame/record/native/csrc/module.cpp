@@ -1,0 +1,234 @@
+// The native observer's Python interface. One translation unit, so torch's headers are read once.
+#define PY_SSIZE_T_CLEAN
+#include "interpreter.h"  // first, as Python.h requires
+
+#include "lifecycle.h"
+
+namespace torchblame {
+namespace {
+
+PyObject* open(PyObject*, PyObject* arguments) {
+  int stacks, shapes, memory, through_pipe, self_is_cell;
+  PyObject *call_code, *tracing_state, *namer;
+  if (!PyArg_ParseTuple(arguments, "ppppO!pO!O", &stacks, &shapes, &memory, &through_pipe,
+                        &PyCode_Type, &call_code, &self_is_cell, &PyCFunction_Type, &tracing_state,
+                        &namer)) {
+    return nullptr;
+  }
+  PyMethodDef* method = reinterpret_cast<PyCFunctionObject*>(tracing_state)->m_ml;
+  if (!detour_for(*method)) {
+    return PyErr_Format(PyExc_RuntimeError, "this torch calls modules in an unknown way");
+  }
+  open_recording({stacks != 0, shapes != 0}, through_pipe);
+  module_call_code = reinterpret_cast<PyCodeObject*>(Py_NewRef(call_code));
+  module_self_is_cell = self_is_cell;
+  tracing_state_method = method;
+  tracing_state_entry = method->ml_meth;
+  Py_XSETREF(name_module, Py_NewRef(namer));
+  return PyBool_FromLong(memory && FollowingAllocator::install());
+}
+
+PyObject* close(PyObject*, PyObject*) {
+  close_recording();
+  Py_CLEAR(name_module);
+  Py_RETURN_NONE;
+}
+
+template <void (*action)()>
+PyObject* call(PyObject*, PyObject*) {
+  action();
+  Py_RETURN_NONE;
+}
+
+void catch_up() {
+  std::lock_guard lock(ledger_lock);
+  ledger.catch_up();
+}
+
+PyObject* drain(PyObject*, PyObject*) {
+  Drained drained;
+  bool filled = false;
+  Py_BEGIN_ALLOW_THREADS;
+  quietly([&] {
+    drained.fill();
+    filled = true;
+  });
+  Py_END_ALLOW_THREADS;
+  return filled ? drained.to_python() : PyErr_NoMemory();
+}
+
+PyObject* captured_bytes(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(filled_chunks * kChunkBytes);
+}
+
+PyObject* take_lost(PyObject*, PyObject*) { return PyBool_FromLong(events_lost.exchange(false)); }
+
+PyObject* take_memory_level(PyObject*, PyObject*) {
+  std::unique_lock lock(ledger_lock);
+  const auto level = ledger.take_level();
+  lock.unlock();
+  return Py_BuildValue("LLi", (long long)level.live, (long long)level.peak, level.peak_stack);
+}
+
+PyObject* adopt_storage(PyObject*, PyObject* address) {
+  auto* storage = static_cast<c10::StorageImpl*>(PyLong_AsVoidPtr(address));
+  if (!storage) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  try {
+    if (following_memory) FollowingAllocator::adopt(*storage);
+  } catch (const std::exception&) {
+    // A fake or functional tensor's storage has no data to ask for.
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* name(PyObject*, PyObject* arguments) {
+  const char* text;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(arguments, "y#", &text, &size)) return nullptr;
+  return PyLong_FromLong(this_thread().names->by_content({text, size_t(size)}).id);
+}
+
+PyObject* stack(PyObject*, PyObject*) {
+  return PyLong_FromLong(this_thread().stack_under(own_top_frame()).id);
+}
+
+PyObject* child_stack(PyObject*, PyObject* arguments) {
+  int parent, line, module;
+  const char *file, *function;
+  if (!PyArg_ParseTuple(arguments, "iyyii", &parent, &file, &function, &line, &module)) {
+    return nullptr;
+  }
+  std::lock_guard lock(catalog_lock);
+  return PyLong_FromLong(catalog.child(parent, file, function, line, kPythonFrame, module));
+}
+
+PyObject* add_module(PyObject*, PyObject* arguments) {
+  unsigned long long address;
+  int id;
+  if (!PyArg_ParseTuple(arguments, "Ki", &address, &id)) return nullptr;
+  std::lock_guard lock(catalog_lock);
+  catalog.modules[reinterpret_cast<const void*>(address)] = id;
+  Py_RETURN_NONE;
+}
+
+// Serves as a weak reference's callback, hence the second argument.
+PyObject* forget_module(PyObject*, PyObject* arguments) {
+  unsigned long long address;
+  PyObject* reference;
+  if (!PyArg_ParseTuple(arguments, "KO", &address, &reference)) return nullptr;
+  std::lock_guard lock(catalog_lock);
+  if (catalog.modules.erase(reinterpret_cast<const void*>(address))) ++address_epoch;
+  Py_RETURN_NONE;
+}
+
+PyObject* add_script_child(PyObject*, PyObject* arguments) {
+  int parent, id;
+  const char *path, *type;
+  if (!PyArg_ParseTuple(arguments, "issi", &parent, &path, &type, &id)) return nullptr;
+  std::lock_guard lock(catalog_lock);
+  auto& children = catalog.script_children[parent];
+  std::erase_if(children, [&](const ScriptChild& child) { return child.path == path; });
+  children.push_back({path, type, id});
+  Py_RETURN_NONE;
+}
+
+PyObject* add_compiler_entry(PyObject*, PyObject* arguments) {
+  const char *file_end, *function_start;
+  if (!PyArg_ParseTuple(arguments, "ss", &file_end, &function_start)) return nullptr;
+  std::lock_guard lock(catalog_lock);
+  catalog.compiler_entries.emplace_back(file_end, function_start);
+  Py_RETURN_NONE;
+}
+
+PyObject* fold_imports(PyObject*, PyObject* code) {
+  if (sampler) sampler->import_code = PyCode_Check(code) ? (PyCodeObject*)code : nullptr;
+  Py_RETURN_NONE;
+}
+
+// For `gc.callbacks`. A callback written in Python could swallow a Ctrl-C.
+PyObject* note_collection(PyObject*, PyObject* arguments) {
+  static Ticks start = 0;
+  const char* phase;
+  PyObject* details;
+  if (!PyArg_ParseTuple(arguments, "sO!", &phase, &PyDict_Type, &details)) return nullptr;
+  PyObject* age = PyDict_GetItemString(details, "generation");
+  if (!age || PyLong_AsLong(age) < 2) Py_RETURN_NONE;
+  if (std::strcmp(phase, "start") == 0) {
+    start = ticks();
+  } else if (start) {
+    quietly([] {
+      Thread& thread = this_thread();
+      const int32_t name = thread.names->by_content("garbage collection").id;
+      thread.ranges.append({std::exchange(start, 0), ticks(), thread.id, name, kNone, kCollection});
+    });
+  }
+  Py_RETURN_NONE;
+}
+
+void ignore_this_thread() {
+  if (sampler) sampler->ignored_thread = syscall(SYS_gettid);
+}
+
+// The self-check: the caller's frames as the sampler would read them, innermost first. A layout
+// that differs from the headers gives a wrong answer here, and not a crash in an operator.
+PyObject* read_own_frames(PyObject*, PyObject*) {
+  const auto memory = std::make_unique<ForeignMemory>(false);
+  std::vector<Position> positions;
+  Columns<std::string, int32_t> frames;
+  walk(*memory, top_frame(*memory, PyThreadState_Get()), 1 << 20, positions);
+  for (const Position& position : positions) {
+    const auto code = read_code_header(*memory, position.code);
+    if (!code) break;
+    const auto table = read_bytes(*memory, code->line_table).value_or("");
+    frames.add(read_text(*memory, code->function).value_or(""),
+               line_at(table, code->first_line, instruction_index(position)));
+  }
+  return frames.to_python();
+}
+
+// No C++ exception may unwind through the interpreter.
+template <PyCFunction function>
+PyObject* guarded(PyObject* self, PyObject* arguments) {
+  try {
+    return function(self, arguments);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+}
+
+PyMethodDef methods[] = {
+    {"open", guarded<open>, METH_VARARGS, nullptr},
+    {"close", guarded<close>, METH_NOARGS, nullptr},
+    {"start", guarded<call<start_observing>>, METH_NOARGS, nullptr},
+    {"stop", guarded<call<stop_observing>>, METH_NOARGS, nullptr},
+    {"close_optimizer_ranges", guarded<call<close_optimizer_ranges>>, METH_NOARGS, nullptr},
+    {"catch_up", guarded<call<catch_up>>, METH_NOARGS, nullptr},
+    {"ignore_this_thread", guarded<call<ignore_this_thread>>, METH_NOARGS, nullptr},
+    {"drain", guarded<drain>, METH_NOARGS, nullptr},
+    {"captured_bytes", guarded<captured_bytes>, METH_NOARGS, nullptr},
+    {"take_lost", guarded<take_lost>, METH_NOARGS, nullptr},
+    {"take_memory_level", guarded<take_memory_level>, METH_NOARGS, nullptr},
+    {"adopt_storage", guarded<adopt_storage>, METH_O, nullptr},
+    {"name", guarded<name>, METH_VARARGS, nullptr},
+    {"stack", guarded<stack>, METH_NOARGS, nullptr},
+    {"child_stack", guarded<child_stack>, METH_VARARGS, nullptr},
+    {"add_module", guarded<add_module>, METH_VARARGS, nullptr},
+    {"forget_module", guarded<forget_module>, METH_VARARGS, nullptr},
+    {"add_script_child", guarded<add_script_child>, METH_VARARGS, nullptr},
+    {"add_compiler_entry", guarded<add_compiler_entry>, METH_VARARGS, nullptr},
+    {"fold_imports", guarded<fold_imports>, METH_O, nullptr},
+    {"note_collection", guarded<note_collection>, METH_VARARGS, nullptr},
+    {"read_own_frames", guarded<read_own_frames>, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_torchblame_native", nullptr, -1,     methods,
+                          nullptr,               nullptr,              nullptr, nullptr};
+
+}  // namespace
+}  // namespace torchblame
+
+PyMODINIT_FUNC PyInit__torchblame_native() {
+  torchblame::survive_forks();
+  return PyModule_Create(&torchblame::definition);
+}

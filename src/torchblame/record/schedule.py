@@ -1,0 +1,90 @@
+"""Which steps are recorded."""
+
+import dataclasses
+from collections.abc import Callable
+from enum import Enum
+
+
+class Action(Enum):
+    """Named as in `torch.profiler.ProfilerAction`, so that torch's schedules fit too."""
+
+    NONE = 0
+    WARMUP = 1
+    RECORD = 2
+    RECORD_AND_SAVE = 3
+
+
+Plan = Callable[[int], Enum]
+
+WARMUP_STEPS = 2
+FIRST_WINDOW_STEPS = 5
+LATER_WINDOW_STEPS = 3
+_PERIOD = 100
+_GOLDEN_FRACTION = 618_033_989  # in billionths
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """After `skip_first` steps: `wait`, `warmup` and `active` steps, `repeat` times (0: for ever).
+
+    The meanings are those of `torch.profiler.schedule`.
+    """
+
+    wait: int = 0
+    warmup: int = 0
+    active: int
+    repeat: int = 0
+    skip_first: int = 0
+    skip_first_wait: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 1 if name == "active" else 0
+            if not isinstance(value, int):
+                raise TypeError(f"{name} must be a whole number, not {value!r}")
+            if value < least:
+                raise ValueError(f"{name} must be at least {least}, not {value}")
+
+    def __call__(self, step: int) -> Action:
+        if step < self.skip_first:
+            return Action.NONE
+        length = self.wait + self.warmup + self.active
+        skipped_wait = self.wait if self.skip_first_wait else 0
+        cycle, place = divmod(step - self.skip_first + skipped_wait, length)
+        if 0 < self.repeat <= cycle or place < self.wait:
+            return Action.NONE
+        if place < self.wait + self.warmup:
+            return Action.WARMUP
+        return Action.RECORD_AND_SAVE if place == length - 1 else Action.RECORD
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={int(value)}" for name, value in vars(self).items())
+
+    @classmethod
+    def parse(cls, text: str) -> "Schedule":
+        names = [field.name for field in dataclasses.fields(cls)]
+        values = {}
+        for part in text.split(","):
+            name, _, number = (word.strip() for word in part.partition("="))
+            if name not in names:
+                raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+            try:
+                values[name] = int(number)
+            except ValueError:
+                raise ValueError(f"{name} must be a whole number, not {number!r}") from None
+        if "active" not in values:
+            raise ValueError("active is missing")
+        return cls(**values)
+
+
+def later_windows(step: int) -> Action:
+    """The default schedule after its first window: three steps of every hundred.
+
+    Their place moves by the golden ratio, so work with any period is met sooner or later.
+    """
+    block, place = divmod(step - WARMUP_STEPS - FIRST_WINDOW_STEPS, _PERIOD)
+    share = (block + 1) * _GOLDEN_FRACTION % 10**9
+    place -= share * (_PERIOD - LATER_WINDOW_STEPS) // 10**9
+    if block < 0 or not 0 <= place < LATER_WINDOW_STEPS:
+        return Action.NONE
+    return Action.RECORD_AND_SAVE if place == LATER_WINDOW_STEPS - 1 else Action.RECORD

@@ -1,0 +1,40 @@
+"""What to record, and how that reaches other processes."""
+
+import dataclasses
+import json
+import os
+
+ENVIRONMENT_KEY = "TORCHBLAME_SETTINGS"
+RECORDERS = ("auto", "native", "portable")
+DEFAULT_MAX_BYTES = 100 * 10**6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    out: str  # absolute, since the program may change its directory
+    launch: str
+    schedule: str = "default"  # as in `ProcessMeta`
+    recorder: str = "auto"
+    stacks: bool = True
+    shapes: bool = False
+    memory: bool = True
+    device: bool = True
+    nvtx: bool = False
+    compile_lines: bool = False
+    ranks: list[int] | None = None
+    max_bytes: int = DEFAULT_MAX_BYTES
+    # `torchblame run` became this process, which therefore prints the summary.
+    root_pid: int | None = None
+    html: str | None = None
+
+    def encode(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def inherited(cls) -> "Settings | None":
+        """The settings of the `torchblame run` that this process is under."""
+        text = os.environ.get(ENVIRONMENT_KEY)
+        return cls(**json.loads(text)) if text else None
+
+    def records_rank(self, rank: int | None) -> bool:
+        return self.ranks is None or (rank or 0) in self.ranks

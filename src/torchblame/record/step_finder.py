@@ -1,0 +1,131 @@
+"""Finds the training loop's steps from optimizer steps and batches. Knows nothing of torch."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+TRAIN = "train"
+
+
+class Steps(Protocol):
+    """The step that is open. Its edges may be placed in the past."""
+
+    stage: str | None  # None between steps
+    start_ns: int
+
+    def close(self, stage: str, end_ns: int, found_by: str, sound: bool = True) -> None:
+        """End it as a step of `stage`, and open the next. An unsound one holds foreign work."""
+
+    def reopen(self, stage: str | None, start_ns: int) -> None:
+        """Drop it, and open another."""
+
+
+class Autograd(Protocol):
+    def grad_enabled(self) -> bool: ...
+
+    def optimizer_exists(self) -> bool: ...
+
+    def progress(self) -> Hashable:
+        """Changes when the program does anything toward training."""
+
+
+class _Batch(NamedTuple):
+    start_ns: int
+    grad_enabled: bool
+    progress: Hashable
+
+
+class StepFinder:
+    """A *site* is a DataLoader together with the line that takes batches from it."""
+
+    def __init__(self, steps: Steps, autograd: Autograd) -> None:
+        self._steps = steps
+        self._autograd = autograd
+        self._stepped: set[int] = set()  # the optimizers of this pass
+        self._latest: tuple[int, int] | None = None  # the last of them, and when
+        self._closer: int | None = None  # the one that ends a pass
+        self._batches: dict[Hashable, _Batch] = {}  # from sites that may not be training's
+        self._training_sites: set[Hashable] = set()
+        self._by_batch = False  # the open step is one batch
+        self._has_trained = False
+
+    def optimizer_stepped(self, optimizer: int, now_ns: int) -> None:
+        sound = self._steps.stage == TRAIN
+        if self._latest and optimizer in self._stepped:
+            # Only a repeat shows that the previous pass had ended, and with which optimizer.
+            self._closer = self._latest[0]
+            self._end_pass(self._latest[1])
+        self._stepped.add(optimizer)
+        self._latest = optimizer, now_ns
+        if self._batches:
+            if len(self._training_sites) > 1000:  # a new loader for each epoch
+                self._training_sites.clear()
+            self._training_sites.update(self._batches)
+            self._batches.clear()
+        self._by_batch = False
+        if optimizer == self._closer or not sound:
+            self._end_pass(now_ns, sound)
+
+    def batch_wanted(self, site: Hashable, now_ns: int) -> None:
+        if site in self._training_sites:
+            if self._by_batch or self._steps.stage is None:
+                self._switch(TRAIN, now_ns)
+                self._batches.clear()
+                self._by_batch = False
+            return
+        batch = _Batch(now_ns, self._autograd.grad_enabled(), self._autograd.progress())
+        previous = self._batches.get(site)
+        if previous:
+            if stage := self._stage_of(previous, batch):
+                if not self._by_batch or previous.start_ns > self._batch_start_ns():
+                    self._switch(stage, previous.start_ns)
+                self._steps.close(stage, now_ns, "batch")
+                self._has_trained |= stage == TRAIN
+                self._batches.clear()
+                self._by_batch = True
+        elif self._steps.stage is None:
+            self._steps.reopen(TRAIN, now_ns)
+        elif not batch.grad_enabled and not self._by_batch and self._closer is not None:
+            self._switch("validate", now_ns)
+            self._batches.clear()
+            self._by_batch = True
+        self._batches[site] = batch
+
+    def batches_ended(self, site: Hashable, now_ns: int) -> None:
+        if self._by_batch and site in self._batches:
+            # Where training has a loader, its next step begins when it asks for a batch.
+            self._steps.reopen(None if self._training_sites else TRAIN, now_ns)
+            self._by_batch = False
+        self._batches.pop(site, None)
+
+    def finish(self, now_ns: int, failed: bool) -> None:
+        if self._latest and not (failed and self._closer is not None):
+            self._end_pass(self._latest[1])
+        elif self._by_batch and self._steps.stage and not failed:
+            # The loop was left by `break`, so whatever came after it is inside this step.
+            self._steps.close(self._steps.stage, now_ns, "batch", sound=False)
+
+    def _stage_of(self, batch: _Batch, following: _Batch) -> str | None:
+        """None for a batch whose gradients wait for an optimizer."""
+        trained = batch.progress != following.progress
+        if self._has_trained and self._closer is not None:
+            return None if trained else "validate"
+        if self._latest or self._autograd.optimizer_exists():
+            evaluating = not trained and (self._latest or not batch.grad_enabled)
+            return "validate" if evaluating else None
+        return TRAIN if trained else "validate" if self._has_trained else "predict"
+
+    def _batch_start_ns(self) -> int:
+        return min(batch.start_ns for batch in self._batches.values())
+
+    def _switch(self, stage: str, at_ns: int) -> None:
+        if self._latest:
+            self._end_pass(self._latest[1])
+        elif self._by_batch and self._steps.stage and at_ns > self._steps.start_ns:
+            self._steps.close(self._steps.stage, at_ns, "batch")
+        self._steps.reopen(stage, at_ns)
+
+    def _end_pass(self, end_ns: int, sound: bool = True) -> None:
+        self._steps.close(TRAIN, end_ns, "optimizer", sound)
+        self._stepped.clear()
+        self._latest = None
+        self._has_trained = True

@@ -1,0 +1,78 @@
+"""Runs torchblame's reading side in a child process, since Polars must stay out of this one."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchblame.errors import say
+from torchblame.record.settings import ENVIRONMENT_KEY, Settings
+from torchblame.store.layout import launch_processes
+
+_WAIT_FOR_RANKS_S = 10.0
+
+
+def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.CompletedProcess[str]:
+    environment = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_KEY}
+    return subprocess.run(
+        # -P: a file of the user's in the working directory must not stand in for a library.
+        [sys.executable, "-P", "-m", "torchblame", *arguments],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+
+
+def failure_cause(done: subprocess.CompletedProcess[str]) -> str:
+    last_line = done.stderr.strip().rpartition("\n")[2]
+    return last_line.removeprefix("torchblame: ") or f"exit status {done.returncode}"
+
+
+def print_summary(settings: Settings) -> None:
+    if not launch_processes(Path(settings.out), settings.launch):
+        say(
+            "warning [nothing-recorded]: no process of this run recorded anything. "
+            "It must import torch, and be one of --ranks."
+        )
+        return
+    arguments = ["report", settings.out, "--launch", settings.launch]
+    if settings.html:
+        arguments += ["--html", settings.html]
+    try:
+        done = run_torchblame(arguments, stdout=2)
+        cause = failure_cause(done) if done.returncode else None
+    except OSError as error:
+        cause = str(error)
+    if cause is not None:
+        say(
+            f"warning [summary-failed]: the summary failed ({cause}). "
+            f"The recording is in {settings.out}; `torchblame report` reads it."
+        )
+
+
+def wait_for_other_ranks(settings: Settings) -> None:
+    """Give them a moment to finish writing. A dead or slow rank is reported as far as it got."""
+    deadline = time.monotonic() + _WAIT_FOR_RANKS_S
+    while time.monotonic() < deadline:
+        metas = launch_processes(Path(settings.out), settings.launch)
+        if all(meta.get("complete") or not _may_be_running(meta) for meta in metas):
+            return
+        time.sleep(0.05)
+
+
+def _may_be_running(meta: dict[str, object]) -> bool:
+    pid = meta.get("pid")
+    if meta.get("rank") is None or not isinstance(pid, int) or pid == os.getpid():
+        return False
+    if os.name != "posix" or meta.get("host") != os.uname().nodename:
+        return True
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
