@@ -9,6 +9,7 @@ import msgspec
 import polars as pl
 
 from torchblame.analysis.device import device_json
+from torchblame.analysis.groups import group
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.run import Run
 
