@@ -1,0 +1,1 @@
+"""The program that `torchblame demo` profiles. It runs as a script; nothing imports it."""
