@@ -37,13 +37,14 @@ class Backward:
         self.origin[self.task[nodes]] = _makers(rows, nodes, claims)
         self._link_unnumbered(events, nodes, step_of_op)
         self.engine_threads = self._engine_threads(events)
+        self.on_engine: Flags = np.isin(ints(rows, "thread"), self.engine_threads)
 
     def _link_unnumbered(self, events: Events, nodes: Ints, step_of_op: Ints) -> None:
         """The engine runs `AccumulateGrad` straight after the node that fed it."""
         tasks = np.setdiff1d(self.tasks, self.task[nodes], assume_unique=True)
         feeder = at(self.task, at(nodes, np.searchsorted(nodes, tasks) - 1))
         thread = ints(events.ops.rows, "thread")
-        # Any operator called from outside backward ends the pass.
+        # A graph built outside backward ends the pass.
         passes = np.cumsum(self.builds_graph & (self.task < 0))
         fed = (feeder >= 0) & (thread[feeder] == thread[tasks])
         fed &= (passes[feeder] == passes[tasks]) & (step_of_op[feeder] == step_of_op[tasks])
@@ -51,15 +52,11 @@ class Backward:
 
     def _engine_threads(self, events: Events) -> list[int]:
         """Autograd's own threads, one for each device: they run tasks with no Python above."""
-        top = events.parent < 0
-        ops = pl.DataFrame(
-            {
-                "thread": ints(events.ops.rows, "thread")[top],
-                "bare_task": self.is_task[top] & (events.ops.stack[top] < 0),
-            }
-        )
-        shares = ops.group_by("thread").agg(pl.col("bare_task").mean())
-        builders = events.ops.rows["thread"].filter(self.builds_graph & (self.task < 0)).unique()
+        thread = ints(events.ops.rows, "thread")
+        tasks = self.tasks[events.parent[self.tasks] < 0]
+        bare = pl.DataFrame({"thread": thread[tasks], "bare": events.ops.stack[tasks] < 0})
+        shares = bare.group_by("thread").agg(pl.mean("bare"))
+        builders = set(np.unique(thread[self.builds_graph & (self.task < 0)]).tolist())
         return [t for t, share in shares.iter_rows() if share > 0.5 and t not in builders]
 
 

@@ -10,7 +10,7 @@ from torchblame.analysis.events import Events, ints
 from torchblame.analysis.frames import Author
 from torchblame.analysis.intervals import Ints, at
 from torchblame.analysis.model import Kind
-from torchblame.store.schema import SpanKind
+from torchblame.store.schema import NONE, SpanKind
 
 
 class Blamed(NamedTuple):
@@ -47,8 +47,12 @@ class Blame:
         regions = op_stack[self._region[op[rows]]]
         stack[rows] = list(map(self._in_region, regions.tolist(), own[rows].tolist()))
 
+        # The engine also runs callbacks outside any task, such as the end of DDP's reduction.
+        rows = np.flatnonzero(at(self._backward.on_engine, op, False) & (own < 0))
+        stack[rows], owner[rows] = self._task_stack[op[rows]], self._task_owner[op[rows]]
+
         rows = np.flatnonzero(at(self._backward.task, op) >= 0)
-        task, inner = self._backward.task[op[rows]], stack[rows]
+        task, inner = self._backward.task[op[rows]], np.where(own[rows] < 0, NONE, stack[rows])
         stack[rows], owner[rows] = self._task_stack[task], self._task_owner[task]
         kind[rows] = Kind.BACKWARD
         has_python = (inner != op_stack[task]) & (inner >= 0)
@@ -66,8 +70,8 @@ class Blame:
 
     def _blame_loop_for_engine(self, loop_thread: int) -> None:
         """Autograd's own threads have no stack: the loop's `.backward()` call stands in."""
-        events, tasks = self._events, self._backward.tasks
-        tasks = tasks[np.isin(self._thread[tasks], self._backward.engine_threads)]
+        events, backward = self._events, self._backward
+        tasks = np.flatnonzero(backward.on_engine & (backward.is_task | (backward.task < 0)))
         if not len(tasks):
             return
         when = np.concatenate([events.ops.when.start, events.samples.when.start])

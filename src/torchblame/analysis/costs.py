@@ -20,7 +20,7 @@ MEMORY = ("alloc_bytes", "peak_bytes", "growth_bytes")
 OPERATOR = ("calls", "self_ms", "op_total_ms", "flops")
 FIGURES = (*TIMES, *DEVICE, "ops", *MEMORY, *OPERATOR)
 
-_KEYS = ("owner", "stack", "module", "kind", "phase", "name", "shapes")
+_KEYS = ("owner", "stack", "module", "kind", "phase", "region", "name", "shapes")
 _KIND = pl.col("kind")
 _IS_BACKWARD = _KIND.is_in([Kind.BACKWARD, Kind.RECOMPUTE])
 
@@ -104,13 +104,13 @@ def _recursive(parent: Ints, name: Ints) -> Flags:
 
 
 def _python_costs(linked: Linked, extra_keys: list[str]) -> pl.DataFrame:
-    keys = ["owner", "stack", "kind", "phase", *extra_keys]
+    keys = ["owner", "stack", "kind", "phase", "region", *extra_keys]
     return linked.python.group_by(keys).agg(blamed_ns=pl.sum("dur_ns"))
 
 
 def _charged(linked: Linked, rows: pl.DataFrame, extra_keys: list[str]) -> pl.DataFrame:
     defaults = {"owner": linked.loop_thread, "kind": Kind.FORWARD, "phase": Phase.OTHER}
-    defaults |= dict.fromkeys(["op", "step", "module", "stack"], NONE)
+    defaults |= dict.fromkeys(["op", "step", "module", "region", "stack"], NONE)
     rows = rows.with_columns(
         (pl.col(key).fill_null(int(value)) if key in rows.columns else pl.lit(int(value))).alias(
             key
@@ -174,6 +174,7 @@ def _in_words(linked: Linked, costs: pl.DataFrame) -> pl.DataFrame:
         *FIGURES,
         loop=pl.col("owner") == linked.loop_thread,
         phase=pl.col("phase").replace_strict(dict(enumerate(PHASES)), return_dtype=pl.String),
+        region=linked.text(costs["region"]),
         op=linked.text(costs["name"]),
         shapes=linked.text(costs["shapes"]),
     )

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.intervals import Axis, Flags, Intervals, Ints, at, fold_up, nest, sum_by
+from torchblame.analysis.intervals import (
+    Axis,
+    Flags,
+    Intervals,
+    Ints,
+    at,
+    fold_up,
+    innermost,
+    nest,
+    sum_by,
+)
 from torchblame.analysis.stacks import Stacks
 from torchblame.store.schema import NONE, OpKind, SpanKind
 from torchblame.store.tables import Process
@@ -69,14 +79,7 @@ class Events:
         return flags
 
     def innermost_op(self, places: Ints) -> Ints:
-        start, end = self.ops.when
-        op = np.searchsorted(start, places, "right") - 1
-        rows = np.flatnonzero(op >= 0)
-        while len(rows):
-            rows = rows[end[op[rows]] <= places[rows]]
-            op[rows] = self.parent[op[rows]]
-            rows = rows[op[rows] >= 0]
-        return op
+        return innermost(self.ops.when, self.parent, places)
 
     def enclosing(self, marked: Flags, outermost: bool = False) -> Ints:
         """For each operator, the nearest marked one among itself and its ancestors."""

@@ -122,6 +122,17 @@ def nest(intervals: Intervals) -> tuple[Ints, Intervals]:
     return parent, Intervals(start, end)
 
 
+def innermost(nested: Intervals, parent: Ints, points: Ints) -> Ints:
+    """The deepest of the intervals from `nest` that holds each point, or NONE."""
+    found = np.searchsorted(nested.start, points, "right") - 1
+    rows = np.flatnonzero(found >= 0)
+    while len(rows):
+        rows = rows[nested.end[found[rows]] <= points[rows]]
+        found[rows] = parent[found[rows]]
+        rows = rows[found[rows] >= 0]
+    return found
+
+
 def fold_up(parent: Ints, values: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
     """Each node's value combined with those of all its ancestors."""
     values, above = values.copy(), parent.copy()

@@ -10,6 +10,7 @@ from torchblame.analysis.events import Events, ints
 from torchblame.analysis.intervals import Intervals, Ints, at, cut, fold_up
 from torchblame.analysis.model import Kind, Linked, Notice, Options
 from torchblame.analysis.phases import find_phases
+from torchblame.analysis.regions import Regions
 from torchblame.analysis.stacks import Stacks
 from torchblame.analysis.steps import choose_steps
 from torchblame.store.schema import NONE, OpKind, SpanKind
@@ -37,6 +38,7 @@ class _Linker:
         self.phases = find_phases(
             events, self.backward, steps, seen.when, at(events.samples.stack, seen.sample)
         )
+        self.regions = Regions(events, self.backward.engine_threads, steps.loop_thread)
         self.between_ops = gaps.pieces(self.phases)
         ops = self._ops()
         python, blamed_ns = self._python(ops)
@@ -98,6 +100,7 @@ class _Linker:
             "owner": blamed.owner,
             "kind": blamed.kind.astype(np.int8),
             "phase": self.phases.at(places).astype(np.int8),
+            "region": self.regions.at(places).astype(np.int32),
             "step": self.steps.at(time_ns).astype(np.int32),
             "recorded": self.steps.recorded_at(time_ns),
         }

@@ -110,7 +110,7 @@ def _join(processes: list[Reduced], ranks: int) -> tuple[pl.DataFrame, ...]:
         pl.col([figure for figure in FIGURES if figure != "peak_bytes"]) / ranks,
         *(pl.coalesce(f"holder_{column}", column).alias(column) for column in MODULE),
     )
-    keys = ["rank", "process", "thread", "loop", "stack", "phase", "op", "shapes", *PLACE, *MODULE]
+    keys = ["rank", *LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]
     costs = costs.group_by(keys).agg(total(FIGURES)).sort(keys)
     return stacks, costs, _with_lines(by_step, stacks), calls.with_columns(pl.col("calls") / ranks)
 

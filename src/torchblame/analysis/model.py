@@ -72,6 +72,7 @@ class Linked:
     | owner    | the thread that ran `stack`: for backward, the forward's thread |
     | kind     | `Kind` |
     | phase    | `Phase` |
+    | region   | name of the innermost region or annotation on the thread |
     | step     | row of `steps`; NONE between steps |
     | recorded | whether the report's sums count it (see `windows`) |
     """
@@ -195,7 +196,7 @@ class Reduced:
     step_costs: pl.DataFrame  # step, process, thread, stack, label, total_ns, device_ns
     step_phases: pl.DataFrame  # step, phase, total_ns; a step of NONE for time between steps
     module_calls: pl.DataFrame  # stack, calls
-    regions: pl.DataFrame  # name, process, calls, total_ns
+    regions: pl.DataFrame  # name, calls, total_ns
     compiles: pl.DataFrame  # as stored
     backward_ns: int
     linked_backward_ns: int

@@ -11,7 +11,7 @@ from torchblame.analysis.model import Phase
 from torchblame.analysis.steps import Steps
 from torchblame.store.schema import NONE, SpanKind
 
-OPTIMIZER_SPANS = ("Optimizer.step#", "Optimizer.zero_grad#")
+_OPTIMIZER_SPANS = ("Optimizer.step#", "Optimizer.zero_grad#")
 # DDP copies the reduced gradients back after the last task, still inside `.backward()`.
 _BACKWARD_OPS = ("torch.distributed.ddp.reducer::copy_bucket_to_grad",)
 
@@ -28,11 +28,9 @@ class Phases:
 
 
 def engine_work(events: Events, backward: Backward, loop_thread: int) -> Intervals:
-    """The tasks of autograd's own threads, moved onto the loop's thread, which waits for them."""
+    """The work of autograd's own threads, moved onto the loop's thread, which waits for it."""
     axis = events.axis
-    tasks = events.ops.when.pick(backward.is_task & (events.parent < 0))
-    engines = [thread for thread in backward.engine_threads if thread != loop_thread]
-    tasks = tasks.pick(np.isin(axis.thread(tasks.start), engines))
+    tasks = events.ops.when.pick(backward.on_engine & (events.parent < 0))
     return union(Intervals(*(axis.place(loop_thread, axis.time(edge)) for edge in tasks)))
 
 
@@ -44,11 +42,11 @@ def find_phases(
         return Phases(np.zeros(1, dtype=np.int64), np.array([int(Phase.DATA)]))
     ops, spans, top = events.ops, events.spans, events.parent < 0
     data = spans.when.pick(events.spans_of(SpanKind.FETCH))
-    optimizer = spans.when.pick(events.named(spans, *OPTIMIZER_SPANS))
+    optimizer = spans.when.pick(events.named(spans, *_OPTIMIZER_SPANS))
     apart = ops.when.pick(events.op_kind == NONE)
     marks = np.concatenate([data.edges(), optimizer.edges()])
 
-    in_pass = (backward.task >= 0) | events.named(ops, *_BACKWARD_OPS)
+    in_pass = (backward.task >= 0) | backward.on_engine | events.named(ops, *_BACKWARD_OPS)
     in_pass |= at(events.in_backward_call, ops.stack, False)
     waits = at(events.in_backward_call, python_stack, False)
     passes = concat(

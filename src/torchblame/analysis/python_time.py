@@ -11,7 +11,7 @@ from torchblame.analysis.backward import Backward
 from torchblame.analysis.events import Events, ints
 from torchblame.analysis.intervals import Flags, Intervals, Ints, at, cut, subtract, sum_by, union
 from torchblame.analysis.model import Phase
-from torchblame.analysis.phases import OPTIMIZER_SPANS, Phases, engine_work
+from torchblame.analysis.phases import Phases, engine_work
 from torchblame.analysis.steps import Steps
 from torchblame.store.schema import NONE, SpanKind
 
@@ -49,8 +49,9 @@ class Gaps:
         busy = union(
             events.ops.when.pick(events.parent < 0), engine_work(events, backward, self._loop)
         )
-        marked = events.spans_of(SpanKind.FETCH) | events.named(events.spans, *OPTIMIZER_SPANS)
-        windows = cut(self._windows(steps, backward), events.spans.when.pick(marked).edges())
+        # A fetch or a region begins and ends at a known moment, so no sample reaches across it.
+        marks = events.spans.when.pick(~events.spans_of(SpanKind.GC)).edges()
+        windows = cut(self._windows(steps, backward), marks)
         gaps, samples = subtract(windows, busy), events.samples.when
         if events.meta.lines == "traced":
             pieces = cut(gaps, samples.edges())

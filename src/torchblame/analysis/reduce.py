@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import polars as pl
 
 from torchblame.analysis.costs import find_costs, step_costs
@@ -13,10 +12,10 @@ from torchblame.analysis.link import link
 from torchblame.analysis.memory import reduce_memory
 from torchblame.analysis.model import Kind, Linked, Options, Part, Reduced
 from torchblame.analysis.ranks import reduce_rank
+from torchblame.analysis.regions import sum_regions
 from torchblame.analysis.stacks import gather
 from torchblame.analysis.tree import SharedTree
 from torchblame.analysis.workers import batch_weights
-from torchblame.store.schema import SpanKind
 from torchblame.store.tables import Process
 
 
@@ -33,7 +32,7 @@ def reduce(
     tree, charges = SharedTree(), _charges(device, memory)
     tables = find_costs(linked, charges), step_costs(linked, charges), _module_calls(linked)
     main_costs, by_step, module_calls = tree.add(_stacks(linked), *tables)
-    costs, regions, sources = [main_costs], [_regions(linked)], _sources(linked)
+    costs, regions, sources = [main_costs], [sum_regions(linked)], _sources(linked)
 
     weights, notices = batch_weights(linked, list(workers))
     for process, batches in zip(workers, weights, strict=True):
@@ -41,7 +40,7 @@ def reduce(
             worker = link(process, options)
             worker_costs = find_costs(worker, _charges(reduce_memory(worker)), batches)
             costs += tree.add(_stacks(worker), worker_costs)
-            regions.append(_regions(worker, batches))
+            regions.append(sum_regions(worker, batches))
             sources = _sources(worker) | sources
             warnings += worker.warnings
 
@@ -102,34 +101,6 @@ def _module_calls(linked: Linked) -> pl.DataFrame:
     calls = calls.filter(located["recorded"], located["kind"] == Kind.FORWARD)
     calls = calls.filter(pl.col("stack").is_between(0, linked.stacks.height, closed="left"))
     return calls.group_by("stack").agg(calls=pl.len().cast(pl.Int64))
-
-
-def _regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.DataFrame:
-    spans = linked.table("spans").filter(
-        pl.col("kind").is_in([SpanKind.REGION, SpanKind.ANNOTATION])
-    )
-    windows = linked.windows
-    start, end = ints(windows, "start_ns"), ints(windows, "end_ns")
-    weight = np.ones(len(start)) if step_weights is None else step_weights[ints(windows, "step")]
-    # A region may outlast a step, or enclose many: only its time in recorded steps counts.
-    elapsed = np.r_[0, np.cumsum((end - start) * weight)]
-
-    def recorded_until(time: np.ndarray) -> np.ndarray:
-        window = np.searchsorted(start, time, "right") - 1
-        within = np.minimum(time, at(end, window)) - at(start, window)
-        return np.where(window >= 0, elapsed[window] + within * at(weight, window), 0)
-
-    first = ints(spans, "start_ns")
-    last = first + ints(spans, "dur_ns").clip(0)
-    window = np.searchsorted(end, first, "right")
-    overlaps = np.r_[start, np.iinfo(np.int64).max][window] <= last
-    spans = spans.select(
-        linked.text(spans["name"]),
-        calls=np.r_[weight, 0][window] * overlaps,
-        total_ns=recorded_until(last) - recorded_until(first),
-    )
-    sums = spans.filter(pl.col("calls") > 0).group_by("name").agg(pl.sum("calls", "total_ns"))
-    return sums.with_columns(process=pl.lit(linked.meta.role))
 
 
 def _step_phases(linked: Linked) -> pl.DataFrame:

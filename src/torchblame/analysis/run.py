@@ -81,7 +81,7 @@ class Run:
 
     # Every cost once, from which the frames above are summed. Backward is under its forward's
     # stack. The keys: rank, process, thread, loop (whether that thread runs the loop), stack,
-    # phase, op and shapes (of the innermost operator; null for Python), and those of the stack:
+    # phase, region, op and shapes (of the innermost operator; null for Python), and the stack's
     # file, line, function, root, path. Rows with no line have a `function` in brackets.
     # The figures, already divided by the number of ranks so that a plain sum is the mean:
     #   op_ms, backward_ms, recompute_ms, python_ms, total_ms, device_ms, device_backward_ms, ops,

@@ -16,7 +16,7 @@ _NAMES = {FORWARD: "forward", BACKWARD: "backward", PYTHON: "Python, I/O, waitin
 _CELL = 6
 _SMALLEST_SHARE = 0.005
 _NO_LINE = {
-    "(unexplained)": "time that no stack or sample explains",
+    "(unexplained)": "no stack is known for this time",
     "(compiling)": "torch.compile at work",
     "(profiler)": "torchblame's own work",
 }
@@ -118,7 +118,8 @@ def _describe(
     run: Run, row: dict[str, Any], places: dict[str, str], room: int
 ) -> tuple[Text, Text]:
     if row["file"] is None:
-        return plain(row["function"]), plain(_NO_LINE.get(row["function"], ""), "dim")
+        thread = "" if row["loop"] else f"  [{row['thread']}]"
+        return plain(row["function"] + thread), plain(_NO_LINE.get(row["function"], ""), "dim")
     notes = []
     if not row["loop"]:
         notes.append(f"[{row['thread']}]")
