@@ -198,8 +198,21 @@ def test_old_and_new_categories_agree_and_unknown_ones_are_counted(read):
 
 @pytest.mark.parametrize(
     "data",
-    [b"", b" \n", b"hello", b"\x89PNG\r\n", b"{}", b"[]", b"[1, 2]", b'[{"a": 1}]', b"\x1f\x8bno"]
-    + [b'{"traceEvents": 3}', b'{"traceEvents": []}', b'{"lr": 0.1}', b"[" * 100_000],  # noqa: RUF005
+    [
+        b"",
+        b" \n",
+        b"hello",
+        b"\x89PNG\r\n",
+        b"{}",
+        b"[]",
+        b"[1, 2]",
+        b'[{"a": 1}]',
+        b"\x1f\x8bno",
+        b'{"traceEvents": 3}',
+        b'{"traceEvents": []}',
+        b'{"lr": 0.1}',
+        b"[" * 100_000,
+    ],
     ids=lambda data: repr(data[:20]),
 )
 def test_what_is_not_a_trace(read, data):

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchblame.errors import TorchblameError
+from torchblame.importers.columns import kind_of
 from torchblame.importers.scanner import Scanner, not_a_trace
 
-_DEVICE_CATEGORY = re.compile(r"kernel|mem(cpy|set)|gpu_|cuda_sync|trace|overhead", re.IGNORECASE)
+# The first of these that is there gives the process id.
+_WORK = ("ops", "untyped", "launches", "annotations", "python", "kernels", "copies", "fills")
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_=]?(\d{1,6})(?!\d)", re.IGNORECASE)
 
 
@@ -79,23 +81,18 @@ def _origin(path: Path) -> tuple[int | None, str]:
     scanner = Scanner(path)
     with contextlib.closing(scanner.batches()) as batches:
         for events in batches:
-            for event in events:
-                if event.ph == "X" and event.pid != 0 and not _DEVICE_CATEGORY.match(event.cat):
-                    return scanner.header.rank, f"{scanner.header.host} {event.pid}"
-            if any(event.ph == "X" and event.cat.lower() == "kernel" for event in events):
-                return scanner.header.rank, str(path)
+            work = {kind_of(e.cat): e.pid for e in events if e.ph == "X" and e.dur >= 0}
+            if pids := [work[kind] for kind in _WORK if kind in work]:
+                rank, in_name = scanner.header.rank, _RANK_IN_NAME.findall(path.name)
+                if rank is None and in_name:
+                    rank = int(in_name[-1])
+                return rank, f"{scanner.header.host} {pids[0]}"
     raise not_a_trace(path, "it has no operator, kernel or Python event")
 
 
 def _number_ranks(groups: list[TraceGroup]) -> list[tuple[str, str]]:
     """Several processes must be told apart even if their traces name no rank."""
     if len(groups) < 2 or any(group.rank is not None for group in groups):
-        return []
-    in_names = [_RANK_IN_NAME.findall(str(group.files[0])) for group in groups]
-    ranks = [int(found[-1]) for found in in_names if found]
-    if len(set(ranks)) == len(groups):
-        for group, rank in zip(groups, ranks, strict=True):
-            group.rank = rank
         return []
     for rank, group in enumerate(groups):
         group.rank = rank

@@ -6,12 +6,12 @@ import polars as pl
 import pyarrow as pa
 
 from torchblame.errors import TorchblameError
-from torchblame.importers.columns import Vocabulary
 from torchblame.importers.discovery import TraceGroup, skipped_note
 from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
 from torchblame.importers.source import Progress
 from torchblame.importers.stacks import StackBuilder
 from torchblame.importers.steps import loop_thread, step_rows
+from torchblame.importers.vocabulary import Vocabulary
 from torchblame.importers.window import Window, read_window
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, TABLES, OpKind
@@ -38,7 +38,10 @@ def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Proc
     runs: list[list[Window]] = []
     for window in sorted(windows, key=lambda window: window.epoch_start_ns):
         run = next((run for run in runs if _continues(run[-1], window)), None)
-        if run is None:
+        if twin := next((run[-1] for run in runs if _repeats(run[-1], window)), None):
+            message = f"Skipped {window.path.name}: it covers the same time as {twin.path.name}."
+            notes.append(("trace-overlap", message))
+        elif run is None:
             runs.append([window])
         else:
             run.append(window)
@@ -48,6 +51,12 @@ def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Proc
 def _continues(last: Window, window: Window) -> bool:
     gap_ns = window.epoch_start_ns - last.epoch_end_ns
     return last.header.rank == window.header.rank and 0 < gap_ns < 2**56
+
+
+def _repeats(last: Window, window: Window) -> bool:
+    """As when a trace lies beside its own gzipped copy."""
+    middle_ns = (window.epoch_start_ns + window.epoch_end_ns) // 2
+    return last.header.rank == window.header.rank and middle_ns <= last.epoch_end_ns
 
 
 def _process(

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from torchblame.importers.columns import Vocabulary
 from torchblame.importers.events import UNDECODABLE
+from torchblame.importers.vocabulary import Vocabulary
 from torchblame.store.schema import NONE, OpKind, SpanKind
 
 STEP = r"^ProfilerStep#\d+$"
@@ -33,9 +33,9 @@ def split_ranges(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Operators and `record_function` ranges, which had one category until 2022."""
     is_range = named(words, lambda text: text.str.contains(_TORCH_RANGE))
-    if not ops["typed"].all() and any(name.startswith("aten::") for name in words.names):
+    if (ops["typed"] == 0).any() and any(name.startswith("aten::") for name in words.names):
         foreign = named(words, lambda text: ~text.str.contains(r"::|Backward|^detach_?$"))
-        is_range |= ~pl.col("typed") & (pl.col("seq") < 0) & foreign
+        is_range |= (pl.col("typed") == 0) & (pl.col("seq") < 0) & foreign
     ranges = ops.filter(is_range).select(annotations.columns)
     return ops.filter(~is_range) if ranges.height else ops, pl.concat([annotations, ranges])
 

@@ -44,7 +44,7 @@ def salvage_event(data: bytes) -> Event | None:
             elif key in _ARG_FIELDS:
                 field = _ARG_FIELDS[key]
                 args[field.name] = _lax(value.rstrip(b", \t\r\n"), field.type)
-    start = msgspec.Raw(found[b"ts"]) if b"ts" in found else ABSENT
+    start = msgspec.Raw(found[b"ts"].replace(b"\0", b"?")) if b"ts" in found else ABSENT
     return Event(name=name, ts=start, args=Args(**args), **fields)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from torchblame.importers.columns import Interned
+from torchblame.importers.vocabulary import Interned
 from torchblame.store.schema import NONE, FrameKind
 
 SLICE_EVENTS = 100_000

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import polars as pl
 
-from torchblame.importers.columns import MAX_DURATION_US, Collector, Vocabulary
+from torchblame.importers.columns import Collector
 from torchblame.importers.events import Header
+from torchblame.importers.rows import MAX_DURATION_US
 from torchblame.importers.scanner import Scanner, not_a_trace
 from torchblame.importers.source import Progress
+from torchblame.importers.vocabulary import Vocabulary
 
 # Events at or before zero are unstamped if the others begin later than this, and than their span.
 LOST_CLOCK_NS = 60 * 10**9

@@ -27,6 +27,7 @@ class Device:
     bound: Literal["host", "device"]
     wall_ms: float
     busy_ms: float
+    span_ms: float  # from the first activity to the last
     idle_ms: float
     starved_ms: float  # the part of `idle_ms` with nothing queued
     comm_ms: float
@@ -90,6 +91,7 @@ def merge_devices(details: Sequence[DeviceDetail | None]) -> Device | None:
         bound="host" if host_bound else "device",
         wall_ms=mean_ms("wall_ns"),
         busy_ms=mean_ms("busy_ns"),
+        span_ms=mean_ms("span_ns"),
         idle_ms=mean_ms("idle_ns"),
         starved_ms=mean_ms("starved_ns"),
         comm_ms=mean_ms("comm_ns"),
