@@ -54,8 +54,13 @@ def read_run(
     rank: int | None = None,
     engine: Engine = "serial",
     launch: str | None = None,
+    process: str | None = None,
 ) -> Run:
-    """`load` for the command line. `launch` keeps only the processes of one start of a job."""
+    """`load` for the command line.
+
+    `launch` keeps only the processes of one start of a job. `process` keeps only the main process
+    with that id, which is asking for its own summary and so has written all that it has.
+    """
     found = {path: _process_folders(path) for path in paths or [_newest()]}
     traces = [path for path, folders in found.items() if not folders]
     if traces and len(traces) < len(found):
@@ -67,11 +72,13 @@ def read_run(
     if traces:
         return _read_traces(traces, options, rank, engine)
     folders = {folder.resolve() for folders in found.values() for folder in folders}
-    families = _select(_families(sorted(folders)), rank, launch)
+    families = _select(_families(sorted(folders)), rank, launch, process)
     reduced = [
         reduce(read_process(family.folder), [*map(read_process, family.workers)], options)
         for family in families
     ]
+    if process is not None:
+        reduced[0].meta.complete = True
 
     def read_again() -> Iterator[Linked]:
         reported = {meta.id for meta in run.metas}
@@ -127,15 +134,18 @@ def _families(folders: list[Path]) -> list[_Family]:
     return sorted(families.values(), key=lambda family: (family.meta.rank or 0, family.meta.id))
 
 
-def _select(families: list[_Family], rank: int | None, launch: str | None) -> list[_Family]:
-    if launch is not None:
-        families = [family for family in families if family.meta.launch == launch]
-        if not families:
-            raise TorchblameError(
-                "no-recording",
-                "this run recorded nothing. Check that the program imports torch, and that "
-                "--ranks names one of its ranks.",
-            )
+def _select(
+    families: list[_Family], rank: int | None, launch: str | None, process: str | None
+) -> list[_Family]:
+    families = [
+        f for f in families if launch in (None, f.meta.launch) and process in (None, f.meta.id)
+    ]
+    if not families:
+        raise TorchblameError(
+            "no-recording",
+            "this run recorded nothing. Check that the program imports torch, and that "
+            "--ranks names one of its ranks.",
+        )
     chosen = [family for family in families if rank in (None, family.meta.rank or 0)]
     if not chosen:
         ranks = ", ".join(map(str, sorted({family.meta.rank or 0 for family in families})))

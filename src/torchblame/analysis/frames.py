@@ -6,12 +6,21 @@ from enum import Enum, auto
 
 from torchblame.store.schema import FrameKind
 
+# The file of the frame that enters a module inside TorchScript, whose calls can't be counted.
+SCRIPT_MODULE_MARKER = "<torchscript>"
+
 _TORCH_PACKAGES = {"torch", "functorch", "torchgen", "triton"}
 _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>", "<console>")
 _INDUCTOR_FILE = re.compile(r"/torchinductor_[^/]*/|/[a-z0-9]{2}/c[a-z0-9]{51}\.py$")
 _BACKWARD_CALLS = {
     "torch/autograd/__init__.py": ("backward", "grad"),
     "torch/autograd/graph.py": ("_engine_run_backward",),
+}
+# Where the compiler is entered: a file, and the start of a function's name.
+_COMPILER = {
+    "torch/_dynamo/convert_frame.py": "",
+    "torch/_dynamo/backends/common.py": "AotAutograd.__call__.<locals>",
+    "torch/_inductor/compile_fx.py": "compile_fx",
 }
 
 
@@ -58,7 +67,7 @@ def describe(
         is_forward=name == "forward",
         starts_backward=name in _BACKWARD_CALLS.get(in_torch, ()),
         checkpoints=in_torch == "torch/utils/checkpoint.py",
-        compiles=in_torch == "torch/_dynamo/convert_frame.py",
+        compiles=in_torch in _COMPILER and function.startswith(_COMPILER[in_torch]),
         runs_graph=author is Author.GENERATED
         or in_torch.startswith(("torch/_inductor/", "torch/_functorch/_aot_autograd/")),
         starts_worker=in_torch == "torch/utils/data/_utils/worker.py" and name == "_worker_loop",
@@ -66,7 +75,7 @@ def describe(
 
 
 def _author(file: str, path: str, kind: int, package: str, include: tuple[str, ...]) -> Author:
-    if kind == FrameKind.BUILTIN:
+    if kind == FrameKind.BUILTIN or file == SCRIPT_MODULE_MARKER:
         return Author.BUILTIN
     if file.startswith("<frozen"):
         return Author.STDLIB

@@ -10,7 +10,7 @@ from torchblame.analysis.run import Run
 from torchblame.analysis.sums import LINE, MODULE, PLACE, by_cost, sum_costs, whole_counts
 from torchblame.errors import TorchblameError
 
-COLUMNS = {
+COLUMNS: dict[str, tuple[str, ...]] = {
     "line": LINE,
     "module": MODULE,
     "op": ("op",),
@@ -22,10 +22,10 @@ COLUMNS = {
 }
 
 
-def key_columns(by: Sequence[str]) -> list[str]:
-    if "kernel" in by:
-        return [column for key in by for column in (PLACE if key == "line" else COLUMNS[key])]
-    return [column for key in by for column in COLUMNS[key]]
+def key_columns(by: Sequence[str], depth: int | None = None) -> list[str]:
+    """The columns that hold the first `depth` keys."""
+    columns = COLUMNS | {"line": PLACE} if "kernel" in by else COLUMNS
+    return [column for key in by[:depth] for column in columns[key]]
 
 
 def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame:
@@ -34,8 +34,7 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
     A `module` or a `region` is the innermost one, so the rows add up. With `op` among the keys the
     figures are the operators', and with `kernel` the kernels'.
     """
-    keys = key_columns(by)
-    keys = keys[: sum(len(key_columns([key, *by])) - len(keys) for key in by[:depth])]
+    keys = key_columns(by, depth)
     if "kernel" in by:
         return _kernels(run, by, keys)
     costs, ranks = run.costs, run.ranks.height

@@ -37,7 +37,8 @@ class Axis:
         return self.threads.take(places // self._width, mode="clip")
 
     def time(self, places: Ints) -> Ints:
-        return places % self._width + self._origin
+        time_ns: Ints = places % self._width + self._origin
+        return time_ns
 
 
 class Intervals(NamedTuple):

@@ -24,6 +24,7 @@ from torchblame.errors import TorchblameError
 
 _MOST_ALIKE_WARNINGS = 3
 _POORLY_LINKED = 0.8
+_LONGEST_ERROR = 300
 
 
 def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | None = None) -> Run:
@@ -179,7 +180,12 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
             "incomplete",
             "the job is still running, or was killed; this covers the steps written so far.",
         )
-    if recorded and (launches := len({meta.launch for meta in metas})) > 1:
+    for error in dict.fromkeys(meta.error for meta in metas if meta.error):
+        failed = [str(meta.rank) for meta in metas if meta.error == error and meta.rank is not None]
+        where = f" on rank {', '.join(failed)}" if failed else ""
+        yield Notice("program-failed", f"the program ended{where} with {error[:_LONGEST_ERROR]}")
+    starts = Counter(rank for rank, _ in {(meta.rank or 0, meta.launch) for meta in metas})
+    if recorded and (launches := max(starts.values())) > 1:
         yield Notice(
             "several-launches",
             f"this combines {launches} starts of a job, rank by rank. To report on one start, "

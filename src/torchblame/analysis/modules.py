@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.costs import DEVICE
+from torchblame.analysis.frames import SCRIPT_MODULE_MARKER
 from torchblame.analysis.stacks import gather
 from torchblame.analysis.sums import MODULE, sum_costs, whole_counts
 from torchblame.analysis.tree import ancestors
@@ -40,12 +41,14 @@ def find_modules(
         shares.select(pl.min("rank"), pl.col(figures).max().abs() * 0), how="cross"
     )
     rows = sum_costs(pl.concat([shares, zeros], how="diagonal"), MODULE, ranks).drop("calls")
-    for table in (classes, whole_counts(counts)):
+    markers = stacks.filter(pl.col("frame_file") == SCRIPT_MODULE_MARKER)
+    scripted = markers.select(MODULE).unique().with_columns(scripted=True)
+    for table in (classes, whole_counts(counts), scripted):
         rows = rows.join(table, on=MODULE, how="left", maintain_order="left")
     return rows.select(
         *MODULE,
         "class",
-        pl.col("calls").fill_null(0 if calls.height else pl.lit(None, pl.Int64)),
+        pl.col("calls").fill_null(pl.when(pl.col("scripted").is_null(), calls.height > 0).then(0)),
         (pl.col("op_ms") + pl.col("python_ms")).alias("forward_ms"),
         "backward_ms",
         "recompute_ms",

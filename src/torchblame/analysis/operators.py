@@ -15,7 +15,12 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     lines = sum_operators(costs.drop_nulls("file"), ["op", *PLACE], ranks)
     ops = attach(ops, "lines", lines, ["op"], [*PLACE, *_FIGURES])
     shapes = sum_operators(costs.drop_nulls("shapes"), ["op", "shapes"], ranks)
-    fields = [pl.col("shapes").alias("inputs"), *_FIGURES, "flops", "flops_per_s"]
+    fields: list[str | pl.Expr] = [
+        pl.col("shapes").alias("inputs"),
+        *_FIGURES,
+        "flops",
+        "flops_per_s",
+    ]
     ops = attach(ops, "shapes", shapes, ["op"], fields)
     return ops.select(
         pl.col("op").alias("name"),

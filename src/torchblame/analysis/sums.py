@@ -39,7 +39,11 @@ def by_cost(rows: pl.DataFrame, cost: str | pl.Expr, keys: Sequence[str]) -> pl.
 
 
 def attach(
-    rows: pl.DataFrame, name: str, parts: pl.DataFrame, keys: Sequence[str], fields: Sequence[str]
+    rows: pl.DataFrame,
+    name: str,
+    parts: pl.DataFrame,
+    keys: Sequence[str],
+    fields: Sequence[str | pl.Expr],
 ) -> pl.DataFrame:
     """Give each row a list of the `parts` that share its keys, in their order."""
     lists = parts.group_by(keys, maintain_order=True).agg(pl.struct(fields).alias(name))

@@ -18,7 +18,9 @@ def batch_weights(main: Linked, workers: list[Process]) -> tuple[list[np.ndarray
     """For each worker, a weight for each of its batches in time order."""
     fetches = _fetches(main.process)
     recorded = main.locate(fetches.select("thread", time_ns="start_ns"))["recorded"]
-    wanted = Counter(fetches.filter(recorded, pl.col("key") != NONE)["key", "text"].iter_rows())
+    # The start and the end of an iteration are fetches with no name, and no batch.
+    batches = fetches.filter(recorded, pl.col("key") != NONE, pl.col("text") != "")
+    wanted = Counter(batches["key", "text"].iter_rows())
     made = [_fetches(worker)["key", "text"].rows() for worker in workers]
     by_key = Counter(key for batches in made for key, _ in batches)
     by_dataset = Counter(dataset for batches in made for _, dataset in batches)

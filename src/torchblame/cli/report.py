@@ -47,6 +47,7 @@ def _keys(by: tuple[str, ...]) -> list[str]:
     help="Where the traces of many ranks are read: local processes, or a Ray cluster.",
 )
 @click.option("--launch", hidden=True)
+@click.option("--process", hidden=True)
 def command(
     paths: tuple[Path, ...],
     to_json: bool,
@@ -57,6 +58,7 @@ def command(
     stage: str | None,
     engine: Literal["process", "ray"],
     launch: str | None,
+    process: str | None,
 ) -> None:
     """Report on a recording, a torch.profiler trace or a folder of traces.
 
@@ -68,7 +70,7 @@ def command(
     from torchblame.loading import read_run
 
     packages = tuple(name.strip() for names in include for name in names.split(","))
-    run = read_run(paths, Options(packages, stage), rank, engine, launch)
+    run = read_run(paths, Options(packages, stage), rank, engine, launch, process)
     if to_json:
         from torchblame.report.json_report import as_json
 

@@ -7,13 +7,14 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
-from torchblame.analysis.groups import group
+from torchblame.analysis.groups import group, key_columns
 from torchblame.analysis.run import Run
 from torchblame.report.lines import per_step
 from torchblame.report.text import Column, count, figure, grid, heading, place, plain
 
 Row = dict[str, Any]
 
+_NOTHING_MS = 1e-5
 _TITLES = {
     "calls": "calls",
     "self_ms": "self",
@@ -38,7 +39,7 @@ def section(
     shown = [key for key in _TITLES if key in levels[0].columns and levels[0][key].count()]
     label = _Labels(run)
     rows = []
-    for depth, row in _nested(levels, limit):
+    for depth, row in _nested(levels, by, limit):
         figures: list[str | Text] = [_cell(row, key, run.summary.divisor) for key in shown]
         for text in label(by[depth], row):
             style = "bold" if depth == 0 and len(by) > 1 else ""
@@ -71,15 +72,13 @@ def _why_empty(by: Sequence[str]) -> str:
 def _for_display(rows: pl.DataFrame) -> pl.DataFrame:
     if "device_backward_ms" in rows.columns:
         rows = rows.with_columns(pl.col("device_ms") + pl.col("device_backward_ms"))
-    return rows.filter(pl.sum_horizontal(pl.col("^(total|device)_ms$", "^calls$")) > 0)
+    return rows.filter(pl.sum_horizontal(pl.col("^(total|device)_ms$", "^calls$")) > _NOTHING_MS)
 
 
-def _nested(levels: list[pl.DataFrame], limit: int | None) -> Iterator[tuple[int, Row]]:
-    figures = {"calls", "total_ms"}
-    keys = [[]] + [
-        level.columns[: min(map(level.columns.index, (figures | {"op_ms"}) & set(level.columns)))]
-        for level in levels
-    ]
+def _nested(
+    levels: list[pl.DataFrame], by: Sequence[str], limit: int | None
+) -> Iterator[tuple[int, Row]]:
+    keys = [key_columns(by, depth) for depth in range(len(by) + 1)]
     below: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
     for depth, level in enumerate(levels):
         for row in level.iter_rows(named=True):

@@ -45,7 +45,7 @@ def sections(run: Run, width: int, limit: int | None) -> list[list[Text]]:
         )
         found.insert(0 if on_device else 1, device)
 
-    wait = run.phases.filter(name="data")["total_ms"].sum()
+    wait: float = run.phases.filter(name="data")["total_ms"].item()
     detail = f"the loop waits {text.ms(wait / run.summary.divisor)} a step for these"
     in_worker = pl.col("process") == "worker"
     found.append(_section(run, "DataLoader workers", detail, in_worker, _HOST, width, few))
@@ -95,9 +95,9 @@ def _section(
         out += [Text.assemble(numbers, "  ", where), Text.assemble("  ", drawn, "  ", what)]
     if hidden := lines.height - shown.height:
         rest = whole - float(shown["cost"].sum())
-        numbers = text.share(rest, whole).rjust(5) + figure(rest / steps).rjust(cell)
+        sums = text.share(rest, whole).rjust(5) + figure(rest / steps).rjust(cell)
         more = f"{text.plural(hidden, 'more line')}: --by line"
-        out.append(plain(f"{numbers.ljust(left)}  {more}", "dim"))
+        out.append(plain(f"{sums.ljust(left)}  {more}", "dim"))
     return [shorten(line, width) for line in out]
 
 

@@ -29,24 +29,21 @@ def section(run: Run, width: int, limit: int | None) -> list[Text]:
     figures = {"total": "total_ms", "fwd": "forward_ms", "bwd": "backward_ms"}
     figures |= {"GPU": "device_ms"} if run.device else {}
     steps = run.summary.divisor
-    rows = [
+    titles = [*figures, "calls"]
+    numbers = [
         [
             *(figure(node[key] and node[key] / steps) for key in figures.values()),
             count(node["calls"] / steps) if node["calls"] else "",
-            _label(node, depth),
         ]
-        for node, depth in nodes
+        for node, _ in nodes
     ]
-    columns = [*map(Column, [*figures, "calls"]), Column(left=True)]
-    # The class is the first thing to go when a path is long.
-    room = (
-        width
-        - sum(2 + max(len(c.title), *(len(r[i]) for r in rows)) for i, c in enumerate(columns[:-1]))
-        - 2
-    )
-    for row, (node, _) in zip(rows, nodes, strict=True):
-        row[-1] = _with_class(Text.assemble(row[-1]), node, room)
-    columns[-1] = Column(left=True, keep_end=True)
+    widths = [max(map(len, column)) for column in zip(titles, *numbers, strict=True)]
+    room = width - sum(widths) - 2 * (len(titles) + 1)
+    rows: list[list[str | Text]] = [
+        [*cells, _label(node, depth, room)]
+        for cells, (node, depth) in zip(numbers, nodes, strict=True)
+    ]
+    columns = [*map(Column, titles), Column(left=True, keep_end=True)]
     lines = [heading("Modules", f"{per_step(run)}, children included"), *grid(columns, rows, width)]
     if hidden:
         indent = " " * (width - room)
@@ -64,16 +61,13 @@ def _walk(nodes: list[Node], depth: int) -> Iterator[tuple[Node, int]]:
             yield from _walk(node.children, depth + 1)
 
 
-def _label(node: Node, depth: int) -> Text:
+def _label(node: Node, depth: int, room: int) -> Text:
+    """The class is the first thing to go when a path is long."""
     label = plain(" " * depth + (node.path or node.root), "" if node.path else "bold")
-    if len(node.rows) > 1 and node.path.endswith("*"):
+    if node.path.endswith("*"):
         label.append(f" ×{len(node.rows)}", "dim")
-    return label
-
-
-def _with_class(label: Text, node: Node, room: int) -> Text:
     name = plain(f"  {node['class']}", "dim")
     is_news = node["class"] and (node.path or node["class"] != node.root)
-    return (
-        Text.assemble(label, name) if is_news and label.cell_len + name.cell_len <= room else label
-    )
+    if is_news and label.cell_len + name.cell_len <= room:
+        label.append_text(name)
+    return label

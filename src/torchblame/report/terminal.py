@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from torchblame.analysis.run import Run
-from torchblame.report import groups, lines, modules, text
+from torchblame.report import groups, lines, memory, modules, ranks, text
 from torchblame.report.console import WIDTH, Section, render
 from torchblame.report.text import Column, figure, grid, heading, ms, plain, plural
 
@@ -28,11 +28,16 @@ def sections(
         return [_title(run, width), *_view(run, by, width, limit), _warnings(run, width)]
     return [
         _title(run, width),
+        memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
         _step(run, width),
+        ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES),
         modules.section(run, width, limit or _TOP_MODULES),
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
+        memory.section(run, width),
+        ranks.section(run, width),
+        memory.section(run, width),
         _warnings(run, width),
     ]
 
