@@ -6,10 +6,9 @@ import pytest
 
 from torchblame.analysis.link import link
 from torchblame.analysis.memory import reduce_memory
-from torchblame.analysis.memory.leaks import LARGE_BLOCK_BYTES
 from torchblame.analysis.model import Options
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import NONE, Role
+from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 from torchblame.store.tables import process_from_rows
 
 MIB = 2**20
@@ -235,7 +234,8 @@ def test_freeing_an_older_block_takes_nothing_from_a_line(device, peak):
     memory = program.run(body, 4).memory()
     assert program.charged("alloc_bytes") == {2: 8 * MIB}
     assert memory.peak_bytes == peak * MIB
-    assert memory.step_curve["bytes"].min() >= 0
+    assert memory.step_curve["bytes"][0] == peak * MIB
+    assert memory.step_curve["bytes"].min() == (peak - 9) * MIB
     assert memory.whole == (device != "cpu")
 
 
@@ -311,6 +311,21 @@ def test_out_of_memory_between_windows(ledger, holders):
     failure = program.memory().out_of_memory
     assert (failure.at.step, failure.at.line, failure.requested_bytes) == (20, 2, 512 * MIB)
     assert (failure.live and failure.live.holders.select("line", "bytes").rows()) == holders
+
+
+def test_the_peak_of_a_step_that_failed_is_not_lost():
+    program = Program()
+    program.run(lambda step: program.free(program.allocate(1, MIB)), 4)
+    program.free(program.allocate(2, 64 * MIB))
+    program.end_step("error")
+    memory = program.memory()
+    assert (memory.peak_bytes, memory.peak_at.step, memory.peak_at.line) == (64 * MIB, 4, 2)
+
+
+def test_totals_give_what_was_live_before_the_first_event():
+    program = Program("windows", "cuda:0", observed={2})
+    memory = program.run(lambda step: program.allocate(1, MIB), 3).memory()
+    assert memory.step_curve["bytes"].to_list() == [2 * MIB, 3 * MIB, 3 * MIB]
 
 
 def test_nothing_recorded_gives_no_figures():

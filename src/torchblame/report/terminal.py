@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from torchblame.analysis.run import Run
-from torchblame.report import groups, lines, memory, modules, ranks, text
+from torchblame.report import device, groups, lines, memory, modules, ranks, text
 from torchblame.report.console import WIDTH, Section, render
 from torchblame.report.text import Column, figure, grid, heading, ms, plain, plural
 
@@ -35,6 +35,7 @@ def sections(
         *lines.sections(run, width, limit or _TOP_LINES),
         modules.section(run, width, limit or _TOP_MODULES),
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
+        *device.sections(run, width, limit),
         memory.section(run, width),
         ranks.section(run, width),
         memory.section(run, width),
@@ -50,6 +51,8 @@ def _view(run: Run, by: Sequence[str], width: int, limit: int | None) -> Sequenc
             return [modules.section(run, width, limit)]
         case ["phase"]:
             return [_step(run, width)]
+        case ["kernel"] if run.device:
+            return device.kernel_sections(run, width, limit)
         case ["region"]:
             return [groups.regions(run, width, limit)]
     return [groups.section(run, by, width, limit)]

@@ -40,10 +40,10 @@ def reduce_memory(linked: Linked) -> Part | None:
 
 def _limits(linked: Linked, memories: list[DeviceMemory]) -> list[Notice]:
     notices = []
-    partial = [memory.device for memory in memories if memory.peak and not memory.whole]
-    if partial and not linked.process.tables["storages"].num_rows:
+    fullest = max(memories, key=lambda memory: memory.peak_bytes or 0)
+    if fullest.peak and not fullest.whole and not linked.process.tables["storages"].num_rows:
         message = (
-            f"memory on {', '.join(partial)} counts only the blocks that the trace saw allocated "
+            f"memory on {fullest.device} counts only the blocks that the trace saw allocated "
             "or freed, so the true peak is higher. Record with `torchblame run` for all of it."
         )
         notices.append(Notice("memory-partial", message))

@@ -141,6 +141,8 @@ def live_curve(blocks: pl.DataFrame, totals: pl.DataFrame) -> pl.DataFrame:
         [
             blocks.select("bytes", time_ns="born_ns"),
             blocks.select(-pl.col("bytes"), time_ns="died_ns"),
+            # Totals also tell what was live before the first event.
+            pl.DataFrame({"bytes": [0], "time_ns": [ALWAYS]}).head(totals.height),
         ]
     )
     curve = (

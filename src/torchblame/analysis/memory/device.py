@@ -6,6 +6,7 @@ import polars as pl
 
 from torchblame.analysis.memory.blocks import (
     ALWAYS,
+    NEVER,
     in_order,
     is_whole,
     live_at,
@@ -15,7 +16,7 @@ from torchblame.analysis.memory.blocks import (
 )
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.results import PARTS, DeviceMemory, Moment, OutOfMemory, Snapshot
-from torchblame.analysis.model import Kind, Linked, Phase
+from torchblame.analysis.model import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, Role
 
 _CURVE_POINTS = 500
@@ -78,6 +79,7 @@ def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFr
         reserved_bytes=None if device == "cpu" else held,
         resident_bytes=_largest(counted["reserved_bytes"]) if device == "cpu" else None,
         step_curve=_step_curve(ledger, peak_ns),
+        step_phases=_step_phases(linked, peak_ns),
         run_curve=_of_stage(linked, per_step).select(
             "step", "live_bytes", "peak_bytes", "reserved_bytes", "resident_bytes"
         ),
@@ -149,7 +151,10 @@ def _step_figures(ledger: _Ledger, counted: pl.DataFrame) -> pl.DataFrame:
 
 def _peak_time(ledger: _Ledger) -> int | None:
     """The first instant at which the recorded steps held the most."""
-    windows, curve = ledger.linked.windows, ledger.curve
+    curve, ends = ledger.curve, ["start_ns", "end_ns"]
+    # A step that failed is in no sum, but it is where the memory matters most.
+    failed = _cut_short(ledger.linked).filter(pl.col("observed") == 1)
+    windows = pl.concat([ledger.linked.windows.select(ends), failed.select(ends)])
     if curve.is_empty():
         return None
     if not windows.is_empty():
@@ -161,12 +166,15 @@ def _peak_time(ledger: _Ledger) -> int | None:
     return int(curve.filter(pl.col("bytes") == pl.max("bytes")).select(pl.min("time_ns")).item())
 
 
+def _cut_short(linked: Linked) -> pl.DataFrame:
+    return linked.table("steps").filter(pl.col("found_by") == "error")
+
+
 def _step_around(linked: Linked, time_ns: int) -> pl.DataFrame:
     """That step's row, if any. One that an exception cut short counts here."""
     columns = ["stage", "step", "start_ns", "end_ns", pl.col("observed").cast(pl.Boolean)]
-    cut_short = linked.table("steps").filter(pl.col("found_by") == "error")
     steps = pl.concat(
-        [linked.steps.select(columns), cut_short.select(columns)], how="vertical_relaxed"
+        [linked.steps.select(columns), _cut_short(linked).select(columns)], how="vertical_relaxed"
     )
     return steps.filter(pl.col("start_ns") <= time_ns, pl.col("end_ns") >= time_ns).head(1)
 
@@ -255,6 +263,16 @@ def _step_curve(ledger: _Ledger, peak_ns: int | None) -> pl.DataFrame:
     keep = (row == pl.col("bytes").arg_max()) | (row == pl.col("bytes").arg_min())
     return curve.filter((keep | (row == 0) | (row == pl.len() - 1)).over(slice_)).select(
         time_ms=(pl.col("time_ns") - start_ns) / 1e6, bytes="bytes"
+    )
+
+
+def _step_phases(linked: Linked, peak_ns: int | None) -> pl.DataFrame:
+    step = _step_around(linked, NEVER if peak_ns is None else peak_ns)
+    start_ns, end_ns = step.select("start_ns", "end_ns").row(0) if step.height else (0, 0)
+    return linked.phases.filter(pl.col("start_ns") >= start_ns, pl.col("end_ns") <= end_ns).select(
+        name=pl.col("phase").replace_strict(dict(enumerate(PHASES)), return_dtype=pl.String),
+        start_ms=(pl.col("start_ns") - start_ns) / 1e6,
+        end_ms=(pl.col("end_ns") - start_ns) / 1e6,
     )
 
 

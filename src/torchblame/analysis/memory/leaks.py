@@ -9,9 +9,8 @@ from itertools import pairwise
 
 import polars as pl
 
-from torchblame.store.schema import NONE, Role
+from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 
-LARGE_BLOCK_BYTES = 64 * 1024
 _MIN_STEPS = 3  # with survivors, before it counts as a pattern
 _RESIDENT_NOISE_BYTES = 32 * 2**20  # malloc's free lists can hide this much growth
 

@@ -55,6 +55,7 @@ class DeviceMemory:
     reserved_bytes: int | None  # the most that a GPU's caching allocator held
     resident_bytes: int | None  # on the CPU, the process's largest size at the end of a step
     step_curve: pl.DataFrame  # over the step of the peak: time_ms from its start, bytes
+    step_phases: pl.DataFrame  # of that step: name, start_ms, end_ms
     run_curve: pl.DataFrame  # step, live_bytes, peak_bytes, reserved_bytes, resident_bytes
     # rank, device, file, line, function, growth_bytes (a step), and `confirmed`: false where it
     # grew in the recorded steps but nothing could follow it beyond them.

@@ -23,6 +23,7 @@ _DEVICE_FIGURES = {
     "comm_ms": "comm_ns",
     "comm_overlap_ms": "comm_overlap_ns",
 }
+_COLLECTIVE_OP = r"c10d|record_param_comms|^[nr]ccl"
 _LENGTH_MS = (pl.col("end_ns") - pl.col("start_ns")) / 1e6
 
 
@@ -153,7 +154,9 @@ def _phases(processes: list[Reduced], waits: pl.DataFrame, steps: dict[int, int]
 def _costs_per_step(costs: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
     # `Run.costs` is divided by the number of ranks.
     scale = len(steps) / pl.col("rank").replace_strict(steps, default=1)
-    return costs.filter(pl.col("process") == "main").select(
+    # The others' waiting would hide the straggler's extra work on the same line.
+    waits = pl.col("op").str.contains(_COLLECTIVE_OP).fill_null(False)
+    return costs.filter(pl.col("process") == "main", ~waits).select(
         "rank",
         "file",
         "line",
