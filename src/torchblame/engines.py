@@ -32,11 +32,11 @@ class _Outcome(NamedTuple, Generic[T]):
 
 def reduce_traces(
     paths: Sequence[Path],
-    reduce: Callable[[Process], T],
+    reduce: Callable[[Process, list[Process]], T],
     engine: Engine = "serial",
     rank: int | None = None,
 ) -> list[T]:
-    """`reduce` of each process, in order of rank. Other engines need it to be picklable."""
+    """`reduce` of each process and its workers, by rank. Other engines need it to be picklable."""
     groups = find_traces(paths)
     if rank is not None and any(group.rank == rank for group in groups):
         groups = [group for group in groups if group.rank == rank]
@@ -63,19 +63,23 @@ def reduce_traces(
 
 def _reduce_group(
     group: TraceGroup,
-    reduce: Callable[[Process], T],
+    reduce: Callable[[Process, list[Process]], T],
     rank: int | None,
     progress: Progress | None = None,
 ) -> _Outcome[T]:
     processes = read_group(group, progress)
-    ranks = [process.meta.rank or 0 for process in processes]
-    wanted = [process for process in processes if rank in (None, process.meta.rank or 0)]
-    return _Outcome([reduce(process) for process in wanted], ranks)
+    mains = [process for process in processes if process.meta.role == "main"]
+    results = [
+        reduce(main, [worker for worker in processes if worker.meta.parent == main.meta.id])
+        for main in mains
+        if rank in (None, main.meta.rank or 0)
+    ]
+    return _Outcome(results, [main.meta.rank or 0 for main in mains])
 
 
 def _in_pool(
     groups: list[TraceGroup],
-    reduce: Callable[[Process], T],
+    reduce: Callable[[Process, list[Process]], T],
     rank: int | None,
     workers: int,
     advance: Progress,

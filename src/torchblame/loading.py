@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from torchblame.analysis.link import link
 from torchblame.analysis.merge import merge
-from torchblame.analysis.model import Linked, Options, Reduced
+from torchblame.analysis.model import Linked, Options
 from torchblame.analysis.reduce import reduce
 from torchblame.analysis.run import Run
 from torchblame.errors import TorchblameError
@@ -91,6 +91,13 @@ def read_run(
     return run
 
 
+def read_family(paths: Sequence[Path], process: str) -> list[Process]:
+    """The main process with that id, then its workers, as they are stored."""
+    folders = {folder.resolve() for path in paths for folder in _process_folders(path)}
+    family = _select(_families(sorted(folders)), None, None, process)[0]
+    return [read_process(folder) for folder in (family.folder, *family.workers)]
+
+
 def _newest() -> Path:
     newest = newest_recording()
     if newest is None:
@@ -163,12 +170,10 @@ def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: 
     def read_again() -> Iterator[Linked]:
         for group in find_traces(paths):
             for process in read_group(group, None):
-                if rank in (None, process.meta.rank or 0):
+                if process.meta.role == "main":  # its workers follow it
+                    wanted = rank in (None, process.meta.rank or 0)
+                if wanted:
                     yield link(process, options)
 
-    reduce_one = functools.partial(_reduce_trace, options=options)
+    reduce_one = functools.partial(reduce, options=options)
     return merge(reduce_traces(paths, reduce_one, engine, rank), read_again)
-
-
-def _reduce_trace(process: Process, options: Options) -> Reduced:
-    return reduce(process, (), options)

@@ -19,18 +19,23 @@ export interface Report {
   title: string;
   facts: string[];
   verdict: string;
+  /** On a GPU: whether the host or the device limits the step. */
+  limit: string | null;
   /** What the figures are for: a step, or all of a trace that marks none. */
   per: "step" | "trace";
   imported: boolean;
   /** Whether a line is only the first line of the function that spent the time. */
   function_lines: boolean;
   device_bound: boolean;
+  device_busy: Measure;
   steps: { seen: number; recorded: number; median_ms: Measure; mean_ms: Measure };
   phases: { name: string; ms: Measure; device_ms: Measure }[];
   history: History;
   files: SourceFile[];
   /** Costliest first. */
   lines: Line[];
+  /** What belongs to no line. */
+  unblamed: { name: string; ms: Measure; device_ms: Measure }[];
   modules: Module[];
   ops: Operator[];
   kernels: Named[];
@@ -76,14 +81,16 @@ export interface Line {
   peak_bytes: Measure;
   growth_bytes: Measure;
   modules: { name: string; ms: Measure }[];
-  ops: (Named & { backward: boolean; shapes: string | null })[];
+  ops: (Named & { backward: boolean })[];
+  /** `shapes` is JSON: a list of sizes for each input. */
+  shapes: (Named & { shapes: string })[];
   kernels: Named[];
   callers: Related[];
   callees: Related[];
 }
 
 export interface Related {
-  line: number;
+  other: number;
   ms: Measure;
 }
 
@@ -127,10 +134,11 @@ export interface Flame {
 export interface Timeline {
   step: number | null;
   ms: number;
+  all_processes: boolean;
   /** Events left out to keep the page small, and the duration that they are all below. */
   left_out: number;
   left_out_below_ms: number;
-  tracks: { group: string; name: string }[];
+  tracks: { group: string; name: string; stream: boolean }[];
   names: string[];
   kinds: string[];
   /** Columns. `cause` is the event behind this one: a forward operator, or a launch. */
@@ -149,17 +157,33 @@ export interface Timeline {
 export interface DeviceMemory {
   device: string;
   rank: number | null;
-  peak_bytes: Measure;
+  /** The highest point of the recorded steps. */
+  peak: Snapshot | null;
+  peak_line: LineId;
+  run_peak_bytes: Measure;
   reserved_bytes: Measure;
-  parts: { name: string; bytes: Measure }[];
-  lines: { line: LineId; bytes: number }[];
+  resident_bytes: Measure;
   curve: {
     step: number | null;
     ms: number[];
     bytes: number[];
-    line: LineId[];
     phases: { name: string; start_ms: number; end_ms: number }[];
   } | null;
+  failure: OutOfMemory | null;
+}
+
+export interface Snapshot {
+  bytes: number;
+  parts: { name: string; bytes: Measure }[];
+  lines: { line: LineId; bytes: number; parts: string }[];
+}
+
+export interface OutOfMemory {
+  rank: number | null;
+  step: number | null;
+  line: LineId;
+  requested_bytes: Measure;
+  live: Snapshot | null;
 }
 
 export interface Rank {
@@ -174,14 +198,14 @@ export interface Rank {
 
 export interface Straggler {
   rank: number;
-  message: string;
+  loss_ms: number;
   line: LineId;
+  line_ms: Measure;
 }
 
 export interface Finding {
   id: string;
   message: string;
-  fix: string | null;
   line: LineId;
   saving_ms: Measure;
   saving_bytes: Measure;

@@ -28,6 +28,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     total_bytes: int = field(default=NONE, name="Total Allocated")
     reserved_bytes: int = field(default=NONE, name="Total Reserved")
     name: str = ""
+    own: Raw = field(default=ABSENT, name="torchblame")  # see `importers.own`
 
 
 class Event(msgspec.Struct, gc=False):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from torchblame.errors import TorchblameError
 from torchblame.importers.discovery import TraceGroup, skipped_note
 from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
+from torchblame.importers.own import is_own, read_own
 from torchblame.importers.source import Progress
 from torchblame.importers.stacks import StackBuilder
 from torchblame.importers.steps import loop_thread, step_rows
@@ -26,6 +27,8 @@ _FUNCTION_LINES = (
 
 def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Process]:
     """One process, unless the files turn out not to be consecutive windows of the same one."""
+    if all(map(is_own, group.files)):
+        return read_own(group, progress)
     words, notes = Vocabulary(), list(group.notes)
     windows = []
     for path in group.files:
@@ -50,13 +53,13 @@ def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Proc
 
 def _continues(last: Window, window: Window) -> bool:
     gap_ns = window.epoch_start_ns - last.epoch_end_ns
-    return last.header.rank == window.header.rank and 0 < gap_ns < 2**56
+    return last.header.rank == window.header.rank and 0 <= gap_ns < 2**56
 
 
 def _repeats(last: Window, window: Window) -> bool:
     """As when a trace lies beside its own gzipped copy."""
     middle_ns = (window.epoch_start_ns + window.epoch_end_ns) // 2
-    return last.header.rank == window.header.rank and middle_ns <= last.epoch_end_ns
+    return last.header.rank == window.header.rank and middle_ns < last.epoch_end_ns
 
 
 def _process(

@@ -6,7 +6,7 @@ import { LineLink } from "./LineLink";
 
 export function FindingNote({ finding, linked }: { finding: Finding; linked?: boolean }) {
   const report = useReport();
-  const { id, message, fix, saving_ms, saving_bytes } = finding;
+  const { id, message, saving_ms, saving_bytes } = finding;
   const savings = [saving_ms && time(saving_ms), saving_bytes && bytes(saving_bytes)];
   const saving = savings.filter(Boolean).join(" and ");
   return (
@@ -23,11 +23,6 @@ export function FindingNote({ finding, linked }: { finding: Finding; linked?: bo
       <p>
         <Prose text={message} />
       </p>
-      {fix && (
-        <p>
-          <b>Fix:</b> <Prose text={fix} />
-        </p>
-      )}
     </article>
   );
 }

@@ -20,6 +20,7 @@ export function time(ms: Maybe): string {
   if (ms == null) return DASH;
   const size = Math.abs(ms);
   if (size === 0) return "0";
+  if (size < 1e-5) return "<0.01 µs";
   if (size >= 999.5) return `${digits(ms / 1000)} s`;
   return size >= 0.9995 ? `${digits(ms)} ms` : `${digits(ms * 1000)} µs`;
 }

@@ -32,9 +32,10 @@ function Graph() {
   const costs = flame.device_ms ? ["host", "device"] : ["host"];
   const cost =
     costs.find((each) => each === params.cost) ?? costs.at(report.device_bound ? -1 : 0)!;
+  const fold = params.layers !== "apart";
   const frames = useMemo(
-    () => layOut(flame, cost === "host" ? flame.ms : flame.device_ms!),
-    [cost],
+    () => layOut(flame, cost === "host" ? flame.ms : flame.device_ms!, fold),
+    [cost, fold],
   );
   const at = (id: string | undefined) => (frames[Number(id)]?.ms ? frames[Number(id)] : undefined);
   const [root, selected] = [frames[0]!, at(params.select)];
@@ -50,7 +51,7 @@ function Graph() {
   const lineOf = (frame: Frame | undefined) => lineAt(report, frame && flame.line[frame.id]);
   const isFrame = ({ id }: Frame) => ["user", "library"].includes(flame.kind[id]!);
   const sourceOf = (frame: Frame) => (isFrame(frame) && lineOf(frame)?.source) || "";
-  const isMatch = (frame: Frame) => matches(params.q ?? "", flame.name[frame.id], sourceOf(frame));
+  const isMatch = (frame: Frame) => matches(params.q ?? "", frame.name, sourceOf(frame));
   const matched = useMemo(() => matchedMs(zoom, isMatch), [zoom, params.q]);
   const boxOf = ({ start, ms, depth }: Frame): Box =>
     depth <= zoom.depth
@@ -67,7 +68,7 @@ function Graph() {
     const context = blank(canvas.current!, width, height, colour);
     const paint = boxPainter(context, colour);
     for (const frame of shown) {
-      const label = () => `${flame.name[frame.id]}  ${sourceOf(frame)}`.trimEnd();
+      const label = () => `${frame.name}  ${sourceOf(frame)}`.trimEnd();
       const faded = params.q ? !isMatch(frame) : frame.depth < zoom.depth;
       paint(boxOf(frame), flame.kind[frame.id]!, label, faded);
     }
@@ -117,6 +118,14 @@ function Graph() {
       <div class="toolbar">
         <Search label="Search frames" />
         <Choice label="Cost" options={costs} value={cost} onChange={(cost) => adjust({ cost })} />
+        {flame.kind.includes("module") && (
+          <button
+            aria-pressed={fold}
+            onClick={() => adjust({ layers: fold ? "apart" : undefined })}
+          >
+            Fold repeated layers
+          </button>
+        )}
         <button disabled={zoom === root} onClick={reset}>
           Reset zoom
         </button>
@@ -145,13 +154,13 @@ function Graph() {
       </div>
       {hover && (
         <Tooltip at={hover}>
-          <code class="name">{flame.name[hover.frame.id]}</code>
+          <code class="name">{hover.frame.name}</code>
           <div>{figures(hover.frame)}</div>
           <LineTip line={lineOf(hover.frame)} />
         </Tooltip>
       )}
       <Selection
-        name={selected && flame.name[selected.id]}
+        name={selected?.name}
         line={lineOf(selected)}
         hint="Click a frame to zoom in. Backward hangs under the forward line that caused it."
       >

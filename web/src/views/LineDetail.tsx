@@ -1,4 +1,5 @@
 import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
 import { Stack, Swatch, type Tone } from "../components/Bars";
 import { LineLink, LineText } from "../components/LineLink";
 import { Link } from "../components/Link";
@@ -15,14 +16,22 @@ interface Entry {
   tone: Tone;
 }
 
+const AT_FIRST = 5;
+
+/** `[[8,64],[],[64]]` as `8×64, 64`. */
+function sizes(shapes: string): string {
+  return (shapes.match(/\d+(,\d+)*/g) ?? []).map((each) => each.replaceAll(",", "×")).join(", ");
+}
+
 function Section({ title, entries }: { title: string; entries: Entry[] }) {
+  const [all, setAll] = useState(entries.length <= AT_FIRST + 1);
   if (!entries.length) return null;
   const max = largest(entries, ({ ms }) => ms);
   return (
     <section aria-label={title}>
       <h3>{title}</h3>
       <ul class="entries">
-        {entries.map(({ label, below, calls, ms, tone }) => (
+        {entries.slice(0, all ? undefined : AT_FIRST).map(({ label, below, calls, ms, tone }) => (
           <li>
             <span class="clip">{label}</span>
             <small>{calls !== undefined && `${count(calls)}×`}</small>
@@ -32,6 +41,11 @@ function Section({ title, entries }: { title: string; entries: Entry[] }) {
           </li>
         ))}
       </ul>
+      {!all && (
+        <button class="link" onClick={() => setAll(true)}>
+          {entries.length - AT_FIRST} more
+        </button>
+      )}
     </section>
   );
 }
@@ -71,15 +85,16 @@ export function LineDetail({ line }: { line: Line }) {
     ms,
     tone,
   });
-  const related = ({ line, ms }: Related): Entry => ({
-    label: <LineLink line={report.lines[line]!} />,
-    below: <LineText line={report.lines[line]!} />,
+  const related = ({ other, ms }: Related): Entry => ({
+    label: <LineLink line={report.lines[other]!} />,
+    below: <LineText line={report.lines[other]!} />,
     ms,
     tone: "other",
   });
-  const ops = line.ops.map((op) => ({
-    ...named(op, op.backward ? "backward" : "forward"),
-    below: op.shapes && <code title={op.shapes}>{op.shapes}</code>,
+  const ops = line.ops.map((op) => named(op, op.backward ? "backward" : "forward"));
+  const shapes = line.shapes.map((op) => ({
+    ...named(op, "other"),
+    below: <code title={op.shapes}>{sizes(op.shapes)}</code>,
   }));
   const modules = line.modules.map(({ name, ms }) => ({
     label: (
@@ -90,27 +105,30 @@ export function LineDetail({ line }: { line: Line }) {
     ms,
     tone: "optimizer",
   }));
-  const share = `${percent(line.total_ms, report.steps.mean_ms)} of the ${report.per}`;
+  const ms = report.device_bound ? line.device_ms : line.total_ms;
+  const share = percent(ms, report.steps.mean_ms);
   return (
     <aside class="detail" aria-label="Selected line">
       <h2 title={report.files[line.file]!.path}>{labelOf(report, line)}</h2>
       <p class="note">in {line.function}</p>
       <p class="total">
-        <b>{time(line.total_ms)}</b> {perStep(report)}
-        {line.beside ? <span class="badge">{line.beside}</span> : `, ${share}`}
+        <b>{time(ms)}</b> {report.device_bound && "on the GPU "}
+        {perStep(report)}
+        {line.beside ? <span class="badge">{line.beside}</span> : ` (${share})`}
       </p>
       <Costs line={line} />
       <Section title="Operators" entries={ops} />
-      {ops.length > 0 && !line.ops.some((op) => op.shapes) && (
-        <p class="note">
-          For input shapes, record with{" "}
-          <code>{report.imported ? "record_shapes=True" : "--shapes"}</code>.
-        </p>
-      )}
       <Section title="Kernels" entries={line.kernels.map((kernel) => named(kernel, "device"))} />
       <Section title="Modules" entries={modules} />
       <Section title="Callers" entries={line.callers.map(related)} />
       <Section title="Callees" entries={line.callees.map(related)} />
+      <Section title="Input shapes" entries={shapes} />
+      {ops.length > 0 && !shapes.length && (
+        <p class="note aside">
+          For input shapes, record with{" "}
+          <code>{report.imported ? "record_shapes=True" : "--shapes"}</code>.
+        </p>
+      )}
     </aside>
   );
 }

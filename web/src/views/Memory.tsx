@@ -4,11 +4,11 @@ import { Chart, type Series } from "../components/Chart";
 import { Choice } from "../components/Controls";
 import { FindingNote } from "../components/FindingNote";
 import { Card, Empty } from "../components/Layout";
-import { LineLink, LineText, LineTip } from "../components/LineLink";
+import { LineLink, LineText } from "../components/LineLink";
 import { figure, heat, Table, type Column } from "../components/Table";
 import { bytes, percent, time } from "../lib/format";
 import { adjust, usePlace } from "../lib/place";
-import type { DeviceMemory } from "../payload";
+import type { DeviceMemory, Snapshot } from "../payload";
 import { lineAt, placeOf, useReport } from "../report";
 import { MemoryHistory } from "./History";
 
@@ -19,8 +19,31 @@ const TONES: Record<string, string> = {
   activations: "memory",
 };
 
+const ofRank = (rank: number | null) => (rank === null ? "" : ` of rank ${rank}`);
+
+export function Failure({ memory: { device, failure } }: { memory: DeviceMemory }) {
+  const line = lineAt(useReport(), failure?.line);
+  if (!failure) return null;
+  const { rank, step, requested_bytes, live } = failure;
+  return (
+    <article class="finding failure">
+      <b>
+        Out of memory on {device}
+        {ofRank(rank)}
+        {step !== null && ` in step ${step}`}.
+      </b>{" "}
+      {requested_bytes !== null && `It was asked for ${bytes(requested_bytes)}. `}
+      {live && `${bytes(live.bytes)} was live. `}
+      {line && (
+        <p>
+          <LineLink line={line} /> <LineText line={line} />
+        </p>
+      )}
+    </article>
+  );
+}
+
 function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
-  const report = useReport();
   const series = useMemo(
     (): Series[] => [{ values: curve.bytes, tone: "memory", style: "stairs" }],
     [curve],
@@ -33,11 +56,11 @@ function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
   }));
   return (
     <Card
-      title={curve.step === null ? "Over the trace" : `Over step ${curve.step}`}
+      title={curve.step === null ? "Around the peak" : `Memory over step ${curve.step}`}
       note="drag to zoom, double-click to zoom out"
     >
       <Chart
-        label="Live memory during the step"
+        label="Live memory during the step of the peak"
         height={230}
         x={curve.ms}
         series={series}
@@ -48,7 +71,6 @@ function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
         tip={(i) => (
           <>
             <b>{bytes(curve.bytes[i])}</b> at {time(curve.ms[i])}
-            <LineTip line={lineAt(report, curve.line[i])} />
           </>
         )}
       />
@@ -56,33 +78,81 @@ function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
   );
 }
 
-function Holders({ memory }: { memory: DeviceMemory }) {
+function Holders({ title, live }: { title: string; live: Snapshot }) {
   const report = useReport();
-  const rows = memory.lines.map(({ line, bytes }) => ({ line: lineAt(report, line), bytes }));
+  const rows = live.lines.map((holder) => ({ ...holder, line: lineAt(report, holder.line) }));
   if (!rows.some(({ line }) => line)) return null;
-  type Row = (typeof rows)[number];
   const unknown = (
-    <span class="note">No line: older than the recording, or made outside Python</span>
+    <span class="note">No line: older than the recording, or made with no stack</span>
   );
-  const columns: Column<Row>[] = [
+  const columns: Column<(typeof rows)[number]>[] = [
     { title: "Line", cell: ({ line }) => <LineLink line={line} /> },
     {
       title: "Source",
       class: "wide",
       cell: ({ line }) => (line ? <LineText line={line} /> : unknown),
     },
-    figure("Leaves behind", ({ line }) => line?.growth_bytes || null, bytes),
+    { title: "Holds", class: "quiet", cell: ({ parts }) => parts },
+    figure("Grows per step", ({ line }) => line?.growth_bytes || null, bytes),
     heat("Live", rows, (row) => row.bytes, bytes, "memory"),
-    { title: "Share", class: "figure quiet", cell: (row) => percent(row.bytes, memory.peak_bytes) },
+    { title: "Share", class: "figure quiet", cell: (row) => percent(row.bytes, live.bytes) },
   ];
   return (
-    <Card title="Live at the peak" note="by the line that allocated it">
+    <Card title={title} note="by the line that allocated it">
       <Table
         rows={rows}
         columns={columns}
-        limit={15}
+        limit={12}
         target={({ line }) => placeOf(report, line)}
       />
+    </Card>
+  );
+}
+
+function Peak({ memory }: { memory: DeviceMemory }) {
+  const report = useReport();
+  const { device, rank, peak, run_peak_bytes, reserved_bytes, resident_bytes } = memory;
+  const line = lineAt(report, memory.peak_line);
+  const parts = (peak?.parts ?? [])
+    .filter(({ bytes }) => bytes !== null)
+    .map(({ name, bytes }) => ({ label: name, tone: TONES[name] ?? "other", value: bytes }));
+  const facts = [
+    peak &&
+      run_peak_bytes! > 1.01 * peak.bytes &&
+      `${bytes(run_peak_bytes)} outside recorded steps`,
+    reserved_bytes && `${bytes(reserved_bytes)} reserved`,
+    resident_bytes && `${bytes(resident_bytes)} resident`,
+  ];
+  const note = (
+    <>
+      {line && (
+        <span>
+          reached at <LineLink line={line} />
+        </span>
+      )}
+      {facts.filter(Boolean).map((fact) => (
+        <span>{fact}</span>
+      ))}
+      <Choice
+        label="Device"
+        options={report.memory.map(({ device }) => device)}
+        value={device}
+        onChange={(device) => adjust({ device })}
+      />
+    </>
+  );
+  return (
+    <Card
+      title={`Peak: ${bytes(peak?.bytes ?? run_peak_bytes)} on ${device}${ofRank(rank)}`}
+      note={note}
+    >
+      {peak && <Split parts={parts} format={bytes} />}
+      {report.imported && (
+        <p class="note aside">
+          A trace doesn't tell parameters, gradients and optimizer state apart.{" "}
+          <code>torchblame run</code> does.
+        </p>
+      )}
     </Card>
   );
 }
@@ -106,44 +176,18 @@ export function Memory() {
         )}
       </Empty>
     );
-  const devices = report.memory.map(({ device }) => device);
-  const parts = memory.parts.map(({ name, bytes }) => ({
-    label: name,
-    tone: TONES[name] ?? "other",
-    value: bytes,
-  }));
-  const where = memory.rank === null ? memory.device : `${memory.device} of rank ${memory.rank}`;
-  const note = (
-    <>
-      {memory.reserved_bytes !== null &&
-        `${bytes(memory.reserved_bytes)} ${memory.device === "cpu" ? "resident" : "reserved"}`}
-      <Choice
-        label="Device"
-        options={devices}
-        value={memory.device}
-        onChange={(device) => adjust({ device })}
-      />
-    </>
-  );
   return (
     <div class="column">
+      <Failure memory={memory} />
+      {memory.failure?.live && <Holders title="Live when it ran out" live={memory.failure.live} />}
       {report.findings
         .filter(({ id }) => id === "memory-leak")
         .map((finding) => (
           <FindingNote finding={finding} linked />
         ))}
-      <Card title={`Peak: ${bytes(memory.peak_bytes)} on ${where}`} note={note}>
-        {parts.some(({ value }) => value) ? (
-          <Split parts={parts} format={bytes} />
-        ) : (
-          <p class="note">
-            To split the peak into parameters, gradients, optimizer state and activations, record
-            with <code>torchblame run</code>.
-          </p>
-        )}
-      </Card>
+      <Peak memory={memory} />
       {memory.curve && <Curve curve={memory.curve} />}
-      <Holders memory={memory} />
+      {memory.peak && <Holders title="Live at the peak" live={memory.peak} />}
       <MemoryHistory />
     </div>
   );

@@ -5,18 +5,18 @@ import { LineLink, LineText } from "../components/LineLink";
 import { Link } from "../components/Link";
 import { figure, heat, Table, type Column } from "../components/Table";
 import { bytes, count, percent, time } from "../lib/format";
-import { largest, measured, sum } from "../lib/math";
-import type { Line, Named } from "../payload";
+import { largest, measured } from "../lib/math";
+import type { Line, Measure, Named } from "../payload";
 import { perStep, placeOf, useReport } from "../report";
 import { MemoryHistory, StepHistory } from "./History";
+import { Failure } from "./Memory";
 
 const TOP = 12;
+const TOP_BESIDE = 4;
 
 function Stats() {
   const report = useReport();
   const { steps, memory, ranks } = report;
-  const busy = ranks.filter((rank) => rank.device_busy_ms !== null);
-  const busyMs = sum(busy, (rank) => rank.device_busy_ms) / busy.length;
   return (
     <dl class="stats">
       {report.per === "step" ? (
@@ -31,9 +31,11 @@ function Stats() {
       ) : (
         <Stat label="Trace" value={time(steps.mean_ms)} note="no steps marked" />
       )}
-      {busy.length > 0 && <Stat label="Device busy" value={percent(busyMs, steps.mean_ms)} />}
-      {memory.slice(0, 2).map(({ device, peak_bytes }) => (
-        <Stat label="Peak memory" value={bytes(peak_bytes)} note={device} />
+      {report.device_busy !== null && (
+        <Stat label="GPU busy" value={percent(report.device_busy, 1)} />
+      )}
+      {memory.slice(0, 1).map(({ device, peak, run_peak_bytes }) => (
+        <Stat label="Peak memory" value={bytes(peak?.bytes ?? run_peak_bytes)} note={device} />
       ))}
       {ranks.length > 1 && <Stat label="Ranks" value={count(ranks.length)} />}
     </dl>
@@ -44,10 +46,12 @@ function Phases() {
   const report = useReport();
   const parts = (key: "ms" | "device_ms") =>
     report.phases.map((phase) => ({ label: phase.name, tone: phase.name, value: phase[key] }));
+  const { imported, per } = report;
+  const remark = per === "trace" ? "" : imported ? ", with the time around steps" : ", as recorded";
   const onDevice = report.phases.some((phase) => phase.device_ms);
   if (!report.phases.some((phase) => phase.ms)) return null;
   return (
-    <Card title="Phases" note={`${time(report.steps.mean_ms)} ${perStep(report)}, as recorded`}>
+    <Card title="Phases" note={`${time(report.steps.mean_ms)} ${perStep(report)}${remark}`}>
       {onDevice && <h3>Host</h3>}
       <Split parts={parts("ms")} format={time} />
       {onDevice && <h3>Device</h3>}
@@ -66,7 +70,12 @@ function hostParts(line: Line): Part[] {
 
 function TopLines() {
   const report = useReport();
-  const lines = report.lines.filter((line) => line.total_ms || line.device_ms).slice(0, TOP);
+  const costly = report.lines.filter((line) => line.total_ms || line.device_ms);
+  // Workers and other threads run beside the step, so their time is no share of it.
+  const inLoop = costly.filter((line) => !line.beside).slice(0, TOP);
+  const notable = (line: Line) => (line.total_ms ?? 0) >= (inLoop.at(-1)?.total_ms ?? 0);
+  const beside = costly.filter((line) => line.beside && notable(line));
+  const lines = [...inLoop, ...beside.slice(0, TOP_BESIDE)];
   if (!lines.length) return <TopNames />;
   const max = largest(lines, (line) => line.total_ms);
   const share = (line: Line) =>
@@ -92,8 +101,19 @@ function TopLines() {
   return (
     <Card title="Top lines" note={<Legend parts={hostParts(lines[0]!)} />}>
       <Table rows={lines} columns={columns} target={(line) => placeOf(report, line)} />
+      <Unblamed />
     </Card>
   );
+}
+
+function Unblamed() {
+  const { unblamed, steps } = useReport();
+  const amount = (ms: Measure) => `${time(ms)} (${percent(ms, steps.mean_ms)})`;
+  const parts = unblamed.flatMap(({ name, ms, device_ms }) => [
+    ...(ms! > 0.0005 * steps.mean_ms! ? [`${name.replace(/^\((.*)\)$/, "$1")} ${amount(ms)}`] : []),
+    ...(device_ms ? [`kernels ${amount(device_ms)}`] : []),
+  ]);
+  return parts.length ? <p class="nothing note">On no line: {parts.join(", ")}</p> : null;
 }
 
 /** Stands in for the top lines where there are no stacks. */
@@ -121,11 +141,17 @@ export function Overview() {
   return (
     <div class="column">
       <div class="lead">
-        <h1>
-          <Prose text={report.verdict} />
-        </h1>
+        <div>
+          <h1>
+            <Prose text={report.verdict} />
+          </h1>
+          {report.limit && !report.verdict.includes(report.limit) && <p>{report.limit}</p>}
+        </div>
         <Stats />
       </div>
+      {report.memory.map((memory) => (
+        <Failure memory={memory} />
+      ))}
       <Phases />
       {report.findings.length > 0 && (
         <Card title="Findings" note="largest saving first">

@@ -1,4 +1,4 @@
-import { Card, Empty, Prose } from "../components/Layout";
+import { Card, Empty } from "../components/Layout";
 import { LineLink, LineText } from "../components/LineLink";
 import { figure, heat, Table, type Column } from "../components/Table";
 import { percent, time } from "../lib/format";
@@ -62,11 +62,14 @@ export function Ranks() {
       <div class="lead">
         <div>
           <h1>
-            <Prose text={straggler?.message ?? "No rank is seen to hold the others up."} />
+            {straggler
+              ? `The other ranks wait for rank ${straggler.rank}, about ${time(straggler.loss_ms)} ${perStep(report)}.`
+              : "No one rank is seen to hold the others up."}
           </h1>
           {line && (
             <p>
-              <LineLink line={line} /> <LineText line={line} />
+              It loses {time(straggler?.line_ms)} at <LineLink line={line} />{" "}
+              <LineText line={line} />
             </p>
           )}
         </div>

@@ -1,4 +1,5 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { Legend } from "../components/Bars";
 import { Search } from "../components/Controls";
 import { Empty } from "../components/Layout";
 import { LineTip } from "../components/LineLink";
@@ -18,6 +19,15 @@ import { paintTimeline } from "./timelinePaint";
 
 const NARROWEST_MS = 0.002;
 const REACH_PIXELS = 3;
+const KINDS = {
+  user: "line",
+  region: "region",
+  forward: "forward",
+  backward: "backward",
+  optimizer: "optimizer",
+  device: "kernel or launch",
+  copy: "copy",
+};
 
 /** The stretch of time in view, kept in the place, and the ways to move it. */
 function viewport(params: Params, whole: number) {
@@ -42,7 +52,7 @@ function Tracks({ timeline }: { timeline: Timeline }) {
   const { params } = usePlace();
   const { from, span, show, zoom, pan } = viewport(params, timeline.ms);
   const selected = Number(params.select) in events.ms ? Number(params.select) : undefined;
-  const [open, setOpen] = useState(() => groupsOpenAtFirst(timeline));
+  const [open, setOpen] = useState(() => groupsOpenAtFirst(timeline, report.ranks.length));
   const layout = useMemo(() => layOut(timeline, open), [open]);
   const [hover, setHover] = useState<(Pointer & { id: number }) | null>(null);
 
@@ -120,6 +130,9 @@ function Tracks({ timeline }: { timeline: Timeline }) {
       <b>{time(events.ms[id])}</b>, from {time(events.start_ms[id])}
     </span>
   );
+  const legend = Object.entries(KINDS)
+    .filter(([kind]) => timeline.kinds.includes(kind))
+    .map(([kind, label]) => ({ label, tone: `fill-${kind}` }));
   const cause = events.cause[selected ?? -1];
   const toggle = (name: string) =>
     setOpen(open.includes(name) ? open.filter((each) => each !== name) : [...open, name]);
@@ -137,8 +150,11 @@ function Tracks({ timeline }: { timeline: Timeline }) {
           Reset zoom
         </button>
         <span class="note">
-          {timeline.step === null ? "The whole trace" : `Step ${timeline.step}`},{" "}
-          {time(timeline.ms)}
+          <Legend parts={legend} />
+        </span>
+        <span class="quiet">
+          {timeline.step === null ? "The whole trace" : `Step ${timeline.step}`}
+          {!timeline.all_processes && " · the first processes only; choose a rank with --rank"}
           {timeline.left_out > 0 &&
             ` · ${count(timeline.left_out)} events up to ${time(timeline.left_out_below_ms)} are left out; "export --format perfetto" has all`}
         </span>

@@ -2,6 +2,7 @@ import type { Flame } from "../payload";
 
 export interface Frame {
   id: number;
+  name: string;
   parent: Frame | null;
   children: Frame[];
   depth: number;
@@ -9,16 +10,31 @@ export interface Frame {
   ms: number;
 }
 
-/** Lays children side by side under their parent: heaviest first, backward after forward. */
-export function layOut(flame: Flame, costs: number[]): Frame[] {
+/** `h.3 (Block)` as `h.* (Block)`, and a trace's `Block_3 (Block)` as `Block_* (Block)`. */
+const unnumbered = (name: string) => name.replace(/(^|[._])\d+(?=[. ]|$)/g, "$1*");
+
+/**
+ * Lays children side by side under their parent: heaviest first, backward after forward.
+ * With `fold`, numbered layers of one class share a frame, which each of their ids leads to.
+ */
+export function layOut(flame: Flame, costs: number[], fold: boolean): Frame[] {
+  const known = new Map<string, Frame>();
   const frames: Frame[] = [];
   costs.forEach((ms, id) => {
+    const [name, kind] = [flame.name[id]!, flame.kind[id]];
     const parent = frames[flame.parent[id]!] ?? null;
-    frames.push({ id, parent, children: [], depth: parent ? parent.depth + 1 : 0, start: 0, ms });
-    if (ms > 0) parent?.children.push(frames[id]!);
+    const shared = fold && kind === "module" ? unnumbered(name) : name;
+    const key = `${parent?.id} ${kind} ${flame.line[id]} ${shared}`;
+    const depth = parent ? parent.depth + 1 : 0;
+    const frame = known.get(key) ?? { id, name, parent, children: [], depth, start: 0, ms: 0 };
+    if (ms > 0 && frame.ms === 0) parent?.children.push(frame);
+    if (frame.name !== name) frame.name = shared;
+    frame.ms += ms;
+    known.set(key, frame);
+    frames.push(frame);
   });
   const late = ({ id }: Frame) => Number(flame.kind[id] === "backward");
-  for (const frame of frames) {
+  for (const frame of known.values()) {
     let start = frame.start;
     for (const child of frame.children.sort((a, b) => late(a) - late(b) || b.ms - a.ms)) {
       child.start = start;

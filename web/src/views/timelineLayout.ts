@@ -4,8 +4,6 @@ import type { Timeline } from "../payload";
 
 export const GROUP_HEIGHT = 24;
 const TRACK_GAP = 8;
-/** With more groups than this, only the first starts open. */
-const OPEN_GROUPS = 4;
 
 export interface Lane {
   y: number;
@@ -22,19 +20,22 @@ export interface Layout {
   laneOf: Map<number, Lane>;
 }
 
-export function groupsOpenAtFirst({ tracks }: Timeline): string[] {
+/** Many ranks start closed, so that they can be compared; of many workers, the first is open. */
+export function groupsOpenAtFirst({ tracks }: Timeline, ranks: number): string[] {
   const groups = [...new Set(tracks.map(({ group }) => group))];
-  return groups.length > OPEN_GROUPS ? groups.slice(0, 1) : groups;
+  return ranks > 2 ? [] : groups.slice(0, 2);
 }
 
-/** Gives each depth of each track a lane. A closed group keeps only its tracks' top lanes. */
+/** Gives each depth of each track a lane. A closed group keeps its first lane and its streams. */
 export function layOut({ tracks, events }: Timeline, open: string[]): Layout {
   const depths = tracks.map((): number[][] => []);
   events.track.forEach((track, id) => (depths[track]![events.depth[id]!] ??= []).push(id));
   const layout: Layout = { height: 0, groups: [], labels: [], lanes: [], laneOf: new Map() };
-  tracks.forEach(({ group, name }, track) => {
+  tracks.forEach(({ group, name, stream }, track) => {
     const isOpen = open.includes(group);
-    if (layout.groups.at(-1)?.name !== group) {
+    const isFirst = layout.groups.at(-1)?.name !== group;
+    if (!isOpen && !isFirst && !stream) return;
+    if (isFirst) {
       layout.groups.push({ name: group, y: layout.height, open: isOpen });
       layout.height += GROUP_HEIGHT + TRACK_GAP / 2;
     }

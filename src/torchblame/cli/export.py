@@ -1,0 +1,115 @@
+"""`torchblame export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from torchblame.errors import TorchblameError, say
+
+if TYPE_CHECKING:
+    from torchblame.analysis.model import Options
+    from torchblame.analysis.run import Run
+
+_FORMATS = ("perfetto", "speedscope", "folded", "tensorboard", "parquet")
+_TRACES = ("perfetto", "tensorboard")
+
+
+@click.command("export")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option("--format", "form", type=click.Choice(_FORMATS), required=True, help="What to write.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    required=True,
+    metavar="TARGET",
+    help="A file, gzipped if it ends in .gz; a folder for tensorboard and parquet.",
+)
+@click.option(
+    "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
+)
+@click.option("--rank", type=int, metavar="N", help="Export this rank alone.")
+@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+@click.option("--device", is_flag=True, help="For folded: count device time, not host time.")
+@click.option("--process", hidden=True)
+@click.option("--between", type=(int, int), hidden=True)
+def command(
+    paths: tuple[Path, ...],
+    form: str,
+    out: Path,
+    include: tuple[str, ...],
+    rank: int | None,
+    stage: str | None,
+    device: bool,
+    process: str | None,
+    between: tuple[int, int] | None,
+) -> None:
+    """Write a recording, or torch.profiler traces, for another tool.
+
+    With no PATH, it is the newest recording in torchblame-runs.
+    """
+    if device and form != "folded":
+        raise click.UsageError("--device is for --format folded; the others hold both.")
+    if between and not (process and form in _TRACES):
+        raise click.UsageError("--between needs --process, and perfetto or tensorboard.")
+    # Imported here, so that `--help` needn't wait for Polars.
+    from torchblame.analysis.model import Options
+    from torchblame.loading import read_run
+    from torchblame.report.output import refuse_to_replace
+
+    refuse_to_replace(paths, out)
+    packages = tuple(name.strip() for names in include for name in names.split(","))
+    options = Options(packages, stage)
+    if process and between:
+        _write_window(paths, options, process, between, form, out)
+        return
+    run = read_run(paths, options, rank, "process", process=process)
+    if device and run.device is None:
+        raise TorchblameError("no-device-time", "there are no kernels here. Leave out --device.")
+    _write(run, form, out, device)
+    if not run.summary.recorded_ms:
+        say("warning [nothing-recorded]: no step was recorded, so there are no events to export.")
+    elif not run.complete:
+        say("warning [incomplete]: the input is cut short; this covers what it holds.")
+    if not process:
+        say(f"wrote {out}")
+
+
+def _write(run: Run, form: str, out: Path, device: bool) -> None:
+    from functools import partial
+
+    from torchblame.analysis.timeline import clock_offset_ns
+    from torchblame.report.exports import chrome, flames, parquet
+
+    if form in _TRACES:
+        write = chrome.write_perfetto if form == "perfetto" else chrome.write_tensorboard
+        write(run.processes(), run.metas, partial(clock_offset_ns, run), out)
+    elif form == "speedscope":
+        flames.write_speedscope(run, out)
+    elif form == "folded":
+        flames.write_folded(run, out, device)
+    else:
+        parquet.write_parquet(run, out)
+
+
+def _write_window(
+    paths: tuple[Path, ...],
+    options: Options,
+    process: str,
+    times: tuple[int, int],
+    form: str,
+    out: Path,
+) -> None:
+    """For `export_chrome_trace`. Training waits for it, so the other windows aren't analysed."""
+    from torchblame.analysis.link import link
+    from torchblame.analysis.window import between
+    from torchblame.loading import read_family
+    from torchblame.report.exports import chrome
+
+    family = [between(member, *times) for member in read_family(paths, process)]
+    family[0].meta.complete = True  # it has written all of this window
+    write = chrome.write_perfetto if form == "perfetto" else chrome.write_tensorboard
+    linked = (link(member, options) for member in family)
+    write(linked, [member.meta for member in family], lambda meta: meta.epoch_offset_ns, out)

@@ -1,0 +1,138 @@
+"""Reads back the Chrome traces that `torchblame export` writes.
+
+Beside what every viewer reads, each event has the rest of its stored row in `args.torchblame`,
+and metadata events hold the other tables. So lines, modules and workers come back exactly.
+"""
+
+import contextlib
+import re
+from collections import defaultdict
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import polars as pl
+import pyarrow as pa
+
+from torchblame.errors import TorchblameError
+from torchblame.importers.discovery import TraceGroup
+from torchblame.importers.events import Event
+from torchblame.importers.scanner import Scanner, not_a_trace
+from torchblame.importers.source import Progress, Source
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import FORMAT_VERSION, TABLES
+from torchblame.store.tables import Process, arrow_schema, batch_from_rows
+
+_OPENING = re.compile(rb'\s*\{\s*"torchblame"\s*:\s*\{\s*"format"\s*:\s*%d\s*,' % FORMAT_VERSION)
+_TABLE_OF_CATEGORY = {
+    "cpu_op": "ops",
+    "cpu_instant_event": "allocs",
+    **dict.fromkeys(("cuda_runtime", "Runtime"), "launches"),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset"), "kernels"),
+}
+_FIRST_TIME = {
+    table: [column.endswith("_ns") for column in TABLES[table]].index(True)
+    for table in _TABLE_OF_CATEGORY.values()
+}
+_PACK_ROWS = 50_000
+
+
+class _Note(msgspec.Struct):
+    meta: ProcessMeta | None = None
+    pids: list[int] = []
+    shift_ns: int = 0
+    table: str = ""
+    rows: list[list[int | str]] = []
+
+
+_decode_note = msgspec.json.Decoder(_Note).decode
+_decode_row = msgspec.json.Decoder(list[int]).decode
+
+
+def is_own(path: Path) -> bool:
+    """A pipe can't be read twice, so it is read like any other trace."""
+    if not path.is_file():
+        return False
+    with contextlib.closing(Source(path).blocks()) as blocks:
+        return _OPENING.match(next(blocks, b"")) is not None
+
+
+def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Process]:
+    """Each main process, followed by its workers. Windows of one process are joined."""
+    builders: dict[str, _Builder] = {}
+    notes, complete = list(group.notes), True
+    for path in group.files:
+        scanner = Scanner(path, progress)
+        try:
+            _read_file(scanner, builders)
+        except (msgspec.DecodeError, ArithmeticError, KeyError, TypeError, ValueError) as error:
+            raise TorchblameError(
+                "trace-damaged", f"{path} was changed after torchblame wrote it. Export it again."
+            ) from error
+        if not scanner.complete or scanner.dropped:
+            message = "is cut short or damaged, so events are missing. Copy or export it again."
+            notes.append(("trace-truncated", f"{path.name} {message}"))
+            complete = False
+    mains = [builder for builder in builders.values() if builder.meta.role == "main"]
+    if not mains:
+        raise not_a_trace(group.files[0], "it has no operator, kernel or Python event")
+    mains[0].add("notes", notes)
+    for builder in mains:
+        builder.meta.complete &= complete
+    return [
+        builder.finish(joined=len(group.files) > 1)
+        for main in mains
+        for builder in builders.values()
+        if builder is main or builder.meta.parent == main.meta.id
+    ]
+
+
+class _Builder:
+    def __init__(self, meta: ProcessMeta) -> None:
+        self.meta = meta
+        self._batches: dict[str, list[pa.RecordBatch]] = defaultdict(list)
+
+    def add(self, table: str, rows: list[Any]) -> None:
+        self._batches[table].append(batch_from_rows(table, rows))
+
+    def finish(self, joined: bool) -> Process:
+        tables = {}
+        for name in TABLES:
+            table = pa.Table.from_batches(self._batches[name], arrow_schema(name))
+            if joined:  # each window repeats the stacks, and a worker's batch can be in two
+                rows = pl.DataFrame(table).unique(maintain_order=True)
+                table = rows.to_arrow().cast(table.schema)
+            tables[name] = table.combine_chunks()
+        return Process(self.meta, tables)
+
+
+def _read_file(scanner: Scanner, builders: dict[str, _Builder]) -> None:
+    owners: dict[object, tuple[_Builder, int]] = {}
+    waiting: dict[tuple[_Builder, str], list[list[int]]] = defaultdict(list)
+    for events in scanner.batches():
+        for event in events:
+            if not event.args.own:
+                continue
+            if event.ph != "M":
+                (builder, shift_ns), table = owners[event.pid], _TABLE_OF_CATEGORY[event.cat]
+                rows = waiting[builder, table]
+                rows.append(_row(event, table, shift_ns))
+                if len(rows) == _PACK_ROWS:
+                    builder.add(table, waiting.pop((builder, table)))
+            elif (note := _decode_note(event.args.own)).meta:
+                builder = builders.setdefault(note.meta.id, _Builder(note.meta))
+                owners |= dict.fromkeys(note.pids, (builder, note.shift_ns))
+            else:
+                owners[event.pid][0].add(note.table, note.rows)
+    for (builder, table), rows in waiting.items():
+        builder.add(table, rows)
+
+
+def _row(event: Event, table: str, shift_ns: int) -> list[int]:
+    times = [round(Decimal(bytes(event.ts).decode()) * 1000) - shift_ns]
+    if event.ph == "X":
+        times.append(round(event.dur * 1000))
+    row = _decode_row(event.args.own)
+    row[_FIRST_TIME[table] : _FIRST_TIME[table]] = times
+    return row

@@ -1,0 +1,66 @@
+"""The part of a process that a Chrome trace holds as metadata, for our importer alone.
+
+With it, a trace reads back with its exact lines, modules and Python time.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.events import ints
+from torchblame.analysis.model import Linked
+from torchblame.report.exports.trace_json import event
+from torchblame.store.schema import TABLES
+
+_WHOLE = ("names", "sources", "frames", "modules", "stacks", "threads", "notes")
+_ROWS_AN_EVENT = {"sources": 1, "names": 200}
+
+
+def in_windows(linked: Linked, rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows whose instant, or some of whose interval, is in the reported time."""
+    start = ints(rows, "start_ns" if "start_ns" in rows.columns else "time_ns")
+    end = start + ints(rows, "dur_ns") if "dur_ns" in rows.columns else start
+    following = np.searchsorted(ints(linked.windows, "end_ns"), start, "right")
+    starts = np.r_[ints(linked.windows, "start_ns"), np.iinfo(np.int64).max]
+    return rows.filter(starts[following] <= end)
+
+
+def table_events(linked: Linked, pids: list[int], shift_ns: int) -> Iterator[bytes]:
+    """`pids` are the host's and then its devices'. `shift_ns` was added to the events' times."""
+
+    def note(**content: object) -> bytes:
+        return event(ph="M", name="torchblame", pid=pids[0], tid=0, args={"torchblame": content})
+
+    ledger = "none" if linked.meta.ledger == "none" else "windows"
+    meta = msgspec.structs.replace(linked.meta, recorder="kineto", ledger=ledger)
+    yield note(meta=meta, pids=pids, shift_ns=shift_ns)
+    tables = {name: linked.table(name) for name in _WHOLE}
+    for name in ("samples", "spans", "module_calls", "compiles", "ooms"):
+        tables[name] = in_windows(linked, linked.table(name))
+    steps = tables["steps"] = _steps(linked)
+    tables["step_memory"] = linked.table("step_memory").filter(
+        pl.col("time_ns").is_in(steps["end_ns"].implode())
+    )
+    tables["storages"] = _censuses(linked)
+    for name, table in tables.items():
+        for part in table.iter_slices(_ROWS_AN_EVENT.get(name, 2_000)):
+            yield note(table=name, rows=part.rows())
+
+
+def _steps(linked: Linked) -> pl.DataFrame:
+    """A trace's steps are its `ProfilerStep` ranges."""
+    if linked.meta.recorder == "kineto" or linked.meta.role == "worker":
+        return linked.table("steps")
+    steps = linked.steps.filter("recorded")
+    steps = steps.with_columns(found_by=pl.lit("trace"), open_start=0, warmup=0)
+    return steps.with_columns(pl.col(pl.Boolean).cast(pl.Int8)).select(list(TABLES["steps"]))
+
+
+def _censuses(linked: Linked) -> pl.DataFrame:
+    """Those taken in the windows, and the last one before them."""
+    first, last = linked.windows.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    time = pl.col("time_ns")
+    since = time.filter(time <= (first or 0)).max().fill_null(first or 0)
+    return linked.table("storages").filter(time.is_between(since, last or 0))

@@ -1,0 +1,27 @@
+"""The report as one HTML file that needs no server and no network.
+
+The front end's source is in web/, and web/src/payload.ts describes the data that it is given.
+"""
+
+import html
+from pathlib import Path
+
+from torchblame.analysis.run import Run
+from torchblame.report.html.document import document, write_document
+from torchblame.report.html.payload import report_payload
+
+__all__ = ["inline_html", "write_html"]
+
+
+def write_html(run: Run, path: Path) -> None:
+    write_document(document(report_payload(run)), path)
+
+
+def inline_html(run: Run) -> str:
+    """For a notebook. The sandbox keeps the page and the notebook from touching each other."""
+    page = html.escape(document(report_payload(run)))
+    # IPython warns about HTML that starts with an iframe.
+    return (
+        '<div><iframe title="torchblame report" sandbox="allow-scripts" '
+        f'style="width: 100%; height: 720px; border: 0" srcdoc="{page}"></iframe></div>'
+    )
