@@ -166,6 +166,7 @@ def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: 
     # The importers take a while to load, and a recording's summary is waited for.
     from torchblame.engines import reduce_traces
     from torchblame.importers import find_traces, read_group
+    from torchblame.importers.slices import slices
 
     def read_again() -> Iterator[Linked]:
         for group in find_traces(paths):
@@ -173,7 +174,7 @@ def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: 
                 if process.meta.role == "main":  # its workers follow it
                     wanted = rank in (None, process.meta.rank or 0)
                 if wanted:
-                    yield link(process, options)
+                    yield from (link(part, options) for part in slices(process))
 
     reduce_one = functools.partial(reduce, options=options)
     return merge(reduce_traces(paths, reduce_one, engine, rank), read_again)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import Flags, Ints, at
+from torchblame.analysis.intervals import LONG_NS, Flags, Intervals, Ints, at
 from torchblame.store.schema import NONE, OpKind
 
 # No operator makes more nodes than this; a larger count is damage, and would exhaust memory.
@@ -38,6 +38,27 @@ class Backward:
         self._link_unnumbered(events, nodes, step_of_op)
         self.engine_threads = self._engine_threads(events)
         self.on_engine: Flags = np.isin(ints(rows, "thread"), self.engine_threads)
+        self.handover_ns = self._handovers(events, step_of_op)
+        start, end = events.ops.when
+        self.busy = Intervals(start, end + self.handover_ns).pick(events.parent < 0)
+
+    def _handovers(self, events: Events, step_of_op: Ints) -> Ints:
+        """By task: the engine's time until the next, freeing what the node saved. No Python runs."""
+        top, (start, end) = np.flatnonzero(events.parent < 0), events.ops.when
+        pairs = self.is_task[top[:-1]] & self.is_task[top[1:]]
+        task, following = top[:-1][pairs], top[1:][pairs]
+        gap = start[following] - end[task]
+        elsewhere = events.samples.when.start[
+            ~at(events.in_backward_call, events.samples.stack, True)
+        ]
+        same_pass = np.searchsorted(elsewhere, end[task]) == np.searchsorted(
+            elsewhere, start[following]
+        )
+        for side in (ints(events.ops.rows, "thread"), events.ops.stack, step_of_op):
+            same_pass &= side[task] == side[following]
+        handover_ns = np.zeros(len(start), dtype=np.int64)
+        handover_ns[task] = gap * (same_pass & (gap < LONG_NS))
+        return handover_ns
 
     def _link_unnumbered(self, events: Events, nodes: Ints, step_of_op: Ints) -> None:
         """The engine runs `AccumulateGrad` straight after the node that fed it."""

@@ -16,7 +16,7 @@ from torchblame.analysis.intervals import (
     nest,
     sum_by,
 )
-from torchblame.analysis.stacks import Stacks
+from torchblame.analysis.stacks import Stacks, gather
 from torchblame.store.schema import NONE, OpKind, SpanKind
 from torchblame.store.tables import Process
 
@@ -130,7 +130,7 @@ class Events:
 
 
 def _by_id(names: pl.DataFrame) -> pl.Series:
-    names = names.filter(pl.col("id") >= 0)
     ids = ints(names, "id")
-    texts = pl.repeat(None, int(ids.max(initial=-1)) + 1, dtype=pl.String, eager=True).alias("text")
-    return texts.scatter(ids, names["text"]) if len(ids) else texts
+    rows = np.full(ids.max(initial=NONE) + 2, NONE)
+    rows[ids.clip(NONE)] = np.arange(len(ids))
+    return gather(names.select("text"), rows[:-1]).to_series()

@@ -47,6 +47,7 @@ class Frame:
     checkpoints: bool
     compiles: bool
     runs_graph: bool  # a compiled graph, or the runtime around one
+    loads_data: bool
     starts_worker: bool
 
 
@@ -70,6 +71,7 @@ def describe(
         compiles=in_torch in _COMPILER and function.startswith(_COMPILER[in_torch]),
         runs_graph=author is Author.GENERATED
         or in_torch.startswith(("torch/_inductor/", "torch/_functorch/_aot_autograd/")),
+        loads_data=in_torch.startswith("torch/utils/data/"),
         starts_worker=in_torch == "torch/utils/data/_utils/worker.py" and name == "_worker_loop",
     )
 

@@ -12,6 +12,9 @@ from torchblame.store.schema import NONE
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+# About two ticks of the sampler: a gap this long is expected to hold a sample of its own.
+LONG_NS = 2_000_000
+
 
 class Axis:
     """Lays the threads' clocks end to end, so that one sorted array serves all threads."""
@@ -65,7 +68,8 @@ def at(values: NDArray[Any], rows: NDArray[Any], missing: Any = NONE) -> NDArray
     """`values[rows]`, with `missing` where a row is NONE."""
     if not len(values):
         return np.full(len(rows), missing, dtype=values.dtype)
-    return np.where(rows >= 0, values[rows], missing)
+    found: NDArray[Any] = np.where(rows >= 0, values[rows], missing)
+    return found
 
 
 def concat(*parts: Intervals) -> Intervals:

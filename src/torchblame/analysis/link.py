@@ -7,7 +7,7 @@ from torchblame.analysis import python_time
 from torchblame.analysis.backward import Backward
 from torchblame.analysis.blame import Blame, Blamed
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import Intervals, Ints, at, cut, fold_up
+from torchblame.analysis.intervals import LONG_NS, Intervals, Ints, at, cut, fold_up
 from torchblame.analysis.model import Kind, Linked, Notice, Options
 from torchblame.analysis.phases import find_phases
 from torchblame.analysis.regions import Regions
@@ -54,7 +54,7 @@ class _Linker:
             modules=_modules(process),
             steps=steps.rows,
             windows=steps.windows,
-            ops=ops.with_columns(blamed_ns=blamed_ns),
+            ops=ops.with_columns(blamed_ns=blamed_ns + self.backward.handover_ns),
             python=python,
             phases=self._loop_phases(),
             locate=self.locate,
@@ -87,7 +87,7 @@ class _Linker:
         # In a gap too short to be sampled, the thread is on its way to the next operator.
         following = np.searchsorted(events.ops.when.start, places)
         wait = np.r_[events.ops.when.start, np.iinfo(np.int64).max][following] - places
-        next_op = np.where(wait < python_time.LONG_NS, following, NONE)
+        next_op = np.where(wait < LONG_NS, following, NONE)
         sampled = np.where(sampled >= 0, sampled, at(events.ops.stack, next_op))
         return np.where(op >= 0, stack, sampled)
 

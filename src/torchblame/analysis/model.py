@@ -109,7 +109,8 @@ class Linked:
     #   thread, name, shapes, values, seq, seq_count, seq_thread      as stored
     #   op_kind     `OpKind`; NONE for a COMPILE or OWN span, which nests like an operator
     #   start_ns, dur_ns, self_ns              clamped, so that children lie inside their parent
-    #   blamed_ns   `self_ns` less the Python that it ran, which is in `python`
+    #   blamed_ns   `self_ns` less the Python that it ran, which is in `python`; for a backward
+    #               task, plus the engine's moment between it and the next
     #   parent, depth
     #   own_stack   the thread's own stack when it began
     #   outermost   called straight from Python

@@ -30,7 +30,7 @@ class Phases:
 def engine_work(events: Events, backward: Backward, loop_thread: int) -> Intervals:
     """The work of autograd's own threads, moved onto the loop's thread, which waits for it."""
     axis = events.axis
-    tasks = events.ops.when.pick(backward.on_engine & (events.parent < 0))
+    tasks = backward.busy.pick(backward.on_engine[events.parent < 0])
     return union(Intervals(*(axis.place(loop_thread, axis.time(edge)) for edge in tasks)))
 
 

@@ -6,17 +6,25 @@ How long the gaps between operators are is known exactly. Samples only say who u
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from torchblame.analysis.backward import Backward
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import Flags, Intervals, Ints, at, cut, subtract, sum_by, union
+from torchblame.analysis.intervals import (
+    LONG_NS,
+    Flags,
+    Intervals,
+    Ints,
+    at,
+    cut,
+    subtract,
+    sum_by,
+    union,
+)
 from torchblame.analysis.model import Phase
 from torchblame.analysis.phases import Phases, engine_work
 from torchblame.analysis.steps import Steps
 from torchblame.store.schema import NONE, SpanKind
-
-# About two ticks of the sampler: a gap this long is expected to hold a sample of its own.
-LONG_NS = 2_000_000
 
 
 class Pieces(NamedTuple):
@@ -46,9 +54,7 @@ class Gaps:
 
     def __init__(self, events: Events, backward: Backward, steps: Steps) -> None:
         self._events, self._loop = events, steps.loop_thread
-        busy = union(
-            events.ops.when.pick(events.parent < 0), engine_work(events, backward, self._loop)
-        )
+        busy = union(backward.busy, engine_work(events, backward, self._loop))
         # A fetch or a region begins and ends at a known moment, so no sample reaches across it.
         marks = events.spans.when.pick(~events.spans_of(SpanKind.GC)).edges()
         windows = cut(self._windows(steps, backward), marks)
@@ -56,17 +62,14 @@ class Gaps:
         if events.meta.lines == "traced":
             pieces = cut(gaps, samples.edges())
             self._exact = _placed(pieces, samples.covering(pieces.start))
-            self._short, self._in_short = gaps.pick(np.arange(0)), np.arange(0)
+            self._pooled, self._in_short = gaps.pick(np.arange(0)), np.arange(0)
             return
         gap = gaps.covering(samples.start)
-        is_long = gaps.length >= LONG_NS
-        in_long = at(is_long, gap, False)
-        self._short, self._in_short = gaps.pick(~is_long), np.flatnonzero((gap >= 0) & ~in_long)
-        is_long[gap[in_long]] = False
-        self._exact = join(
-            self._divide(gaps, gap[in_long], np.flatnonzero(in_long)),
-            _placed(gaps.pick(is_long), np.full(is_long.sum(), NONE)),
-        )
+        in_long = at(gaps.length >= LONG_NS, gap, False)
+        self._exact = self._divide(gaps, gap[in_long], np.flatnonzero(in_long))
+        pooled = np.ones(len(gaps.start), dtype=bool)
+        pooled[gap[in_long]] = False
+        self._pooled, self._in_short = gaps.pick(pooled), np.flatnonzero((gap >= 0) & ~in_long)
 
     def sightings(self) -> Pieces:
         """What is known before the phases are: pieces of long gaps, and instants in short ones."""
@@ -78,7 +81,7 @@ class Gaps:
         exact = exact.pick(np.argsort(exact.start, kind="stable"))
         split = cut(exact.when, phases.edges)
         exact = _placed(split, exact.sample[exact.when.covering(split.start)])
-        return join(exact, self._share_short_gaps(phases))
+        return join(exact, self._share_pooled(phases))
 
     def _windows(self, steps: Steps, backward: Backward) -> Intervals:
         """The recorded steps, on the loop's thread and on each thread that was seen in them."""
@@ -110,26 +113,40 @@ class Gaps:
         end = np.where(other & (end - time > np.maximum(tick, next_tick)), time + tick // 2, end)
         return _placed(Intervals(start, end), sample)
 
-    def _share_short_gaps(self, phases: Phases) -> Pieces:
-        """Pool them by thread and phase, and share each pool among the samples that fell in it."""
+    def _share_pooled(self, phases: Phases) -> Pieces:
+        """Pool the gaps that have too few samples each, and share each pool among its samples.
+
+        Gaps between the same two operator calls are a pool if together they are long, so that
+        uneven sampling can't move time between distant lines. The rest go by thread and phase.
+        """
         axis, sample = self._events.axis, self._in_short
-        gaps, samples = cut(self._short, phases.edges), self._events.samples.when.pick(sample)
+        gaps, samples = cut(self._pooled, phases.edges), self._events.samples.when.pick(sample)
+        if not len(sample):
+            return _placed(gaps, np.full(len(gaps.start), NONE))
+        lane = np.searchsorted(axis.threads, axis.thread(gaps.start))
+        general = lane * len(Phase) + phases.at(gaps.start)
+        alike = len(axis.threads) * len(Phase) + self._surroundings(gaps, general)
+        size = int(alike.max()) + 1
+        gap_pool = np.where(sum_by(alike, gaps.length, size)[alike] >= LONG_NS, alike, general)
 
-        def pool_of(places: Ints) -> Ints:
-            lane: Ints = np.searchsorted(axis.threads, axis.thread(places))
-            return lane * len(Phase) + phases.at(places)
-
-        size = len(axis.threads) * len(Phase)
-        gap_pool, pool = pool_of(gaps.start), pool_of(samples.start)
-        weight = samples.length.clip(1, LONG_NS)
+        pool, weight = gap_pool[gaps.covering(samples.start)], samples.length.clip(1, LONG_NS)
         weights = sum_by(pool, weight, size)
         share = sum_by(gap_pool, gaps.length, size)[pool] * (weight / weights[pool])
         unsampled = gaps.pick(weights[gap_pool] == 0)
+        shares = share.round().astype(np.int64)
         return join(
-            Pieces(
-                samples.start, share.round().astype(np.int64), sample, np.zeros_like(pool, bool)
-            ),
+            Pieces(samples.start, shares, sample, np.zeros_like(pool, bool)),
             _placed(unsampled, np.full(len(unsampled.start), NONE)),
+        )
+
+    def _surroundings(self, gaps: Intervals, within: Ints) -> Ints:
+        """Numbers the gaps, equally where `within` and the operators that touch them are equal."""
+        top = self._events.parent < 0
+        ops, stack = self._events.ops.when.pick(top), self._events.ops.stack[top]
+        before, after = ops.covering(gaps.start - 1), ops.covering(gaps.end)
+        sides = pl.DataFrame([within, at(stack, before), at(stack, after)])
+        return (
+            sides.select(pl.struct(pl.all()).rank("dense")).to_series().to_numpy().astype(np.int64)
         )
 
 

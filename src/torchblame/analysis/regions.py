@@ -49,9 +49,15 @@ def sum_regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.Da
     last = first + ints(spans, "dur_ns").clip(0)
     window = np.searchsorted(end, first, "right")
     overlaps = np.r_[start, np.iinfo(np.int64).max][window] <= last
+    # A slice of a long trace may continue a region whose call an earlier slice has counted.
+    continued = first < (start[0] if linked.meta.recorder == "kineto" and len(start) else first)
     spans = spans.select(
         linked.text(spans["name"]),
-        calls=np.r_[weight, 0][window] * overlaps,
+        calls=np.r_[weight, 0][window] * (overlaps & ~continued),
         total_ns=recorded_until(last) - recorded_until(first),
     )
-    return spans.filter(pl.col("calls") > 0).group_by("name").agg(pl.sum("calls", "total_ns"))
+    return (
+        spans.filter((pl.col("calls") > 0) | continued)
+        .group_by("name")
+        .agg(pl.sum("calls", "total_ns"))
+    )

@@ -11,7 +11,7 @@ from torchblame.report.console import WIDTH, Section, render
 from torchblame.report.text import Column, figure, grid, heading, ms, plain, plural
 
 _TOP_LINES, _TOP_MODULES = 8, 12
-_NOTABLE_OVERHEAD = 0.05
+_NOTABLE_CHANGE = 0.05
 _PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
 
 
@@ -36,8 +36,6 @@ def sections(
         modules.section(run, width, limit or _TOP_MODULES),
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
         *device.sections(run, width, limit),
-        memory.section(run, width),
-        ranks.section(run, width),
         memory.section(run, width),
         _warnings(run, width),
     ]
@@ -106,9 +104,13 @@ def _step(run: Run, width: int) -> Section:
     ]
     columns = [Column(left=True), *[Column()] * (len(rows[0]) - 2), Column(left=True)]
     out += grid(columns, rows, width)
-    if (summary.overhead or 0) >= _NOTABLE_OVERHEAD:
-        note = f"Recorded steps ran {summary.overhead:.0%} slower than the others beside them."
-        out.append(plain(f"  {note}", "dim"))
+    mean = summary.recorded_ms / steps
+    if (summary.overhead or 0) >= _NOTABLE_CHANGE:
+        slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
+        out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
+    elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
+        what = "the trace, per step" if run.recorder == "kineto" else "the mean recorded step"
+        out.append(plain(f"  These add up to {ms(mean)}: {what}.", "dim"))
     return out
 
 
