@@ -43,7 +43,7 @@ class Backward:
         self.busy = Intervals(start, end + self.handover_ns).pick(events.parent < 0)
 
     def _handovers(self, events: Events, step_of_op: Ints) -> Ints:
-        """By task: the engine's time until the next, freeing what the node saved. No Python runs."""
+        """By task: the engine's time until the next, when it frees what the node saved."""
         top, (start, end) = np.flatnonzero(events.parent < 0), events.ops.when
         pairs = self.is_task[top[:-1]] & self.is_task[top[1:]]
         task, following = top[:-1][pairs], top[1:][pairs]

@@ -124,7 +124,7 @@ def nest(intervals: Intervals) -> tuple[Ints, Intervals]:
     end[elder] = np.minimum(end[elder], start[younger])
     if (end > at(end, parent, np.iinfo(np.int64).max)).any():
         end = fold_up(parent, end, np.minimum)
-    return parent, Intervals(start, end)
+    return parent, Intervals(np.minimum(start, end), end)
 
 
 def innermost(nested: Intervals, parent: Ints, points: Ints) -> Ints:

@@ -122,7 +122,7 @@ class Stacks:
         for stack in self._ids.values():
             parent, frame = self.parent[stack], self.frame(stack)
             module[stack] = self.entered[stack] if self.entered[stack] >= 0 else module[parent]
-            # The last resort. In a worker, `default_collate` says more than torch's depths below it.
+            # The last resort. In a worker, `default_collate` says more than what it calls.
             last = anything[parent]
             in_loader = last >= 0 and self.frame(last).loads_data and not frame.loads_data
             anything[stack] = last if in_loader or frame.author is Author.BUILTIN else stack

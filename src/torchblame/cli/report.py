@@ -33,6 +33,9 @@ def _keys(by: tuple[str, ...]) -> list[str]:
     help=f"Group by {', '.join(_GROUPINGS)}, or several: op,line.",
 )
 @click.option(
+    "--top", type=click.IntRange(min=0), metavar="N", help="Show N rows of each table; 0 for all."
+)
+@click.option(
     "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write a page to FILE."
 )
 @click.option(
@@ -52,6 +55,7 @@ def command(
     paths: tuple[Path, ...],
     to_json: bool,
     by: tuple[str, ...],
+    top: int | None,
     html: Path | None,
     include: tuple[str, ...],
     rank: int | None,
@@ -79,7 +83,8 @@ def command(
     else:
         from torchblame.report import console, terminal
 
-        console.show(terminal.sections(run, keys, console.width_of(sys.stdout)), sys.stdout)
+        limit = terminal.ALL_ROWS if top == 0 else top
+        console.show(terminal.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
     if html:
         from torchblame.report.html import write_html
 

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.costs import COMPILING, PROFILER, UNEXPLAINED
 from torchblame.analysis.run import Run
 from torchblame.report import text
 from torchblame.report.text import BACKWARD, FORWARD, PYTHON, figure, heading, plain, shorten
@@ -16,9 +17,9 @@ _NAMES = {FORWARD: "forward", BACKWARD: "backward", PYTHON: "Python, I/O, waitin
 _CELL = 6
 _SMALLEST_SHARE = 0.005
 _NO_LINE = {
-    "(unexplained)": "no stack is known for this time",
-    "(compiling)": "torch.compile at work",
-    "(profiler)": "torchblame's own work",
+    UNEXPLAINED: "no stack is known for this time",
+    COMPILING: "torch.compile at work",
+    PROFILER: "torchblame's own work",
 }
 _ON_LOOP = pl.col("loop") & (pl.col("process") == "main")
 
@@ -29,45 +30,47 @@ def per_step(run: Run) -> str:
     return "ms per step" if run.summary.recorded else "ms in the whole trace"
 
 
-def sections(run: Run, width: int, limit: int | None) -> list[list[Text]]:
-    """The loop's lines, then the workers' and the other threads'. `limit` None lists them all."""
-    few = limit and max(limit // 2, 1)
-    found = [_section(run, "Lines", per_step(run), _ON_LOOP, _HOST, width, limit)]
-    if run.device:
-        on_device = run.device.bound == "device"
-        if on_device:
-            found = [
-                _section(run, "Lines by host time", per_step(run), _ON_LOOP, _HOST, width, few)
-            ]
-        rows = limit if on_device else few
-        device = _section(
-            run, "Lines by GPU time", per_step(run), pl.lit(True), _DEVICE, width, rows
-        )
-        found.insert(0 if on_device else 1, device)
+def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list[Text]]:
+    """The loop's lines, then the workers' and the other threads'.
 
-    wait: float = run.phases.filter(name="data")["total_ms"].item()
-    detail = f"the loop waits {text.ms(wait / run.summary.divisor)} a step for these"
-    in_worker = pl.col("process") == "worker"
-    found.append(_section(run, "DataLoader workers", detail, in_worker, _HOST, width, few))
-    beside = ~pl.col("loop") & ~in_worker
-    found.append(_section(run, "Other threads", per_step(run), beside, _HOST, width, few))
+    `brief` leaves out trifles, and gives all but the first list half as many rows.
+    """
+    unit, in_worker = per_step(run), pl.col("process") == "worker"
+    lists = [("Lines by host time" if run.device else "Lines", unit, _ON_LOOP, _HOST)]
+    if run.device:
+        on_device = "Lines by GPU time", unit, pl.lit(True), _DEVICE
+        lists.insert(0 if run.device.bound == "device" else 1, on_device)
+    wait = run.phases.filter(name="data")["total_ms"].item() / run.summary.divisor
+    lists += [
+        (
+            "DataLoader workers",
+            f"{unit}; the loop waits {text.ms(wait)} for them",
+            in_worker,
+            _HOST,
+        ),
+        ("Other threads", unit, ~pl.col("loop") & ~in_worker, _HOST),
+    ]
+    found = []
+    for index, (title, detail, chosen, parts) in enumerate(lists):
+        rows = limit // 2 if brief and index else limit
+        least_ms = _SMALLEST_SHARE * run.summary.recorded_ms * brief
+        table = _table(run, run.lines.filter(chosen), parts, width, rows, least_ms)
+        found.append([shorten(heading(title, detail), width), *table] if table else [])
     return found
 
 
-def _section(
-    run: Run, title: str, detail: str, chosen: pl.Expr, parts: Parts, width: int, limit: int | None
+def _table(
+    run: Run, lines: pl.DataFrame, parts: Parts, width: int, limit: int, least_ms: float
 ) -> list[Text]:
     cost = pl.sum_horizontal(column for column, _ in parts.values())
-    lines = run.lines.filter(chosen).with_columns(cost=cost).filter(pl.col("cost") > 0)
-    if not lines["file"].count():
-        return []
+    lines = lines.with_columns(cost=cost).filter(pl.col("cost") > 0)
     lines = lines.sort("cost", descending=True, maintain_order=True)
     whole, steps = float(lines["cost"].sum()), run.summary.divisor
-    shown = lines
-    if limit:
-        visible = pl.col("cost") >= _SMALLEST_SHARE * whole
-        # Time with no line stays in sight however far down it comes.
-        shown = lines.filter(visible, (pl.int_range(pl.len()) < limit) | pl.col("file").is_null())
+    # Time with no line stays in sight however far down it comes.
+    in_sight = (pl.int_range(pl.len()) < limit) | (pl.col("function") == UNEXPLAINED)
+    shown = lines.filter(in_sight, pl.col("cost") >= least_ms)
+    if not shown.height or not lines["file"].count():
+        return []
     rows = shown.to_dicts()
     figures = [
         [figure(row[key] / steps) for key in ("cost", *(c for c, _ in parts.values()))]
@@ -81,7 +84,7 @@ def _section(
         Text.assemble((glyph, colour), (f" {_NAMES[glyph, colour]}", "dim"))
         for _, (glyph, colour) in parts.values()
     )
-    out = [heading(title, detail), Text.assemble((titles, "dim"), "  ", legend)]
+    out = [Text.assemble((titles, "dim"), "  ", legend)]
     places = _places(rows)
     for row, values in zip(rows, figures, strict=True):
         numbers = Text.assemble(

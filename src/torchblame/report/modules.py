@@ -12,19 +12,17 @@ from torchblame.report.text import Column, count, figure, grid, heading, plain, 
 _SMALLEST_SHARE = 0.01
 
 
-def section(run: Run, width: int, limit: int | None) -> list[Text]:
-    """With a `limit`, the costliest modules with repeated layers folded; else every module."""
+def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
+    """The `limit` costliest modules. `fold` joins repeated layers, and leaves out trifles."""
     if run.modules.is_empty():
         return []
     cost = "device_ms" if run.device and run.device.bound == "device" else "total_ms"
-    nodes = list(_walk(module_tree(run.modules, cost, fold=bool(limit)), 0))
-    hidden = 0
-    if limit:
-        costs = sorted((node[cost] or 0 for node, _ in nodes), reverse=True)
-        least = max(costs[:limit][-1], _SMALLEST_SHARE * costs[0])
-        shown = [(node, depth) for node, depth in nodes if (node[cost] or 0) >= least][:limit]
-        hidden = run.modules.height - sum(len(node.rows) for node, _ in shown)
-        nodes = shown
+    nodes = list(_walk(module_tree(run.modules, cost, fold), 0))
+    costs = sorted((node[cost] or 0 for node, _ in nodes), reverse=True)
+    least = max(costs[:limit][-1], _SMALLEST_SHARE * costs[0] * fold)
+    kept = [(node, depth) for node, depth in nodes if (node[cost] or 0) >= least][:limit]
+    hidden = sum(len(node.rows) for node, _ in nodes) - sum(len(node.rows) for node, _ in kept)
+    nodes = kept
 
     figures = {"total": "total_ms", "fwd": "forward_ms", "bwd": "backward_ms"}
     figures |= {"GPU": "device_ms"} if run.device else {}

@@ -10,6 +10,7 @@ from torchblame.report import device, groups, lines, memory, modules, ranks, tex
 from torchblame.report.console import WIDTH, Section, render
 from torchblame.report.text import Column, figure, grid, heading, ms, plain, plural
 
+ALL_ROWS = 2**31 - 1
 _TOP_LINES, _TOP_MODULES = 8, 12
 _NOTABLE_CHANGE = 0.05
 _PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
@@ -32,8 +33,8 @@ def sections(
         [plain(run.verdict, "bold")],
         _step(run, width),
         ranks.section(run, width),
-        *lines.sections(run, width, limit or _TOP_LINES),
-        modules.section(run, width, limit or _TOP_MODULES),
+        *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
+        modules.section(run, width, limit or _TOP_MODULES, fold=True),
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
         *device.sections(run, width, limit),
         memory.section(run, width),
@@ -43,10 +44,10 @@ def sections(
 
 def _view(run: Run, by: Sequence[str], width: int, limit: int | None) -> Sequence[Section]:
     match list(by):
-        case ["line"] if any(found := lines.sections(run, width, limit)):
+        case ["line"] if any(found := lines.sections(run, width, limit or ALL_ROWS)):
             return found
         case ["module"] if run.modules.height:
-            return [modules.section(run, width, limit)]
+            return [modules.section(run, width, limit or ALL_ROWS)]
         case ["phase"]:
             return [_step(run, width)]
         case ["kernel"] if run.device:
