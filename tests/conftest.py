@@ -4,10 +4,22 @@ from pathlib import Path
 import pytest
 from harness import Project
 
+RECORDERS = os.environ.get("TORCHBLAME_TEST_RECORDERS", "native,portable").split(",")
 
-@pytest.fixture(params=os.environ.get("TORCHBLAME_TEST_RECORDERS", "native,portable").split(","))
+
+@pytest.fixture(scope="module", params=RECORDERS)
 def recorder(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def record_once(tmp_path_factory, recorder):
+    """For module-scoped fixtures, so that many tests share one run on each recorder."""
+
+    def record(source, *flags, **options):
+        return Project(tmp_path_factory.mktemp("run"), recorder).record(source, *flags, **options)
+
+    return record
 
 
 @pytest.fixture

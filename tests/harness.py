@@ -34,6 +34,7 @@ class Report(dict):
     source = ""
     script = "train.py"
     process = None  # the finished `torchblame run`
+    project = None
 
     def rows(self, marker):
         number = line_of(self.source, marker)
@@ -110,7 +111,7 @@ class Project:
     def report(self, *arguments, path=None):
         done = self.torchblame("report", path or self.out, "--json", *arguments)
         report = Report(strict_json(done.stdout))
-        report.source = self.source
+        report.source, report.project = self.source, self
         return report
 
     def record(self, source, *flags, args=(), **options):

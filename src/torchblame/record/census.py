@@ -18,7 +18,8 @@ def storages_of(value: object) -> Iterator[torch.UntypedStorage]:
             yield from storages_of(item)
     elif isinstance(value, torch.Tensor):
         if hasattr(type(value), "__tensor_flatten__"):
-            yield from storages_of([v for v in vars(value).values() if isinstance(v, torch.Tensor)])
+            parts = value.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+            yield from storages_of([getattr(value, name, None) for name in parts])
         elif torch._C._has_storage(value) and not torch._is_functional_tensor(value):
             try:
                 storage = value.untyped_storage()

@@ -9,7 +9,7 @@ import sys
 def _boot() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    if sys.version_info >= (3, 11) and importlib.util.find_spec("torchblame"):  # noqa: UP036
+    if sys.version_info >= (3, 11) and importlib.util.find_spec("torchblame"):
         importlib.import_module("torchblame.record.startup").arm()
 
     # The environment may have a sitecustomize of its own, which this one has hidden.
