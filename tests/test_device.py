@@ -19,7 +19,7 @@ def load(tmp_path):
 
 
 def micros(table, key, figure):
-    sums = table.group_by(key).sum().select(key, figure).iter_rows()
+    sums = table.select(key, figure).group_by(key).sum().iter_rows()
     return {name: round(ms * 1000, 3) for name, ms in sums if ms}
 
 
@@ -53,7 +53,7 @@ def test_kernels_reach_lines_modules_operators_and_phases(load):
     assert micros(run.ops, "name", "device_ms")["aten::mm"] == 300
     assert micros(run.phases, "name", "device_ms") == {"forward": 310, "backward": 600, "other": 70}
     assert run.kernels.rows() == [("gemm", 2, 0.9), ("early", 1, 0.07), ("relu", 1, 0.01)]
-    assert (run.device.unattributed_calls, run.device.unattributed_ms) == (1, 0.07)
+    assert (run.device.unattributed_calls, run.device.unattributed_ms) == pytest.approx((1, 0.07))
     assert micros(run.device.launches, "op", "delay_ms")["aten::linear"] == 1955
 
 

@@ -62,8 +62,6 @@ def test_reference_values(corpus, file):
 
 
 def test_backward_kernels_reach_the_models_source(corpus):
-    run = torchblame.load(corpus / "legacy_2021_resnet50_v100")
-    backward = run.lines.sort("device_backward_ms", descending=True, nulls_last=True)
-    assert backward["file"][0].endswith("torchvision/models/resnet.py")
-    in_model = backward.filter(pl.col("file").str.ends_with("resnet.py"))
-    assert in_model["device_backward_ms"].sum() > 0.9 * backward["device_backward_ms"].sum()
+    lines = torchblame.load(corpus / "rocm_mi300_train_stack").lines
+    in_model = lines.filter(pl.col("file") == "torchvision/models/resnet.py")
+    assert in_model["device_backward_ms"].sum() > 0.99 * lines["device_backward_ms"].sum() > 0

@@ -113,7 +113,7 @@ def test_steps_tile_the_trace_and_only_the_hosts_count(tables):
         (0, 10_000, "edge", PID),
         (10_000, 50_000, "trace", PID),
         (50_000, 80_000, "trace", PID),
-        (80_000, 100_001, "edge", PID),
+        (80_000, 100_000, "edge", PID),
     ]
 
 

@@ -21,8 +21,8 @@ def step_rows(
                 pieces.append((reached, begin, "edge"))
             reached = min(begin + duration, limit)
             pieces.append((begin, reached, "trace"))
-        # One past the end, so that an instant at the very end is inside.
-        pieces.append((reached, end + 1, "edge" if marks.height else "run"))
+        if end > reached:
+            pieces.append((reached, end, "edge" if marks.height else "run"))
 
     rows, number = [], 0
     for start, end, found_by in pieces:

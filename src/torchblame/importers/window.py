@@ -73,7 +73,8 @@ def _span(frames: dict[str, pl.DataFrame]) -> tuple[int, int]:
     start, starts, ends = pl.col("start_ns"), [], []
     for kind, frame in frames.items():
         if frame.height:
-            end = start + pl.col("dur_ns") if "dur_ns" in frame.columns else start
+            # An instant gets a nanosecond, so that one at the very end is inside.
+            end = start + (pl.col("dur_ns").clip(1) if "dur_ns" in frame.columns else 1)
             starts.append(frame.select(start.min()).item())
             if kind == "kernels":
                 # A stream ends with its last kernel; an earlier one that outlasts it is mistimed.

@@ -59,7 +59,7 @@ class _View:
         self._device: Device = run.device
         self._width, self._steps = width, run.summary.divisor
         self._least_ms = least_share * self._device.wall_ms
-        self._unit = "ms a step" if run.summary.recorded else "ms"
+        self._unit = "ms per step" if run.summary.recorded else "ms"
 
     def time(self) -> list[Text]:
         device = self._device
@@ -179,9 +179,10 @@ def _head(rows: pl.DataFrame, limit: int | None) -> pl.DataFrame:
 
 def _site(row: dict[str, Any]) -> tuple[str, str]:
     """The line and the operator; without stacks, the phase stands in for the line."""
+    if row["phase"] is None:
+        return "(unattributed)", ""
     if row["file"] is None:
         return f"({row['phase']})", row["op"] or "outside operators"
-    in_backward = " (backward)" * (
-        row["phase"] == "backward" and "Backward" not in (row["op"] or "")
-    )
-    return text.place(row["file"], row["line"]), (row["op"] or row["function"]) + in_backward
+    what = (row["op"] or row["function"]).removeprefix("torch::autograd::")
+    in_backward = row["phase"] == "backward" and "Backward" not in what
+    return text.place(row["file"], row["line"]), what + " (backward)" * in_backward

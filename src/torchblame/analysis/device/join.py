@@ -37,7 +37,9 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     device can lag by whole steps. All kernels of a graph share the call that replayed it.
     """
     windows = device_windows(linked)
-    kernels = _mend_overruns(_kernels(linked), int(windows.end.max(initial=0)))
+    kernels = _mend_overruns(
+        _kernels(linked), int(windows.end.max(initial=linked.meta.end_ns or 0))
+    )
     kernels = kernels.with_columns(_launches_of(linked, kernels["correlation"]))
     blame = linked.locate(
         kernels.select(
@@ -51,13 +53,11 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     return kernels.with_columns(
         pl.when(pl.col("thread").is_null()).then(value).otherwise(column).alias(column)
         for column, value in unlaunched.items()
-    ).with_columns(recorded=is_counted(linked, windows, kernels["launch_ns"], kernels["start_ns"]))
+    ).with_columns(recorded=is_counted(windows, kernels["launch_ns"], kernels["start_ns"]))
 
 
-def is_counted(linked: Linked, windows: Intervals, *times: pl.Series) -> pl.Series:
-    """By the first of these times that is known. All of an imported trace counts."""
-    if linked.meta.recorder == "kineto":
-        return pl.repeat(True, len(times[0]), eager=True)
+def is_counted(windows: Intervals, *times: pl.Series) -> pl.Series:
+    """By the first of these times that is known."""
     return pl.Series(windows.covering(pl.select(pl.coalesce(times)).to_series().to_numpy()) >= 0)
 
 

@@ -1,6 +1,7 @@
 """The device results of a run: the mean over its ranks, in milliseconds."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -20,7 +21,8 @@ class Device:
     """Sums over the recorded steps and over each rank's devices. Frames are sorted by cost.
 
     `SITE` columns say where the host was: `file`, `line` and `function` (null without stacks), the
-    `op` that Python called (null outside operators) and the `phase`.
+    `op` that Python called (null outside operators) and the `phase`. Work whose launch is not
+    there has none of them.
     """
 
     names: list[str]
@@ -74,24 +76,28 @@ class Device:
 
 
 def merge_devices(details: Sequence[DeviceDetail | None]) -> Device | None:
-    ranks = [detail for detail in details if detail is not None]
-    if not ranks:
+    """A rank can have several details: one for each restart, or each slice of a long trace."""
+    parts = [detail for detail in details if detail is not None]
+    if not parts:
         return None
+    ranks = len({part.rank for part in parts})
 
     def mean_ms(field: str) -> float:
-        return statistics.fmean(getattr(rank, field) for rank in ranks) / 1e6
+        return float(sum(getattr(part, field) for part in parts)) / ranks / 1e6
 
-    work = _mean([rank.work for rank in ranks], ["name", "type", "attributed", *PLACE], WORK_SUMS)
+    work = _mean(
+        [part.work for part in parts], ranks, ["name", "type", "attributed", *PLACE], WORK_SUMS
+    )
     kernels = work.filter(pl.col("type").is_in(["compute", "communication"]))
     unattributed = kernels.filter(~pl.col("attributed"))
-    delays = [rank.median_delay_ns for rank in ranks if rank.median_delay_ns is not None]
+    delays = [part.median_delay_ns for part in parts if part.median_delay_ns is not None]
     host_bound = mean_ms("starved_ns") > HOST_BOUND_SHARE * mean_ms("wall_ns")
     return Device(
-        names=sorted({name for rank in ranks for name in rank.devices}),
+        names=sorted({name for part in parts for name in part.devices}),
         bound="host" if host_bound else "device",
         wall_ms=mean_ms("wall_ns"),
         busy_ms=mean_ms("busy_ns"),
-        span_ms=mean_ms("span_ns"),
+        span_ms=_span_ns(parts) / ranks / 1e6,
         idle_ms=mean_ms("idle_ns"),
         starved_ms=mean_ms("starved_ns"),
         comm_ms=mean_ms("comm_ns"),
@@ -100,9 +106,9 @@ def merge_devices(details: Sequence[DeviceDetail | None]) -> Device | None:
         unattributed_calls=float(unattributed["calls"].sum()),
         unattributed_ms=float(unattributed["total_ms"].sum()),
         kernels=_ranked(kernels, ["name"], ["calls", "total_ms"], "total_ms"),
-        gaps=_mean([rank.idle for rank in ranks], SITE, ["idle_ns", "gaps"]),
+        gaps=_mean([part.idle for part in parts], ranks, SITE, ["idle_ns", "gaps"]),
         launches=_launches(work),
-        syncs=_mean([rank.syncs for rank in ranks], SITE, ["wait_ns", "idle_ns", "calls"]),
+        syncs=_mean([part.syncs for part in parts], ranks, SITE, ["wait_ns", "idle_ns", "calls"]),
         copies=_ranked(
             work.filter(type="copy"), ["name", *SITE], ["calls", "total_ms", "bytes"], "total_ms"
         ),
@@ -128,15 +134,23 @@ def device_json(device: Device | None) -> dict[str, Any] | None:
     }
 
 
-def _mean(tables: list[pl.DataFrame], keys: list[str], sums: list[str]) -> pl.DataFrame:
+def _span_ns(parts: list[DeviceDetail]) -> int:
+    times = defaultdict(list)
+    for part in parts:
+        for device, extent in part.extents.items():
+            times[device].append(extent)
+    return sum(max(end for _, end in found) - min(found)[0] for found in times.values())
+
+
+def _mean(tables: list[pl.DataFrame], ranks: int, keys: list[str], sums: list[str]) -> pl.DataFrame:
     """Sorted by the first of `sums`."""
     summed = _ranked(pl.concat(tables, how="vertical_relaxed"), keys, sums, sums[0])
     return summed.select(
         *keys,
         *(
-            (pl.col(column) / len(tables) / 1e6).alias(column.removesuffix("_ns") + "_ms")
+            (pl.col(column) / ranks / 1e6).alias(column.removesuffix("_ns") + "_ms")
             if column.endswith("_ns")
-            else pl.col(column) / len(tables)
+            else pl.col(column) / ranks
             for column in sums
         ),
     )

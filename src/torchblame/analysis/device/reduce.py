@@ -27,10 +27,11 @@ WORK_SUMS = ["calls", "total_ns", "bytes", "exposed_ns", "launches", "launch_ns"
 class DeviceDetail:
     """Times are summed over the process's devices."""
 
+    rank: int
     devices: list[str]
     wall_ns: int
     busy_ns: int
-    span_ns: int  # first start to last end
+    extents: dict[tuple[str, int], tuple[int, int]]  # by process and device: first start, last end
     idle_ns: int
     starved_ns: int
     comm_ns: int
@@ -46,35 +47,36 @@ def reduce_device(linked: Linked) -> Part:
     if not linked.process.tables["kernels"].num_rows:
         return Part(None, None, _not_captured(linked))
     everything = join_kernels(linked)
-    if not everything["recorded"].any():
-        return Part(None)
     windows, scale = device_windows(linked), _scale(linked)
+    if everything.is_empty() or not total(windows):
+        return Part(None)
 
     totals = Counter[str]()
-    counted, all_gaps, devices = [], [], []
+    counted, all_gaps, devices, extents = [], [], [], {}
     for device in everything["device"].unique().sort():
         here = _where(everything, everything["device"] == device)
+        here = here.with_columns(_shares(here))
         kernels = _where(here, here["recorded"])
-        if kernels.is_empty():
-            continue
-        busy, exposed = union_of(kernels), _exposed(kernels)
-        comm = total(union_of(kernels.filter("comm")))
-        idle = subtract(windows, busy if kernels is here else union_of(here))
+        idle = subtract(windows, union_of(here))
         totals["wall_ns"] += total(windows)
-        totals["busy_ns"] += total(busy)
         totals["idle_ns"] += total(idle)
-        totals["span_ns"] += int(busy.end[-1] - busy.start[0])
-        totals["comm_ns"] += comm
-        totals["comm_overlap_ns"] += comm - int(exposed.sum())
-        counted.append(kernels.with_columns(exposed_ns=exposed))
+        totals["busy_ns"] += int(kernels["busy_ns"].sum())
+        totals["comm_ns"] += int(kernels["comm_ns"].sum())
+        totals["comm_overlap_ns"] += int((kernels["comm_ns"] - kernels["exposed_ns"]).sum())
+        counted.append(kernels.drop("busy_ns", "comm_ns"))
         all_gaps.append(starved_gaps(here, idle))
         devices.append(linked.meta.devices.get(f"cuda:{device}") or f"cuda:{device}")
+        if kernels.height:
+            extent = kernels.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+            extents[linked.meta.id, device] = extent
 
     kernels, starved = pl.concat(counted), pl.concat(all_gaps)
     duration = pl.col("end_ns") - pl.col("start_ns")
     totals["starved_ns"] = starved.select(duration.sum()).item()
     detail = DeviceDetail(
+        rank=linked.meta.rank or 0,
         devices=devices,
+        extents=extents,
         median_delay_ns=kernels.select(_delay().median()).item(),
         work=_scaled(_work(linked, kernels), scale),
         idle=_scaled(idle_by_place(linked, starved), scale),
@@ -93,18 +95,25 @@ def _delay() -> pl.Expr:
     return (pl.col("start_ns") - pl.col("launched_ns")).clip(lower_bound=0)
 
 
-def _exposed(kernels: pl.DataFrame) -> pl.Series:
-    """Each communication kernel's time that no compute hides, counting every moment once."""
-    is_compute = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
+def _shares(kernels: pl.DataFrame) -> pl.DataFrame:
+    """What each kernel adds to its device's busy, communication and exposed time.
+
+    A moment belongs to the first kernel that covers it, so these add up over any choice of kernels.
+    """
     times = kernels.select("start_ns", "end_ns", "activity", "comm")
-    comm = times.filter("comm")
-    ends = comm["end_ns"].to_numpy()
+    is_compute = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
+    comm, is_comm = _not_yet_covered(times.filter("comm")), times["comm"].to_numpy()
+    comm_ns, exposed_ns = np.zeros((2, times.height), np.int64)
+    comm_ns[is_comm] = comm.length
+    exposed_ns[is_comm] = comm.length - covered(union_of(times.filter(is_compute)), comm)
+    busy_ns = _not_yet_covered(times).length
+    return pl.DataFrame({"busy_ns": busy_ns, "comm_ns": comm_ns, "exposed_ns": exposed_ns})
+
+
+def _not_yet_covered(times: pl.DataFrame) -> Intervals:
+    ends = times["end_ns"].to_numpy()
     reached = np.r_[np.iinfo(np.int64).min, np.maximum.accumulate(ends)][:-1]
-    starts = np.minimum(np.maximum(comm["start_ns"].to_numpy(), reached), ends)
-    exposed = np.zeros(kernels.height, np.int64)
-    hidden = covered(union_of(times.filter(is_compute)), Intervals(starts, ends))
-    exposed[kernels["comm"].to_numpy()] = ends - starts - hidden
-    return pl.Series(exposed)
+    return Intervals(np.minimum(np.maximum(times["start_ns"].to_numpy(), reached), ends), ends)
 
 
 def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
@@ -124,6 +133,7 @@ def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
     types = pl.Series(["compute", "copy", "fill"]).gather(work["activity"])
     return work.with_columns(
         linked.text(work["name"]),
+        pl.when("attributed").then("phase"),
         type=pl.when("comm").then(pl.lit("communication")).otherwise(types),
     ).drop("activity", "comm")
 
@@ -161,7 +171,7 @@ def _launches_without_kernels(linked: Linked, kernels: pl.DataFrame) -> int:
     launches = linked.table("launches").filter(name_matches(linked, "GraphLaunch|LaunchKernel"))
     launches = launches.filter(
         pl.col("start_ns").is_between(pl.lit(first), pl.lit(last)),
-        is_counted(linked, device_windows(linked), launches["start_ns"]),
+        is_counted(device_windows(linked), launches["start_ns"]),
     )
     return int((~launches["correlation"].is_in(kernels["correlation"].implode())).sum())
 

@@ -26,13 +26,13 @@ def starved_gaps(kernels: pl.DataFrame, idle: Intervals) -> pl.DataFrame:
         pl.col("thread", "start_ns", "launched_ns").gather(ending, null_on_oob=True)
     )
     start, end, launched = pl.col("start_ns"), pl.col("end_ns"), following["launched_ns"]
-    next_is_elsewhere = (following["start_ns"] > end).fill_null(True)
+    was_held_up = following["start_ns"] - launched > LAUNCH_LATENCY_NS
     fed = (
-        pl.when(next_is_elsewhere)
-        .then(end)
-        .when(launched > start)
-        .then(pl.when(end - launched > LAUNCH_LATENCY_NS).then(launched).otherwise(end))
-        .otherwise(start)
+        pl.when(launched > start)
+        .then(pl.when(was_held_up).then(pl.min_horizontal(launched, end)).otherwise(end))
+        .when(launched.is_not_null() | (following["start_ns"] <= end))
+        .then(start)
+        .otherwise(end)
     )
     gaps = pl.DataFrame({"start_ns": idle.start, "end_ns": idle.end})
     return gaps.with_columns(following["thread"], end_ns=fed).filter(end > start)
@@ -82,7 +82,7 @@ def syncs_by_place(
         )
         .sort("start_ns")
     )
-    calls = locate_calls(linked, calls.filter(is_counted(linked, windows, calls["start_ns"])))
+    calls = locate_calls(linked, calls.filter(is_counted(windows, calls["start_ns"])))
     calls = calls.filter((pl.col("op") != NONE) | _launches_follow(calls, kernels, windows))
 
     # Each gap goes to the first call that ends after it began, if the two overlap.
@@ -99,6 +99,6 @@ def syncs_by_place(
 def _launches_follow(calls: pl.DataFrame, kernels: pl.DataFrame, windows: Intervals) -> pl.Series:
     """False for the profiler's own synchronisation, at the end of its window."""
     launches = np.sort(kernels["launch_ns"].drop_nulls().to_numpy())
-    times = calls["start_ns"].to_numpy()
-    window_ends = np.r_[windows.end, np.iinfo(np.int64).max][np.searchsorted(windows.end, times)]
+    times, ends = calls["start_ns"].to_numpy(), np.r_[windows.end[:-1], np.iinfo(np.int64).max]
+    window_ends = ends[np.searchsorted(ends, times)]
     return pl.Series(np.searchsorted(launches, window_ends) > np.searchsorted(launches, times))
