@@ -3,8 +3,11 @@
 import atexit
 import contextlib
 import dataclasses
+import inspect
+import multiprocessing.util
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
@@ -14,12 +17,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torchblame.errors import TorchblameError, say
 from torchblame.record.job import rank_from_environment
 from torchblame.record.launcher import choose_place
-from torchblame.record.schedule import Plan, Schedule
+from torchblame.record.schedule import Action, Plan, Schedule
 from torchblame.record.settings import RECORDERS, Settings
 from torchblame.record.summary import failure_cause, run_torchblame
 
 if TYPE_CHECKING:
     from torchblame.record.session import Session
+
+Handler = Callable[["profile"], object]
+Stage = Literal["train", "validate", "test", "predict"]
 
 _STAGES = ("train", "validate", "test", "predict")
 
@@ -36,7 +42,7 @@ class profile:
         out: str | os.PathLike[str] | None = None,
         *,
         schedule: Plan | Literal["all"] | None = None,
-        on_trace_ready: Callable[["profile"], object] | None = None,
+        on_trace_ready: Handler | None = None,
         recorder: Literal["auto", "native", "portable"] | None = None,
         stacks: bool = True,
         shapes: bool = False,
@@ -44,10 +50,8 @@ class profile:
         device: bool = True,
         emit_nvtx: bool = False,
     ) -> None:
-        if not isinstance(out, str | os.PathLike | None):
-            raise TypeError(f"out must be a folder's path, not {out!r}")
-        if out and os.path.exists(out) and not os.path.isdir(out):
-            raise ValueError(f"out must be a folder, and {os.fspath(out)} is a file")
+        if out is not None:
+            _check_out(out)
         if on_trace_ready is not None and not callable(on_trace_ready):
             raise TypeError(f"on_trace_ready must be callable, not {on_trace_ready!r}")
         chosen = recorder or os.environ.get("TORCHBLAME_RECORDER") or "auto"
@@ -58,6 +62,7 @@ class profile:
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
+        schedule = Schedule.from_torch(schedule) or schedule
         folder, launch = choose_place(out)
         self._settings = Settings(
             out=folder,
@@ -72,16 +77,23 @@ class profile:
         )
         self._named_out = bool(out)
         self._plan = schedule if callable(schedule) else None
-        self._on_trace_ready = on_trace_ready
+        self._on_trace_ready = _TensorboardHandler.replacing(on_trace_ready)
         self._running = False
         self._session: Session | None = None  # the latest, running or not
-        self._window: tuple[int, int] | None = None
+        self._window: tuple[int, int, str] | None = None
+        self._child_exit: multiprocessing.util.Finalize[..., None] | None = None
         self._handler_failed = False
 
     @property
     def out(self) -> Path:
-        """The recording's folder."""
+        """The recording's folder. A new one holds from the next `start()`."""
         return Path(self._settings.out)
+
+    @out.setter
+    def out(self, folder: str | os.PathLike[str]) -> None:
+        _check_out(folder)
+        self._settings = dataclasses.replace(self._settings, out=os.path.abspath(folder))
+        self._named_out = True
 
     @property
     def running(self) -> bool:
@@ -99,23 +111,27 @@ class profile:
             raise TorchblameError("already-recording", "this profiler is running. Stop it first.")
         settings = self._merged_with_launcher()
         place = rank_from_environment()
-        self._session = self._window = None
+        session = None
         if not place or settings.records_rank(place[0]):
             try:
-                self._session = current.open_for_program(settings, self._plan, self._window_ended)
+                session = current.open_for_program(settings, self._plan, self._window_ended)
             except TorchblameError:
                 raise
             except Exception as error:
                 say(f"warning [recorder-failed]: not recording: {error}")
-        self._running = True
-        atexit.register(self.stop)
+        self._session, self._running = session, True
+        atexit.register(self._stop_at_exit)
+        if multiprocessing.parent_process():  # a forked child leaves past atexit
+            self._child_exit = multiprocessing.util.Finalize(
+                None, self._stop_at_exit, exitpriority=-99
+            )
 
     def step(self) -> None:
         """End a step here. From the first call on, steps are no longer found automatically."""
         if self._session:
             self._session.end_step()
 
-    def begin_step(self, stage: Literal["train", "validate", "test", "predict"] | None) -> None:
+    def begin_step(self, stage: Stage | None) -> None:
         """Begin a step of `stage` here: the time since the last step is in no step.
 
         With None, no step is open until the next call. Steps then end only at `step()`.
@@ -132,28 +148,35 @@ class profile:
         if not self._running:
             return
         self._running = False
-        atexit.unregister(self.stop)
-        if session := self._session:
+        atexit.unregister(self._stop_at_exit)
+        if self._child_exit:
+            self._child_exit.cancel()
+        if (session := self._session) and session.meta.pid == os.getpid():
             current.close_for_program(session, error)
             self._link_from_own_folder(session)
             if not self._named_out and not Settings.inherited() and not session.meta.rank:
                 say(f"recorded in {self.out}; `torchblame report` reads it")
 
-    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """The window that has just ended, inside `on_trace_ready`; elsewhere, all windows."""
+    def export_chrome_trace(
+        self, path: str | os.PathLike[str], use_python_export: bool = False
+    ) -> None:
+        """The window that has just ended, inside `on_trace_ready`; elsewhere, all windows.
+
+        A path ending in .gz is compressed. `use_python_export` is for torch's handler, and ignored.
+        """
         session = self._flushed_session()
         arguments = ["export", session.settings.out, "--format", "perfetto"]
         arguments += ["--out", os.path.abspath(path), "--process", session.meta.id]
         if self._window:
-            arguments += ["--between", *map(str, self._window)]
-        _read_in_child(arguments)
+            start_ns, end_ns, stage = self._window
+            arguments += ["--between", str(start_ns), str(end_ns), "--stage", stage]
+        _read_in_child(arguments, "export-failed")
 
     def summary(self, *options: str) -> str:
         """What `torchblame report` prints for this process, with its options: `"--by", "op"`."""
         session = self._flushed_session()
-        return _read_in_child(
-            ["report", session.settings.out, "--process", session.meta.id, *options]
-        )
+        arguments = ["report", session.settings.out, "--process", session.meta.id, *options]
+        return _read_in_child(arguments, "summary-failed")
 
     def __enter__(self) -> Self:
         self.start()
@@ -169,7 +192,13 @@ class profile:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same folder and settings, and is not running."""
-        return {**vars(self), "_running": False, "_session": None, "_window": None}
+        live = dict.fromkeys(("_session", "_window", "_child_exit"))
+        return {**vars(self), **live, "_running": False}
+
+    def _stop_at_exit(self) -> None:
+        # In an interactive session, the last exception is just some earlier command's.
+        unhandled = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.stop(sys.exception() or unhandled)
 
     def _merged_with_launcher(self) -> Settings:
         """Under `torchblame run` there is one recording, the launcher's, with both's wishes."""
@@ -198,10 +227,10 @@ class profile:
         with contextlib.suppress(OSError):
             link_process(Path(session.settings.out), session.meta.id, self.out)
 
-    def _window_ended(self, start_ns: int, end_ns: int) -> None:
+    def _window_ended(self, start_ns: int, end_ns: int, stage: str) -> None:
         if self._on_trace_ready is None:
             return
-        self._window = start_ns, end_ns
+        self._window = start_ns, end_ns, stage
         try:
             self._on_trace_ready(self)
         except Exception as error:
@@ -212,12 +241,46 @@ class profile:
             self._window = None
 
     def _flushed_session(self) -> "Session":
-        if self._session is None:
+        session = self._session
+        if session is None or not session.settings.records_rank(session.meta.rank):
             raise TorchblameError(
-                "nothing-recorded", "nothing is recorded yet. Call start() first."
+                "nothing-recorded",
+                "this profiler has recorded nothing in this process. Call start() first, "
+                "on a rank that --ranks names.",
             )
-        self._session.sink.flush()
-        return self._session
+        session.sink.flush()
+        return session
+
+
+@dataclasses.dataclass
+class _TensorboardHandler:
+    """torch's `tensorboard_trace_handler`, whose closure cannot be pickled for spawned ranks."""
+
+    arguments: dict[str, Any]
+
+    def __call__(self, profiler: profile) -> None:
+        from torch.profiler import tensorboard_trace_handler
+
+        tensorboard_trace_handler(**self.arguments)(profiler)
+
+    @classmethod
+    def replacing(cls, handler: Handler | None) -> Handler | None:
+        if not inspect.isfunction(handler) or handler.__module__ != "torch.profiler.profiler":
+            return handler
+        from torch.profiler import tensorboard_trace_handler as make
+
+        if not handler.__qualname__.startswith(f"{make.__name__}."):
+            return handler
+        names = inspect.signature(make).parameters
+        held = inspect.getclosurevars(handler).nonlocals
+        return cls({name: held[name] for name in names if name in held})
+
+
+def _check_out(out: object) -> None:
+    if not isinstance(out, str | os.PathLike):
+        raise TypeError(f"out must be a folder's path, not {out!r}")
+    if os.path.exists(out) and not os.path.isdir(out):
+        raise ValueError(f"out must be a folder, and {os.fspath(out)} is a file")
 
 
 def _describe_schedule(schedule: object) -> str:
@@ -225,16 +288,21 @@ def _describe_schedule(schedule: object) -> str:
         return "all" if schedule else "default"
     if isinstance(schedule, Schedule):
         return str(schedule)
-    if callable(schedule) and isinstance(schedule(0), Enum):
-        return "custom"
+    with contextlib.suppress(TypeError):
+        action = schedule(0) if callable(schedule) else None
+        if isinstance(action, Enum) and action.name in Action.__members__:
+            return "custom"
     raise (ValueError if isinstance(schedule, str) else TypeError)(
         'schedule must be "all", torchblame.schedule(…) or torch.profiler.schedule(…), '
         f"not {schedule!r}"
     )
 
 
-def _read_in_child(arguments: Sequence[str]) -> str:
-    done = run_torchblame(arguments, stdout=subprocess.PIPE)
+def _read_in_child(arguments: Sequence[str], failure_id: str) -> str:
+    try:
+        done = run_torchblame(arguments, stdout=subprocess.PIPE)
+    except OSError as error:
+        raise TorchblameError(failure_id, f"cannot start {sys.executable}: {error}") from error
     if done.returncode:
-        raise TorchblameError("summary-failed", failure_cause(done))
+        raise TorchblameError(failure_id, failure_cause(done))
     return done.stdout

@@ -42,6 +42,23 @@ def outside_compiler(function: Callable[P, T]) -> Callable[P, T]:
     return functools.update_wrapper(call, function, updated=())
 
 
+def traced_call_opens_with() -> bool:
+    """Whether the function that Dynamo is inlining was called by a `with` statement."""
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        caller = tracer.output.current_tx.parent
+        following = caller.instructions[caller.instruction_pointer :][:2]
+    except (AttributeError, KeyError, TypeError):
+        return False
+    # Python 3.14 has COPY and LOAD_SPECIAL in place of BEFORE_WITH.
+    names = [instruction.opname for instruction in following]
+    return names[:1] == ["BEFORE_WITH"] or names == ["COPY", "LOAD_SPECIAL"]
+
+
+# The mark of `torch.compiler.assume_constant_result`: Dynamo calls it instead of tracing it.
+traced_call_opens_with._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class Compilation(NamedTuple):
     epoch_ns: int
     dur_ns: int

@@ -14,6 +14,8 @@ _lock = threading.Lock()
 _session: Session | None = None
 _opened_by_program = False
 _launcher_settings: Settings | None = None
+# What runs before and after the program's own profiler is worth keeping only if it has steps.
+_program_has_recorded = False
 
 
 def open_for_launcher(settings: Settings, start_ns: int) -> None:
@@ -26,7 +28,7 @@ def open_for_launcher(settings: Settings, start_ns: int) -> None:
 
 def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHandler) -> Session:
     """Takes over from the launcher's session, so that nothing is recorded twice."""
-    global _session, _opened_by_program
+    global _session, _opened_by_program, _program_has_recorded
     with _lock:
         if _opened_by_program:
             raise TorchblameError(
@@ -35,10 +37,10 @@ def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHan
                 "one profiler covers all threads.",
             )
         if _session:
-            _session.finish(None)
+            _session.finish(None, only_with_steps=True)
             _session = None
         _session = Session(settings, time.perf_counter_ns(), plan=plan, on_window=on_window)
-        _opened_by_program = True
+        _opened_by_program = _program_has_recorded = True
         _session.adopt_older_tensors()
         return _session
 
@@ -57,9 +59,10 @@ def close_for_program(session: Session, error: BaseException | None) -> None:
 
 def finish(error: BaseException | None) -> None:
     global _session, _opened_by_program, _launcher_settings
+    only_with_steps = _program_has_recorded and not _opened_by_program
     session, _session, _opened_by_program, _launcher_settings = _session, None, False, None
     if session:
-        session.finish(error)
+        session.finish(error, only_with_steps)
 
 
 def abandon() -> None:

@@ -1,17 +1,17 @@
 """Named stretches of the program."""
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextvars import ContextVar
 from time import perf_counter_ns
-from types import TracebackType
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchblame.record.compat import never_compile
+from torchblame.record.compat import never_compile, traced_call_opens_with
 from torchblame.record.observer import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
@@ -25,91 +25,168 @@ class Target(NamedTuple):
 
 
 _target: Target | None = None  # set while steps are observed
+_latest: Target | None = None
+_windows = 0  # a count, so that a region can tell whether one began while it ran
 
 
 def send_to(target: Target | None) -> None:
-    global _target
+    global _target, _latest, _windows
+    if target:
+        _latest = target
+        _windows += 1
     _target = target
+
+
+# When a region began, the count of windows then, and, inside one: the target, thread and stack.
+_Beginning = tuple[int, int, tuple[Target, int, int] | None]
+
+
+@never_compile
+def _begin() -> _Beginning:
+    windows, target = _windows, _target
+    place = (target, threading.get_native_id(), target.observer.stack()) if target else None
+    return perf_counter_ns(), windows, place
+
+
+@never_compile
+def _end(name: str, beginning: _Beginning) -> None:
+    start_ns, windows, place = beginning
+    if (place is None and windows == _windows) or not (target := _latest):
+        return
+    length_ns = perf_counter_ns() - start_ns
+    thread, stack = threading.get_native_id(), NONE
+    if place and place[0].rows is target.rows:  # a stack's id means nothing to another recording
+        _, thread, stack = place
+    row = (thread, SpanKind.REGION, target.observer.name(name), start_ns, length_ns, stack, NONE)
+    target.rows["spans"].append(row)
 
 
 class Span:
     """One running region. It shares nothing with any other, and any thread may stop it."""
 
-    __slots__ = ("_name", "_stack", "_starts", "_target", "_thread")
-
     @never_compile
     def __init__(self, name: str) -> None:
         self._name = name
-        self._target = target = _target
-        self._stack = target.observer.stack() if target else NONE
-        self._thread = threading.get_native_id() if target else NONE
-        self._starts = [perf_counter_ns()]
+        self._unstopped = [] if is_dynamo_compiling() else [_begin()]
 
     @never_compile
     def stop(self) -> None:
         """Only the first call counts."""
-        target = self._target or _target
+        if is_dynamo_compiling():
+            return
         try:
-            start_ns = self._starts.pop()
+            beginning = self._unstopped.pop()
         except IndexError:
             return
-        if target:
-            length_ns = perf_counter_ns() - start_ns
-            thread = threading.get_native_id() if self._thread == NONE else self._thread
-            name = target.observer.name(self._name)
-            row = (thread, SpanKind.REGION, name, start_ns, length_ns, self._stack, NONE)
-            target.rows["spans"].append(row)
+        _end(self._name, beginning)
 
 
-# Per thread and per asyncio task, so one `region` object may be entered from many at once.
-_entered: ContextVar[tuple[tuple["region", Span], ...]] = ContextVar("regions", default=())
+# Per thread and per asyncio task, so one `Region` may be entered from many at once.
+_entered: ContextVar[tuple[tuple["Region", _Beginning], ...]] = ContextVar("regions", default=())
 
 
-class region:
-    """Times a stretch of code under a name: as a context manager, a decorator, or with `start()`.
-
-    Inside code that torch.compile traces it does nothing, so the graph stays as it is.
-    """
-
+class Region:
+    @never_compile
     def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f'name must be a string, as in region("load"), not {name!r}')
         self._name = name
 
+    @never_compile
     def start(self) -> Span:
         return Span(self._name)
 
     @never_compile
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
         if not is_dynamo_compiling():
-            _entered.set((*_entered.get(), (self, Span(self._name))))
-        return self
+            _entered.set((*_entered.get(), (self, _begin())))
 
     @never_compile
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_exception: object) -> None:
         if is_dynamo_compiling():
             return
         entered = _entered.get()
+        index = len(entered) - 1
         # Not always the last: a generator may be suspended inside another region.
-        for index in range(len(entered) - 1, -1, -1):
-            if entered[index][0] is self:
-                entered[index][1].stop()
-                _entered.set(entered[:index] + entered[index + 1 :])
-                return
+        while index >= 0 and entered[index][0] is not self:
+            index -= 1
+        if index >= 0:
+            _end(self._name, entered[index][1])
+            _entered.set(entered[:index] + entered[index + 1 :])
 
     def __call__(self, function: F) -> F:
-        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
+        """A generator is timed while it runs: each resumption is one call."""
+        if inspect.isclass(function) or not callable(function):
+            raise TypeError(f"a region decorates a function, not {function!r}")
+        if isinstance(function, staticmethod):
+            return cast(F, staticmethod(self(function.__func__)))
+        wrapper = _wrapper(self._name, function)
+        # Dynamo keeps its graphs on the code object, and only a few on each.
+        wrapper.__code__ = wrapper.__code__.replace()
         return cast(F, functools.wraps(function)(wrapper))
+
+
+@never_compile
+def region(name: str) -> Region:
+    """Times a stretch of code under a name: as a context manager, a decorator, or with `start()`.
+
+    Inside code that torch.compile traces it does nothing, so the graphs stay as they are.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f'name must be a string, as in region("load"), not {name!r}')
+    if is_dynamo_compiling() and traced_call_opens_with():
+        # At a graph break under a context manager it doesn't know, Dynamo gives up the function.
+        return contextlib.nullcontext()  # type: ignore[return-value]
+    return Region(name)
+
+
+def _wrapper(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Of the same kind as `function`, since callers ask `inspect` what that is."""
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        beginning = _begin()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _end(name, beginning)
+
+    async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+        with Region(name):
+            return await function(*args, **kwargs)
+
+    def timed_generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        generator = function(*args, **kwargs)
+        resume, passed = generator.send, [None]
+        while True:
+            # Through a list, so that no variable here keeps a batch alive.
+            try:
+                with Region(name):
+                    passed.append(resume(passed.pop()))
+            except StopIteration as stop:
+                return stop.value
+            try:
+                passed.append((yield passed.pop()))
+                resume = generator.send
+            except BaseException as error:
+                resume, passed = generator.throw, [error]  # type: ignore[list-item]
+
+    async def timed_async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        generator = function(*args, **kwargs)
+        resume, passed = generator.asend, [None]
+        while True:
+            try:
+                with Region(name):
+                    passed.append(await resume(passed.pop()))
+            except StopAsyncIteration:
+                return
+            try:
+                passed.append((yield passed.pop()))
+                resume = generator.asend
+            except BaseException as error:
+                resume, passed = generator.athrow, [error]  # type: ignore[list-item]
+
+    if inspect.isgeneratorfunction(function):
+        return timed_generator
+    if inspect.isasyncgenfunction(function):
+        return timed_async_generator
+    return timed_coroutine if inspect.iscoroutinefunction(function) else timed

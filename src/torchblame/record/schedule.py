@@ -1,6 +1,7 @@
 """Which steps are recorded."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from enum import Enum
 
@@ -75,6 +76,15 @@ class Schedule:
         if "active" not in values:
             raise ValueError("active is missing")
         return cls(**values)
+
+    @classmethod
+    def from_torch(cls, plan: object) -> "Schedule | None":
+        """The equal of `torch.profiler.schedule`'s closure, which cannot be pickled."""
+        if not inspect.isfunction(plan) or plan.__module__ != "torch.profiler.profiler":
+            return None
+        values = inspect.getclosurevars(plan).nonlocals
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**values) if {"active"} <= values.keys() <= known else None
 
 
 def later_windows(step: int) -> Action:

@@ -30,8 +30,8 @@ from torchblame.record.workers import WorkerLink
 from torchblame.store.schema import NONE, SpanKind
 
 P = ParamSpec("P")
-# Called on the loop's thread with a finished window's start and end.
-WindowHandler = Callable[[int, int], None]
+# Called on the loop's thread with a finished window's start, end and stage.
+WindowHandler = Callable[[int, int, str], None]
 
 # Optimizers that run inside backward step once for each parameter.
 _MOST_FULL_CENSUSES_IN_A_STEP = 4
@@ -180,7 +180,9 @@ class Session:
 
     # Endings
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, only_with_steps: bool = False) -> None:
+        if only_with_steps and not self._steps.closed:
+            self._discard()
         self._write_ending(None if isinstance(error, SystemExit) else error)
         self._workers.switch(False)
         self._upkeep.end()

@@ -35,7 +35,7 @@ class StepKeeper:
         self.closed = 0
         self.speaks = False  # warnings are printed too, where no summary follows
         self.observing_since_ns: int | None = None
-        self.finished_windows: list[tuple[int, int]] = []
+        self.finished_windows: list[tuple[int, int, str]] = []
         self._observer = observer
         self._rows = rows
         self._levels = levels
@@ -48,7 +48,7 @@ class StepKeeper:
         self._halted_ns: int | None = None
         self._thinned = False
         self._device_since_ns: int | None = None
-        self._window: tuple[int, int] | None = None
+        self._windows: dict[str, tuple[int, int]] = {}  # the open one of each stage
         self._held: list[tuple[Any, ...]] = []  # rows that wait for their events
         self._observed_step_ended = False
 
@@ -82,9 +82,9 @@ class StepKeeper:
         if self._levels:
             self._levels.end_step(end_ns)
         if recorded:
-            self._window = (self._window[0] if self._window else self.start_ns, end_ns)
+            self._windows[stage] = (self._windows.get(stage, (self.start_ns,))[0], end_ns)
         if action is Action.RECORD_AND_SAVE:
-            self._end_window()
+            self._end_window(stage)
         self.closed += 1
         self._open_start &= stage != TRAIN
         self.stage, self.start_ns = stage, end_ns
@@ -136,25 +136,28 @@ class StepKeeper:
     def finish(self, now_ns: int, failed: bool) -> None:
         if self.stage and not self.closed:
             if self._halted_ns is not None:
+                seconds = (self._halted_ns - self.start_ns) / 1e9
                 self._rows.note(
                     "run-cut",
-                    f"No steps were found, and only the first {(self._halted_ns - self.start_ns) / 1e9:.1f} s were "
-                    "recorded. Mark steps with torchblame.profile's step(), or use --all-steps.",
+                    f"No steps were found, and only the first {seconds:.1f} s were recorded. "
+                    "Mark steps with torchblame.profile's step(), or use --all-steps.",
                 )
             self.close(self.stage, self._halted_ns or now_ns, "run")
         elif self.stage and failed:
             self.close(self.stage, now_ns, "error")
         self._compiles.poll(self.thread)
         self._note_unfinished_schedule()
-        self._end_window()
+        for stage in list(self._windows):
+            self._end_window(stage)
         self._stop()
 
     def _note_unfinished_schedule(self) -> None:
         if self._schedule in ("default", "all") or not self._plans:
             return
-        plan = self._plans.get(TRAIN) or next(iter(self._plans.values()))
-        if self._window or not plan.windows_done:
-            place = "inside a window" if self._window else "before the schedule's first window"
+        stage = next((stage for stage in (TRAIN, *self._plans) if self.plan(stage).step), TRAIN)
+        plan, inside = self.plan(stage), stage in self._windows
+        if inside or not plan.windows_done:
+            place = "inside a window" if inside else "before the schedule's first window"
             self._rows.note(
                 "schedule-unfinished",
                 f"The run ended after {plan.step} steps, {place}; what was observed is kept. "
@@ -201,7 +204,6 @@ class StepKeeper:
         self._rows["steps"].extend(self._held)
         self._held.clear()
 
-    def _end_window(self) -> None:
-        if self._window:
-            self.finished_windows.append(self._window)
-            self._window = None
+    def _end_window(self, stage: str) -> None:
+        if window := self._windows.pop(stage, None):
+            self.finished_windows.append((*window, stage))

@@ -1,0 +1,5 @@
+"""`Trainer(profiler=BlameProfiler())` for Lightning."""
+
+from torchblame.integrations.lightning.profiler import BlameProfiler
+
+__all__ = ["BlameProfiler"]
