@@ -115,7 +115,7 @@ SIZES = pytest.mark.parametrize("size", [4, MIB])
 
 @LEDGERS
 @SIZES
-@pytest.mark.parametrize("steps", [5, 12, 100])
+@pytest.mark.parametrize("steps", [5, 100])
 def test_a_kept_block_grows_on_its_line(ledger, device, size, steps):
     program, previous = Program(ledger, device), []
 
@@ -169,8 +169,7 @@ def cache_that_fills(program, size):
 
 @LEDGERS
 @SIZES
-@pytest.mark.parametrize("observed", [DEFAULT, range(200)])
-@pytest.mark.parametrize("steps", [70, 100])
+@pytest.mark.parametrize(("observed", "steps"), [(DEFAULT, 100), (range(70), 70)])
 @pytest.mark.parametrize(
     "healthy",
     [

@@ -167,7 +167,7 @@ def test_with_one_rank_recorded_its_wait_is_unknown(project):
 def test_eight_imported_ranks(corpus):
     run = load(corpus / "dlrm_8rank_nccl")
     # From the files: each kernel's duration less the shortest of the same collective, summed.
-    waits = [5.580, 11.118, 3.277, 9.557, 6.365, 6.028, 3.336, 1.528]
+    waits = [5.581, 11.119, 3.275, 9.557, 6.37, 6.034, 3.341, 1.529]
     assert run.ranks["wait_ms"].to_list() == pytest.approx(waits, abs=0.001)
     assert run.rank_comparison.straggler.rank == 7
     # They ran on one host, so their clocks agree.

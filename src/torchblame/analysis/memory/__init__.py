@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from torchblame.analysis.memory.device import analyse_device
+from torchblame.analysis.memory.device import allocations, analyse_device
+from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.memory.results import (
     PARTS,
     DeviceMemory,
@@ -17,24 +18,22 @@ from torchblame.analysis.model import Kind, Linked, Notice, Part, Reduced
 
 __all__ = ["Memory", "memory_json", "merge_memory", "reduce_memory"]
 
+_TABLES = ("allocs", "storages", "step_memory", "ooms")
+
 
 def reduce_memory(linked: Linked) -> Part | None:
     """`detail` is a list of `DeviceMemory`, or None for a worker, whose peak is its own affair."""
-    ids = [
-        linked.table(name)["device"].unique()
-        for name in ("allocs", "storages", "step_memory", "ooms")
-    ]
-    devices = linked.text(pl.concat(ids)).drop_nulls().unique().sort()
+    tables = linked.process.tables
+    ids = {id for name in _TABLES for id in tables[name]["device"].unique().to_pylist()}
+    devices = linked.text(pl.Series(list(ids), dtype=pl.Int64)).drop_nulls().unique().sort()
+    has_ledger = linked.meta.ledger != "none"
     if devices.is_empty():
         return None
-    memories, charged = zip(*(analyse_device(linked, device) for device in devices), strict=True)
-    charges = pl.concat(charged, how="diagonal_relaxed") if linked.meta.ledger != "none" else None
     if linked.meta.role == "worker":
-        if charges is not None:
-            charges = charges.drop("peak_bytes", "growth_bytes", strict=False).drop_nulls(
-                "alloc_bytes"
-            )
-        return Part(None, charges)
+        made = [allocations(Ledger(linked, device)) for device in devices]
+        return Part(None, pl.concat(made)) if has_ledger else None
+    memories, charged = zip(*(analyse_device(linked, device) for device in devices), strict=True)
+    charges = pl.concat(charged, how="diagonal_relaxed") if has_ledger else None
     return Part(list(memories), charges, _limits(linked, list(memories)))
 
 
@@ -47,17 +46,21 @@ def _limits(linked: Linked, memories: list[DeviceMemory]) -> list[Notice]:
             "or freed, so the true peak is higher. Record with `torchblame run` for all of it."
         )
         notices.append(Notice("memory-partial", message))
-    covered = [linked.loop_thread, *linked.table("allocs")["thread"].unique()]
-    busy = linked.ops.filter(
-        "recorded", pl.col("kind") == Kind.FORWARD, ~pl.col("thread").is_in(covered)
-    )
-    if linked.meta.ledger != "none" and linked.meta.memory_threads == "loop" and busy.height:
+    if linked.meta.ledger != "none" and _misses_threads(linked):
         message = (
             "memory allocated by other threads than the training loop's is not covered. "
             "The native recorder covers every thread on the CPU."
         )
         notices.append(Notice("memory-threads", message))
     return notices
+
+
+def _misses_threads(linked: Linked) -> bool:
+    if linked.meta.memory_threads == "all":
+        return False
+    ops = linked.ops
+    busy = ops["thread"].filter(ops["recorded"] & (ops["kind"] == Kind.FORWARD)).unique()
+    return bool(set(busy) - {linked.loop_thread, *linked.table("allocs")["thread"].unique()})
 
 
 def merge_memory(processes: list[Reduced]) -> Memory | None:
@@ -81,8 +84,12 @@ def merge_memory(processes: list[Reduced]) -> Memory | None:
 
 def _highest(ranks: list[DeviceMemory]) -> DeviceMemory:
     overall = max(ranks, key=lambda memory: memory.run_peak_bytes or 0)
+    fullest = max(ranks, key=lambda memory: memory.peak_bytes or 0)
+    # One rank comes in several pieces after a restart, or from a trace's windows.
+    pieces = [memory.run_curve for memory in ranks if memory.rank == fullest.rank]
     return replace(
-        max(ranks, key=lambda memory: memory.peak_bytes or 0),
+        fullest,
+        run_curve=pl.concat(pieces, how="vertical_relaxed"),
         run_peak_bytes=overall.run_peak_bytes,
         run_peak_at=overall.run_peak_at,
         reserved_bytes=max(memory.reserved_bytes or 0 for memory in ranks) or None,

@@ -1,39 +1,21 @@
 """Pairs the ledger's allocations and frees into blocks, each with a lifetime and a role."""
 
+import numpy as np
 import polars as pl
 
-from torchblame.analysis.model import Linked
+from torchblame.analysis.events import ints
+from torchblame.analysis.intervals import Ints, at
 from torchblame.store.schema import NONE
 
 ALWAYS, NEVER = -(2**62), 2**62
 
 
-def is_whole(linked: Linked, device: str) -> bool:
-    """Whether the ledger knows this device's lifetimes between windows too."""
-    return linked.meta.ledger == "whole" and device == "cpu"
-
-
-def window_edges(linked: Linked, device: str) -> pl.Series:
-    """The times, in order, at which the ledger loses sight of the device's blocks."""
-    inner: list[int] = []
-    if not is_whole(linked, device):
-        steps = linked.steps.with_row_index("row").filter("observed")
-        # A trace lists no unobserved steps, so there the numbers jump.
-        apart = (pl.col("row").diff() > 1) | (
-            (pl.col("step").diff() > 1) & (pl.col("stage") == pl.col("stage").shift())
-        )
-        left = pl.col("end_ns").shift()
-        middle = left + (pl.col("start_ns") - left) // 2
-        inner = steps.select(middle.filter(apart)).to_series().to_list()
-    return pl.Series([ALWAYS, *inner, NEVER], dtype=pl.Int64)
-
-
 def in_order(allocs: pl.DataFrame) -> pl.DataFrame:
     """Sort by time, and move apart events that a coarse clock gave the same one."""
+    if not allocs["time_ns"].is_sorted():
+        allocs = allocs.sort("time_ns", maintain_order=True)
     position = pl.int_range(pl.len(), dtype=pl.Int64)
-    return allocs.sort("time_ns", maintain_order=True).with_columns(
-        (pl.col("time_ns") - position).cum_max() + position
-    )
+    return allocs.with_columns((pl.col("time_ns") - position).cum_max() + position)
 
 
 def make_blocks(allocs: pl.DataFrame, storages: pl.DataFrame, edges: pl.Series) -> pl.DataFrame:
@@ -42,10 +24,13 @@ def make_blocks(allocs: pl.DataFrame, storages: pl.DataFrame, edges: pl.Series) 
     `seen` is false for a block whose allocation is not in the ledger: it is known by its free or
     by a census. `freed` is false where `died_ns` is only the end of what is known.
     """
-    blocks = _pair(_in_windows(allocs.filter(pl.col("bytes") != 0), edges)).with_row_index("block")
-    census = _in_windows(storages.filter(pl.col("bytes") > 0), edges).sort("time_ns")
+    blocks = _pair(allocs.filter(pl.col("bytes") != 0), edges).with_row_index("block")
+    census = storages.filter(pl.col("bytes") > 0).sort("time_ns")
+    from_ns, to_ns = _window_of(census, edges)
+    listed = blocks.filter(pl.col("address").is_in(census["address"].unique().implode()))
+    census = census.with_columns(from_ns=from_ns, to_ns=to_ns)
     census = census.join_asof(
-        blocks.select("block", "address", "born_ns", "died_ns").sort("born_ns"),
+        listed.select("block", "address", "born_ns", "died_ns").sort("born_ns"),
         left_on="time_ns",
         right_on="born_ns",
         by="address",
@@ -80,59 +65,54 @@ def make_blocks(allocs: pl.DataFrame, storages: pl.DataFrame, edges: pl.Series) 
     )
 
 
-def _in_windows(rows: pl.DataFrame, edges: pl.Series) -> pl.DataFrame:
-    after = edges.search_sorted(rows["time_ns"], side="right").clip(1, len(edges) - 1)
-    return rows.with_columns(from_ns=edges.gather(after - 1), to_ns=edges.gather(after))
+def _window_of(rows: pl.DataFrame, edges: pl.Series) -> tuple[Ints, Ints]:
+    """The edges before and after each row."""
+    known = edges.to_numpy()
+    window = np.searchsorted(known[1:-1], ints(rows, "time_ns"), "right")
+    return known[window], known[window + 1]
 
 
-def _pair(events: pl.DataFrame) -> pl.DataFrame:
-    size, time = pl.col("bytes").abs(), pl.col("time_ns")
-    taken = pl.col("bytes") > 0
-    unaddressed = pl.col("address") == NONE
-    # With no addresses (traces of 2021), a free is taken to undo the last allocation of its size.
-    slot = pl.col("bytes").sign().cum_sum().over("from_ns", size) + (~taken).cast(pl.Int64)
-    events = (
-        events.with_columns(
-            size=pl.when(unaddressed).then(size).otherwise(0),
-            slot=pl.when(unaddressed).then(slot).otherwise(0) if _lacks_addresses(events) else 0,
-        )
-        .sort("from_ns", "address", "size", "slot", "time_ns")
-        .with_columns(place=pl.struct("from_ns", "address", "size", "slot").rle_id())
-    )
-    has_next = (pl.col("place") == pl.col("place").shift(-1)).fill_null(False)
-    has_previous = (pl.col("place") == pl.col("place").shift()).fill_null(False)
+def _pair(events: pl.DataFrame, edges: pl.Series) -> pl.DataFrame:
+    time, size = ints(events, "time_ns"), ints(events, "bytes")
+    from_ns, to_ns = _window_of(events, edges)
+    # Each event's neighbours in time at the same place, within its window.
+    place = _places(events, from_ns)
+    order = np.argsort(place, kind="stable")
+    earlier, later = order[:-1], order[1:]
+    adjacent = (place[earlier] == place[later]) & (from_ns[earlier] == from_ns[later])
+    previous, following = np.full(len(time), NONE), np.full(len(time), NONE)
+    previous[later[adjacent]], following[earlier[adjacent]] = earlier[adjacent], later[adjacent]
+
+    starts_block = (size > 0) | (at(size, previous) < 0)
+    time_before = np.where(previous >= 0, time[previous], from_ns)[starts_block]
+    # An address that is allocated again was freed out of sight.
+    time_after = np.where(following >= 0, time[following], to_ns)[starts_block]
+    seen, time = size[starts_block] > 0, time[starts_block]
     return (
-        events.with_columns(
-            seen=taken,
-            born_ns=pl.when(taken)
-            .then(time)
-            .when(has_previous)
-            .then(time.shift())
-            .otherwise("from_ns"),
-            # An address that is allocated again was freed out of sight.
-            died_ns=pl.when(~taken)
-            .then(time)
-            .when(has_next)
-            .then(time.shift(-1))
-            .otherwise("to_ns"),
-            freed=~taken | has_next,
-            paired=~taken & has_previous & taken.shift(),
+        events.filter(starts_block)
+        .with_columns(
+            seen=seen,
+            born_ns=np.where(seen, time, time_before),
+            died_ns=np.where(seen, time_after, time),
+            freed=~seen | (following[starts_block] >= 0),
         )
-        .filter(~pl.col("paired"))
         .select(
-            "address",
-            size,
-            "born_ns",
-            "died_ns",
-            "seen",
-            "freed",
+            *("address", "seen", "born_ns", "died_ns", "freed"),
+            pl.col("bytes").abs(),
             pl.when("seen").then(pl.col("thread", "stack")).name.keep(),
         )
     )
 
 
-def _lacks_addresses(events: pl.DataFrame) -> bool:
-    return bool((events["address"] == NONE).any())
+def _places(events: pl.DataFrame, window: Ints) -> Ints:
+    """The addresses. With none (traces of 2021), a free undoes the last allocation of its size."""
+    if not (events["address"] == NONE).any():
+        return ints(events, "address")
+    size = pl.col("bytes").abs()
+    depth = pl.col("bytes").sign().cum_sum().over("window", size) + (pl.col("bytes") < 0)
+    made_up = -pl.struct(size, depth=depth).rank("dense").cast(pl.Int64)
+    place = pl.when(pl.col("address") == NONE).then(made_up).otherwise("address")
+    return ints(events.with_columns(window=window).select(place=place), "place")
 
 
 def live_curve(blocks: pl.DataFrame, totals: pl.DataFrame) -> pl.DataFrame:

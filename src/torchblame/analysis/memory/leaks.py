@@ -7,55 +7,62 @@ that line ever got before it was freed, and when it still adds to them at the en
 
 from itertools import pairwise
 
+import numpy as np
 import polars as pl
 
+from torchblame.analysis.events import ints
+from torchblame.analysis.memory.ledger import Ledger
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 
+_MEANT_TO_STAY = [Role.PARAMETER, Role.OPTIMIZER_STATE, Role.BUFFER]
 _MIN_STEPS = 3  # with survivors, before it counts as a pattern
 _RESIDENT_NOISE_BYTES = 32 * 2**20  # malloc's free lists can hide this much growth
 
 
-def find_leaks(blocks: pl.DataFrame, steps: pl.DataFrame, whole: bool) -> pl.DataFrame:
-    """For each leaking line: `stack`, `owner`, `growth_bytes` a step, and `confirmed`.
+def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+    """Each leak's `stack`, `owner`, `growth_bytes` and `confirmed`, and whether any could show.
 
-    `blocks` are located and have their lines. `steps` are those of one stage that the ledger
-    covers to their end, with `end_ns`, `observed`, `window`, and the device's `live_bytes` and
-    `resident_bytes` (null where unknown).
+    `steps` are those of the stage, with the device's `live_bytes` and `resident_bytes`.
     """
-    steps = steps.with_row_index("index").with_columns(pl.col("index").cast(pl.Int64))
+    whole = ledger.whole
+    if whole and not ledger.linked.meta.complete:
+        # The ledger catches up at each window and at exit, which this run has not reached.
+        steps = steps.filter(pl.col("observed").cum_max(reverse=True))
+    followed = pl.col("observed") | whole
     steps = steps.with_columns(
-        horizon=pl.col("index").filter(pl.col("observed") | whole).max().over("window")
-    )
+        index=pl.int_range(pl.len()), window=ledger.edges.search_sorted(steps["end_ns"])
+    ).with_columns(horizon=pl.col("index").filter(followed).max().over("window"))
+    can_tell = steps.filter(followed).height > _MIN_STEPS and NONE not in ledger.allocs["address"]
+
     rows = []
-    for carried in _candidates(blocks, steps, whole):
-        large = carried["large"][0]
-        if leak := _leak(carried, steps.filter(pl.col("observed") | large), steps, whole):
+    for carried in _candidates(ledger, steps) if can_tell else ():
+        watched = steps.filter(pl.col("observed") | carried["large"][0])
+        if leak := _leak(carried, watched, steps, whole):
             rows.append(leak)
     schema = {"stack": pl.Int64, "owner": pl.Int64, "growth_bytes": pl.Int64}
     leaks = pl.DataFrame(rows, {**schema, "confirmed": pl.Boolean}, orient="row")
-    return leaks.sort("growth_bytes", "stack", descending=[True, False])
+    return leaks.sort("growth_bytes", "stack", descending=[True, False]), can_tell
 
 
-def _candidates(blocks: pl.DataFrame, steps: pl.DataFrame, whole: bool) -> list[pl.DataFrame]:
+def _candidates(ledger: Ledger, steps: pl.DataFrame) -> list[pl.DataFrame]:
     """The blocks that outlived their step, for each line with survivors from several steps."""
-    ends = steps["end_ns"]
-    blocks = blocks.filter(
-        "seen", ~pl.col("role").is_in([Role.PARAMETER, Role.OPTIMIZER_STATE, Role.BUFFER])
+    blocks, ends = ledger.blocks, ints(steps, "end_ns")
+    born, died = (np.searchsorted(ends, ints(blocks, end)) for end in ("born_ns", "died_ns"))
+    carried = blocks.with_columns(born=born, died=died).filter(
+        died > born, "seen", ~pl.col("role").is_in(_MEANT_TO_STAY)
     )
     # Between windows, a whole ledger has only the large blocks, so those are judged apart.
     line = ["file", "line", "large"]
-    carried = (
-        blocks.with_columns(
-            born=ends.search_sorted(blocks["born_ns"], side="left").cast(pl.Int64),
-            died=ends.search_sorted(blocks["died_ns"], side="left").cast(pl.Int64),
-            large=(pl.col("bytes") >= LARGE_BLOCK_BYTES) & whole,
-        )
-        .filter(pl.col("died") > pl.col("born"))
+    return (
+        ledger.linked.with_lines(carried)
         .join(steps.select("horizon", born="index"), on="born")
-        .with_columns(survives=~pl.col("freed") | (pl.col("died") > pl.col("horizon")))
+        .with_columns(
+            large=(pl.col("bytes") >= LARGE_BLOCK_BYTES) & ledger.whole,
+            survives=~pl.col("freed") | (pl.col("died") > pl.col("horizon")),
+        )
         .filter(pl.col("born").filter("survives").n_unique().over(line) >= _MIN_STEPS)
+        .partition_by(line)
     )
-    return carried.partition_by(line)
 
 
 def _leak(
@@ -95,7 +102,7 @@ def _leak(
         return None
     # Only in an observed step does backward's block have its forward line.
     stack, owner = kept.sort("observed", "bytes", "born").select("stack", "owner").row(-1)
-    return stack, NONE if owner is None else owner, max(1, round(growth)), bool(confirmed)
+    return stack, owner, max(1, round(growth)), bool(confirmed)
 
 
 def _grows(steps: pl.DataFrame, growth: float) -> bool | None:
