@@ -58,6 +58,8 @@ class Events:
         self.parent, self.ops.when = nest(self.ops.when)
         length = self.ops.when.length
         self.self_ns = length - sum_by(self.parent, length, len(length))
+        self.depth = fold_up(self.parent, (self.parent >= 0).astype(np.int32), np.add)
+        self._levels = _levels(self.parent, self.depth)
         self._fill_op_stacks()
 
         parent = np.array(stacks.parent, dtype=np.int64)
@@ -72,7 +74,7 @@ class Events:
         matches = pl.any_horizontal(pl.col("text").str.starts_with(text) for text in prefixes)
         flags = self.names.to_frame().select(matches.fill_null(False)).to_series().to_numpy()
         name = ints(timed.rows, "name")
-        return at(flags, np.where(name < len(flags), name, NONE), False)
+        return at(np.append(flags, False), name.clip(NONE, len(flags)), False)
 
     def spans_of(self, kind: SpanKind) -> Flags:
         flags: Flags = self.spans.rows["kind"].to_numpy() == kind
@@ -83,13 +85,13 @@ class Events:
 
     def enclosing(self, marked: Flags, outermost: bool = False) -> Ints:
         """For each operator, the nearest marked one among itself and its ancestors."""
-        size = len(marked)
         if not marked.any():
-            return np.full(size, NONE)
-        if not outermost:
-            return fold_up(self.parent, np.where(marked, np.arange(size), NONE), np.maximum)
-        found = fold_up(self.parent, np.where(marked, np.arange(size), size), np.minimum)
-        return np.where(found < size, found, NONE)
+            return np.full(len(marked), NONE, dtype=np.int32)
+        found = np.where(marked, np.arange(len(marked), dtype=np.int32), NONE)
+        for rows, parents in self._levels:
+            own, above = found[rows], found[parents]
+            found[rows] = np.where(above >= 0, above, own) if outermost else np.maximum(own, above)
+        return found
 
     def traced_stack(self, places: Ints) -> Ints:
         if self.meta.lines != "traced":
@@ -100,7 +102,7 @@ class Events:
         stack = self.ops.stack
         missing = stack < 0
         stack[missing] = self.traced_stack(self.ops.when.start[missing])
-        if ((stack < 0) & (at(stack, self.parent) >= 0)).any():
+        if missing.any() and ((stack < 0) & (at(stack, self.parent) >= 0)).any():
             self.ops.stack = at(stack, self.enclosing(stack >= 0))
 
     def _axis(self, tables: list[pl.DataFrame]) -> Axis:
@@ -109,7 +111,8 @@ class Events:
             if len(table):
                 start = ints(table, "start_ns")
                 threads.update(table["thread"].unique())
-                times += [int(start.min()), int((start + ints(table, "dur_ns").clip(0)).max())]
+                last = max(start.max(), (start + ints(table, "dur_ns")).max())
+                times += [int(start.min()), int(last)]
         return Axis(threads, min(times, default=0), max(times, default=0))
 
     def _timed(self, rows: pl.DataFrame) -> Timed:
@@ -127,6 +130,13 @@ class Events:
         if (np.diff(order) != 1).any():
             rows, start, length = rows[order], start[order], length[order]
         return Timed(rows, Intervals(start, start + length), self.stacks.known(ints(rows, "stack")))
+
+
+def _levels(parent: Ints, depth: Ints) -> list[tuple[Ints, Ints]]:
+    """The nested operators and their parents, one depth at a time."""
+    small = depth.astype(np.min_scalar_type(depth.max(initial=0)))  # which sorts by radix
+    by_depth = np.argsort(small, kind="stable")
+    return [(rows, parent[rows]) for rows in np.split(by_depth, np.cumsum(np.bincount(small)))[1:]]
 
 
 def _by_id(names: pl.DataFrame) -> pl.Series:

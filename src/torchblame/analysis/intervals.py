@@ -60,16 +60,29 @@ class Intervals(NamedTuple):
 
     def covering(self, points: Ints) -> Ints:
         """The row that holds each point, or NONE. The intervals must be sorted and disjoint."""
-        row = np.searchsorted(self.start, points, "right") - 1
-        return np.where(points < at(self.end, row, np.iinfo(np.int64).min), row, NONE)
+        edges = np.column_stack(self).ravel()
+        rows = np.column_stack([np.arange(len(self.start)), np.full(len(self.start), NONE)])
+        # Damaged input may overlap, and the search needs order.
+        return look_up(np.maximum.accumulate(edges), rows.ravel(), points)
 
 
 def at(values: NDArray[Any], rows: NDArray[Any], missing: Any = NONE) -> NDArray[Any]:
     """`values[rows]`, with `missing` where a row is NONE."""
-    if not len(values):
-        return np.full(len(rows), missing, dtype=values.dtype)
-    found: NDArray[Any] = np.where(rows >= 0, values[rows], missing)
+    found: NDArray[Any]
+    if len(values) <= 2 * len(rows):
+        found = np.append(values, np.array(missing, dtype=values.dtype)).take(rows)
+    else:
+        found = np.where(rows >= 0, values[rows], missing)
     return found
+
+
+def look_up(edges: Ints, values: NDArray[Any], points: Ints, before: int = NONE) -> NDArray[Any]:
+    """A step function: `values[i]` holds from `edges[i]` on, and `before` until the first."""
+    values = np.concatenate([np.array([before], dtype=values.dtype), values])
+    if len(points) > 4 * len(edges) and (points[1:] >= points[:-1]).all():
+        firsts = np.searchsorted(points, edges)
+        return np.repeat(values, np.diff(firsts, prepend=0, append=len(points)))
+    return values.take(np.searchsorted(edges, points, "right"))
 
 
 def concat(*parts: Intervals) -> Intervals:
@@ -108,23 +121,30 @@ def nest(intervals: Intervals) -> tuple[Ints, Intervals]:
     parents and siblings overlap, so the parent is the last interval to hold a child's middle.
     """
     start, end = intervals
-    middle = start + (end - start) // 2
-    parent = np.arange(len(start)) - 1
-    parent[1:][middle[1:] >= np.maximum.accumulate(end)[:-1]] = NONE
-    open_rows = np.flatnonzero(parent >= 0)
-    while len(open_rows):
-        open_rows = open_rows[end[parent[open_rows]] <= middle[open_rows]]
-        parent[open_rows] = parent[parent[open_rows]]
-        open_rows = open_rows[parent[open_rows] >= 0]
+    parent = _holders(end, start)
+    if (end <= at(end, parent, np.iinfo(np.int64).max)).all():
+        return parent, intervals
 
+    parent = _holders(end, start + (end - start) // 2)
     by_parent = np.argsort(parent, kind="stable")
     siblings = parent[by_parent[:-1]] == parent[by_parent[1:]]
     elder, younger = by_parent[:-1][siblings], by_parent[1:][siblings]
     end = end.copy()
     end[elder] = np.minimum(end[elder], start[younger])
-    if (end > at(end, parent, np.iinfo(np.int64).max)).any():
-        end = fold_up(parent, end, np.minimum)
+    end = fold_up(parent, end, np.minimum)
     return parent, Intervals(np.minimum(start, end), end)
+
+
+def _holders(end: Ints, points: Ints) -> Ints:
+    """For each row, the last row before it that ends after its point."""
+    holder = np.arange(len(end)) - 1
+    holder[1:][points[1:] >= np.maximum.accumulate(end)[:-1]] = NONE
+    rows = np.flatnonzero(holder >= 0)
+    while len(rows):
+        rows = rows[end[holder[rows]] <= points[rows]]
+        holder[rows] = holder[holder[rows]]
+        rows = rows[holder[rows] >= 0]
+    return holder
 
 
 def innermost(nested: Intervals, parent: Ints, points: Ints) -> Ints:

@@ -7,7 +7,7 @@ from torchblame.analysis import python_time
 from torchblame.analysis.backward import Backward
 from torchblame.analysis.blame import Blame, Blamed
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import LONG_NS, Intervals, Ints, at, cut, fold_up
+from torchblame.analysis.intervals import LONG_NS, Intervals, Ints, at, cut
 from torchblame.analysis.model import Kind, Linked, Notice, Options
 from torchblame.analysis.phases import find_phases
 from torchblame.analysis.regions import Regions
@@ -128,7 +128,7 @@ class _Linker:
             dur_ns=when.length,
             self_ns=events.self_ns,
             parent=parent.astype(np.int32),
-            depth=fold_up(parent, (parent >= 0).astype(np.int32), np.add),
+            depth=events.depth,
             own_stack=events.ops.stack.astype(np.int32),
             outermost=(parent < 0) | (blamed.stack != at(blamed.stack, parent)),
             counted=~repeats_parent & (events.op_kind != NONE),
@@ -152,9 +152,16 @@ class _Linker:
         blamed.kind[events.stacks.ends_in_torchblame(stored)] = Kind.OWN
 
         carved = keep & (op >= 0)
-        alike = (op_stack << 32 | ints(ops, "name") << 1) | ops["recorded"].to_numpy()
-        pieces.dur_ns[carved], blamed_ns = python_time.carve(
-            pieces.pick(carved), op[carved], events.self_ns, alike
+        payers = np.flatnonzero(
+            np.isin(op_stack, op_stack[op[carved]]) & ops["recorded"].to_numpy()
+        )
+        payers = np.union1d(payers, op[carved])
+        blamed_ns = events.self_ns.copy()
+        pieces.dur_ns[carved], blamed_ns[payers] = python_time.carve(
+            pieces.pick(carved),
+            np.searchsorted(payers, op[carved]),
+            blamed_ns[payers],
+            alike=op_stack[payers] << 32 | ops["name"].to_numpy()[payers].view(np.uint32),
         )
         start_ns = self.axis.time(pieces.start)
         python = pl.DataFrame(

@@ -7,6 +7,7 @@ import polars as pl
 
 from torchblame.analysis.costs import FIGURES, total
 from torchblame.analysis.device import merge_devices
+from torchblame.analysis.findings import find_findings
 from torchblame.analysis.lines import find_lines
 from torchblame.analysis.memory import merge_memory
 from torchblame.analysis.model import PHASES, Linked, Notice, Reduced
@@ -71,6 +72,7 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | N
         rank_comparison=comparison,
         processes=read_again or (lambda: iter(())),
     )
+    run.findings = find_findings(run, [process.details["pauses"] for process in processes])
     run.verdict = verdict(run)
     return run
 

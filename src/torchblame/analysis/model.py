@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
+from torchblame.analysis.stacks import gather
 from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -148,17 +150,12 @@ class Linked:
 
     def text(self, ids: pl.Series) -> pl.Series:
         """The names with these ids; null for NONE."""
-        return self.names.gather(_null_if_none(ids), null_on_oob=True).alias(ids.name)
+        return gather(self.names.to_frame(ids.name), ids).to_series()
 
     def with_lines(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Add `file`, `line`, `function` and `module` to rows that have a `stack`."""
-        blame = self.stacks.select("file", "line", "function", "module")
-        found = blame.select(pl.all().gather(_null_if_none(rows["stack"]), null_on_oob=True))
-        return rows.with_columns(found.with_columns(pl.col("module").fill_null(-1)))
-
-
-def _null_if_none(ids: pl.Series) -> pl.Series:
-    return pl.select(pl.when(ids >= 0).then(ids)).to_series()
+        found = gather(self.stacks["file", "line", "function", "module"], rows["stack"])
+        return rows.with_columns(found.with_columns(pl.col("module").fill_null(NONE)))
 
 
 @dataclass

@@ -6,7 +6,16 @@ import numpy as np
 
 from torchblame.analysis.backward import Backward
 from torchblame.analysis.events import Events
-from torchblame.analysis.intervals import Flags, Intervals, Ints, at, concat, in_order, union
+from torchblame.analysis.intervals import (
+    Flags,
+    Intervals,
+    Ints,
+    at,
+    concat,
+    in_order,
+    look_up,
+    union,
+)
 from torchblame.analysis.model import Phase
 from torchblame.analysis.steps import Steps
 from torchblame.store.schema import NONE, SpanKind
@@ -24,7 +33,7 @@ class Phases:
     phase: Ints
 
     def at(self, places: Ints) -> Ints:
-        return at(self.phase, np.searchsorted(self.edges, places, "right") - 1, int(Phase.OTHER))
+        return look_up(self.edges, self.phase, places, int(Phase.OTHER))
 
 
 def engine_work(events: Events, backward: Backward, loop_thread: int) -> Intervals:

@@ -7,6 +7,7 @@ import polars as pl
 from torchblame.analysis.costs import find_costs, step_costs
 from torchblame.analysis.device import reduce_device
 from torchblame.analysis.events import ints
+from torchblame.analysis.findings import find_pauses
 from torchblame.analysis.intervals import at
 from torchblame.analysis.link import link
 from torchblame.analysis.memory import reduce_memory
@@ -27,6 +28,7 @@ def reduce(
     parts = {name: part for name, part in {"device": device, "memory": memory}.items() if part}
     details = {name: part.detail for name, part in parts.items()}
     details["rank"] = reduce_rank(linked, details.get("device"))
+    details["pauses"] = find_pauses(linked)
     warnings = [*linked.warnings, *(note for part in parts.values() for note in part.warnings)]
 
     tree, charges = SharedTree(), _charges(device, memory)

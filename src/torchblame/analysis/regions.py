@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import Ints, at, innermost, nest
+from torchblame.analysis.intervals import Ints, at, innermost, look_up, nest
 from torchblame.analysis.model import Linked
 from torchblame.store.schema import SpanKind
 
@@ -30,7 +30,7 @@ class Regions:
         return name
 
     def _own(self, places: Ints) -> Ints:
-        return at(self._name, np.searchsorted(self._edges, places, "right") - 1)
+        return look_up(self._edges, self._name, places)
 
 
 def sum_regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.DataFrame:

@@ -19,7 +19,9 @@ FINDINGS = pl.Schema(
         "rank": pl.Int64,
         "saving_ms": pl.Float64,
         "saving_bytes": pl.Int64,
-        "message": pl.String,
+        "message": pl.String,  # the next two, joined
+        "evidence": pl.String,
+        "fix": pl.String,
     }
 )
 

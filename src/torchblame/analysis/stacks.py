@@ -50,14 +50,15 @@ class Stacks:
             key = above, frame_ids[stored], module if module in modules else NONE
             same[stack] = self._ids.setdefault(key, stack)
             self.parent[stack], self.frame_id[stack], self.entered[stack] = key
-        self._same = np.array(same, dtype=np.int64)
-        self._own = np.array(own, dtype=bool)
+        # The last slot answers for NONE, and for an id whose row was lost.
+        self._same = np.array([*same, NONE], dtype=np.int64)
+        self._own = np.array([*own, False], dtype=bool)
 
     def known(self, stored: Ints) -> Ints:
-        return at(self._same, np.where(stored < len(self._same), stored, NONE))
+        return self._same.take(stored.clip(NONE, len(self._same) - 1))
 
     def ends_in_torchblame(self, stored: Ints) -> np.ndarray:
-        return at(self._own, np.where(stored < len(self._own), stored, NONE), False)
+        return self._own.take(stored.clip(NONE, len(self._own) - 1))
 
     def frame(self, stack: int) -> Frame:
         return self._frames[self.frame_id[stack]]
@@ -153,7 +154,7 @@ class Stacks:
             },
             orient="row",
         )
-        rows = np.concatenate([self._same, np.arange(len(self._same), size)])
+        rows = np.concatenate([self._same[:-1], np.arange(len(self._same) - 1, size)])
 
         def column(values: list[int]) -> Ints:
             return at(np.array(values, dtype=np.int64), rows)
@@ -182,6 +183,5 @@ class Stacks:
 
 def gather(frame: pl.DataFrame, rows: np.ndarray | pl.Series) -> pl.DataFrame:
     """The frame's rows by number, with nulls for NONE."""
-    numbers = pl.Series(rows)
-    chosen = pl.select(pl.when(numbers >= 0).then(numbers)).to_series()
-    return frame.select(pl.all().gather(chosen, null_on_oob=True))
+    numbers = pl.lit(pl.Series(rows))
+    return frame.select(pl.all().gather(pl.when(numbers >= 0).then(numbers), null_on_oob=True))

@@ -1,6 +1,9 @@
 """`torchblame report`."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +24,17 @@ def _keys(by: tuple[str, ...]) -> list[str]:
                 "with commas: --by op,line.",
             )
     return keys
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make lives until exit, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @click.command("report")
@@ -70,8 +84,9 @@ def command(
     """
     keys = _keys(by)
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.model import Options
-    from torchblame.loading import read_run
+    with _uncollected():
+        from torchblame.analysis.model import Options
+        from torchblame.loading import read_run
 
     packages = tuple(name.strip() for names in include for name in names.split(","))
     run = read_run(paths, Options(packages, stage), rank, engine, launch, process)

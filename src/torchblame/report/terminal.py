@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from torchblame.analysis.run import Run
-from torchblame.report import device, groups, lines, memory, modules, ranks, text
+from torchblame.report import device, findings, groups, lines, memory, modules, ranks, text
 from torchblame.report.console import WIDTH, Section, render
 from torchblame.report.text import Column, figure, grid, heading, ms, plain, plural
 
@@ -31,6 +31,7 @@ def sections(
         _title(run, width),
         memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
+        findings.section(run, width),
         _step(run, width),
         ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
