@@ -1,10 +1,12 @@
 """What a session needs of a recorder, and the choice between the two."""
 
+import multiprocessing
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
 
+from torchblame.errors import TorchblameError
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta
@@ -17,9 +19,11 @@ COMPILER_ENTRIES = (
     ("_inductor/compile_fx.py", "compile_fx"),
 )
 
+_told: list[str] = []  # why this process has fallen back
+
 
 class Observer(Protocol):
-    """Captures operators, Python time and memory. Calls come from the loop's thread, unless said."""
+    """Captures operators, Python time and memory. Called on the loop's thread, unless said."""
 
     def start(self, device: bool) -> bool:
         """Begin a window, or go on with it. Returns whether device activity is being collected."""
@@ -40,6 +44,9 @@ class Observer(Protocol):
 
     def lost_events(self) -> bool:
         """Whether any were dropped since the last call."""
+
+    def covers(self, start_ns: int, end_ns: int) -> bool:
+        """False if another tool had displaced it in that time; it has then said so."""
 
     def captured_bytes(self) -> int:
         """From any thread: roughly how much has been captured, drained or not."""
@@ -78,6 +85,26 @@ class Observer(Protocol):
 
 def open_observer(settings: Settings, rows: Rows, meta: ProcessMeta) -> Observer:
     """Also fills in what `meta` says about the recorder."""
-    from torchblame.record.native.observer import NativeObserver
+    if settings.recorder != "portable":
+        from torchblame.record.native.observer import NativeObserver
 
-    return NativeObserver(settings, rows, meta)
+        try:
+            return NativeObserver(settings, rows, meta)
+        except Exception as problem:
+            reason = str(problem)
+            if not isinstance(problem, TorchblameError):
+                reason = f"the native observer does not work with this torch ({problem})."
+            if settings.recorder == "native":
+                raise TorchblameError("native-unavailable", reason) from problem
+            _note_fallback(reason, rows, meta)
+
+    from torchblame.record.portable.observer import PortableObserver
+
+    return PortableObserver(settings, rows, meta)
+
+
+def _note_fallback(reason: str, rows: Rows, meta: ProcessMeta) -> None:
+    """Aloud once for a whole job: not by every rank, child process or profiler."""
+    aloud = not meta.rank and not multiprocessing.parent_process() and not _told
+    _told.append(reason)
+    rows.note("portable-recorder", f"using the portable recorder, which is slower: {reason}", aloud)

@@ -173,6 +173,8 @@ class StepKeeper:
                 "Record fewer steps, or write to a faster disk.",
             )
             return False
+        if not self._observer.covers(self.start_ns, end_ns):
+            return False
         if self._halted_ns is None or end_ns <= self._halted_ns:
             return True
         if self.closed and not self._thinned:

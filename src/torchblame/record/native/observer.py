@@ -82,6 +82,9 @@ class NativeObserver:
     def lost_events(self) -> bool:
         return bool(self._native.take_lost())
 
+    def covers(self, start_ns: int, end_ns: int) -> bool:
+        return True
+
     def captured_bytes(self) -> int:
         return int(self._native.captured_bytes())
 

@@ -1,0 +1,1 @@
+"""torch's own profiler, Kineto, as both recorders use it."""

@@ -1,0 +1,140 @@
+"""One run of a torch profiler on one thread, from its start to its events.
+
+Kineto has memory addresses and device activity, but a process has only one, and it is not safe in
+a forked child. The legacy profiler has operators alone, and any number of threads may each run it.
+"""
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+from torch._C._profiler import ProfilerState, _EventType
+
+from torchblame.record.kineto import control, device
+from torchblame.record.kineto.clock import PROBE, Clock, send_probes
+from torchblame.record.kineto.memory import allocation_events
+from torchblame.record.portable.operators import BACKWARD_SCOPE, Event, realign_script_frames
+
+HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
+
+
+@dataclass
+class Harvest:
+    events: list[Event]  # in order of start
+    clock: Clock
+    cut_an_operator: bool = False
+    threads: dict[int, int] = field(default_factory=dict)
+    allocations: list[Any] = field(default_factory=list)
+    with_device: list[Any] = field(default_factory=list)  # all of Kineto's events, if it was on
+
+
+class LegacyRun:
+    def __init__(self, shapes: bool) -> None:
+        self._shapes = shapes
+        self.start_ns = perf_counter_ns()
+        control.autograd._enable_profiler_legacy(control.configure(ProfilerState.CPU, shapes))
+        self._readings = send_probes()
+
+    def finish(self) -> Harvest:
+        self._readings += send_probes()
+        lists = control.autograd._disable_profiler_legacy()
+        own = next(marks for marks in lists if marks and marks[0].kind() == "mark")
+        origin, thread = own[0], threading.get_native_id()
+        events, probes, begun = [], [], {}
+        for marks in lists:
+            # It has only torch's own number for a thread that works for this one.
+            for mark in marks:
+                if mark.kind() == "push":
+                    begun[mark.handle()] = mark, thread if marks is own else mark.thread_id()
+        for mark in (mark for marks in lists for mark in marks):
+            if mark.kind() == "pop" and mark.handle() in begun:
+                start, runner = begun.pop(mark.handle())
+                when = [round(origin.cpu_elapsed_us(edge) * 1000) for edge in (start, mark)]
+                if start.name() == PROBE:
+                    probes.append((when[0], when[1]))
+                else:
+                    events.append(self._event(start, runner, *when))
+        clock = Clock.from_probes(probes, self._readings)
+        for event in events:
+            event.start_ns, event.end_ns = clock(event.start_ns), clock(event.end_ns)
+        return Harvest(sorted(events, key=_start), clock, cut_an_operator=bool(begun))
+
+    def _event(self, mark: Any, thread: int, start_ns: int, end_ns: int) -> Event:
+        scope = mark.scope()
+        numbering = mark.fwd_thread_id() if scope == BACKWARD_SCOPE else mark.thread_id()
+        event = Event(mark.name(), scope, thread, start_ns, end_ns, mark.sequence_nr(), numbering)
+        event.shapes = mark.shapes() if self._shapes else None
+        return event
+
+
+class KinetoRun:
+    def __init__(self, shapes: bool, memory: bool, script_frames: bool, with_device: bool) -> None:
+        self.with_device = with_device
+        self._shapes, self._memory, self._script_frames = shapes, memory, script_frames
+        self.start_ns = perf_counter_ns()
+        hook = sys.getprofile()
+        config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames)
+        control.start_kineto(config, with_device)
+        if script_frames:
+            sys.setprofile(hook)  # they come with a tracer of Python calls, which is not wanted
+        self._readings = send_probes()
+
+    def finish(self) -> Harvest:
+        if self.with_device:
+            device.wait_for_kernels()
+        self._readings += send_probes()
+        hook: Any = sys.getprofile()
+        result = control.autograd._disable_profiler()
+        if self._script_frames and hook is not None:
+            # Stopping that tracer has taken the program's profiler away.
+            sys.setprofile(hook) if callable(hook) else hook.enable()
+
+        given = result.events()
+        probes = sorted(
+            (e.start_ns(), e.start_ns() + e.duration_ns()) for e in given if e.name() == PROBE
+        )
+        clock = Clock.from_probes(probes, self._readings)
+        harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
+        harvest.with_device = given if self.with_device else []
+        for event in given:
+            if self.with_device and not device.is_host_event(event):
+                continue
+            thread = harvest.threads[event.start_thread_id()] = event.device_resource_id()
+            if event.correlation_id():  # not memory, nor Python
+                harvest.events.append(self._event(event, thread, clock))
+        harvest.events.sort(key=_start)
+        if self._script_frames:
+            for thread in set(harvest.threads.values()):
+                realign_script_frames([e for e in harvest.events if e.thread == thread])
+        harvest.events = [event for event in harvest.events if event.name != PROBE]
+        harvest.allocations = allocation_events(result) if self._memory else []
+        return harvest
+
+    def _event(self, given: Any, thread: int, clock: Clock) -> Event:
+        scope, start_ns = given.scope(), given.start_ns()
+        when = clock(start_ns), clock(start_ns + given.duration_ns())
+        numbering = given.fwd_thread_id() if scope == BACKWARD_SCOPE else given.start_thread_id()
+        event = Event(given.name(), scope, thread, *when, given.sequence_nr(), numbering)
+        if self._shapes:
+            event.shapes, event.values = given.shapes(), given.concrete_inputs()
+        if self._script_frames:
+            event.script_frames = given.stack()
+        return event
+
+
+def _start(event: Event) -> int:
+    return event.start_ns
+
+
+def _ends_inside_operator(result: Any, probes_sent: int) -> bool:
+    """Whether a probe has an operator or a range around it, and so is not at the tree's top."""
+    found, pending = 0, list(result.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        if event.tag == _EventType.TorchOp:
+            found += event.name == PROBE
+        else:
+            pending += event.children
+    return found < probes_sent
