@@ -133,7 +133,7 @@ def test_ctrl_c_ends_the_program_and_gives_the_report(project, through):
         job.send_signal(signal.SIGINT)
         _, errors = job.communicate(timeout=200)
     assert job.returncode == -signal.SIGINT
-    assert "optimizer.step()" in errors.partition("KeyboardInterrupt\n")[2]
+    assert "train.py:6" in errors.partition("KeyboardInterrupt\n")[2]
     assert project.report()["steps"]["seen"] == 9
 
 

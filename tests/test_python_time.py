@@ -93,7 +93,7 @@ def test_threads_started_before_and_during_recording(report):
     assert report.per_step("early thread", "backward_ms") > 0  # which ran on the main thread
     assert report.per_step("late thread", "ops") == 1
     assert 5 < report.per_step("late sleep", "python_ms") < 40
-    assert "early" in [row["thread"] for row in report.rows("early thread")]
+    assert report.line("early thread")["thread"] == "early"
     assert [row["thread"] for row in report.rows("late thread")] == ["late"]
 
 

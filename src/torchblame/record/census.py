@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.optim import Optimizer
 
-from torchblame.record.module_names import live_instances
+from torchblame.record.module_names import live_instances, members
 from torchblame.record.observer import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, Role
@@ -48,8 +48,8 @@ class Census:
 
         owners: dict[int, int] = {}
 
-        def label_parameter(parameter: torch.Tensor | None, module: int) -> None:
-            if parameter is not None and id(parameter) not in owners:
+        def label_parameter(parameter: torch.Tensor, module: int) -> None:
+            if id(parameter) not in owners:
                 owners[id(parameter)] = module
                 label(parameter, Role.PARAMETER, module)
                 if parameter.is_leaf:
@@ -58,9 +58,9 @@ class Census:
         # A tensor subclass's own code must not run on our account.
         with torch._C.DisableTorchFunction():
             for module, number in self._observer.modules() if with_modules else ():
-                for _, parameter in _members(module, "_parameters"):
+                for _, parameter in members(module, "_parameters"):
                     label_parameter(parameter, number)
-                for _, buffer in _members(module, "_buffers"):
+                for _, buffer in members(module, "_buffers"):
                     label(buffer, Role.BUFFER, number)
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
@@ -80,8 +80,3 @@ class Census:
         if device not in self._devices:
             self._devices[device] = self._observer.name(str(device))
         return self._devices[device]
-
-
-def _members(module: torch.nn.Module, kind: str) -> list[tuple[str, torch.Tensor | None]]:
-    members = vars(module).get(kind)
-    return list(members.items()) if members is not None else []

@@ -25,19 +25,25 @@ def live_instances(kind: type[T]) -> list[T]:
     return [item for item in objects if type(item) in kinds]
 
 
+def _compiled(module: Module) -> Module:
+    """A traced module is a shell around the scripted one that has its members."""
+    return vars(module).get("_actual_script_module", module)
+
+
 def class_name(module: Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
-        compiled = getattr(module, "_actual_script_module", module)
-        return str(getattr(compiled, "original_name", type(module).__name__))
+        return str(getattr(_compiled(module), "original_name", type(module).__name__))
     return type(module).__name__
 
 
+def members(module: Module, kind: str) -> list[tuple[str, Any]]:
+    """`_modules`, `_parameters` or `_buffers`, without the user's `__getattr__`."""
+    found = vars(_compiled(module)).get(kind) or {}
+    return [(name, member) for name, member in found.items() if member is not None]
+
+
 def children(module: Module) -> list[tuple[str, Module]]:
-    # Through `vars`, since the module may be half built and its `__getattr__` is the user's.
-    members = vars(module).get("_modules")
-    return (
-        [(name, child) for name, child in members.items() if child is not None] if members else []
-    )
+    return members(module, "_modules")
 
 
 def descendants(root: Module) -> Iterator[tuple[str, Module]]:

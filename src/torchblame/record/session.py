@@ -25,6 +25,7 @@ from torchblame.record.settings import Settings
 from torchblame.record.sink import Sink
 from torchblame.record.step_finder import TRAIN, StepFinder
 from torchblame.record.step_keeper import StepKeeper
+from torchblame.record.thread_names import ThreadNames
 from torchblame.record.upkeep import Upkeep
 from torchblame.record.workers import WorkerLink
 from torchblame.store.schema import NONE, SpanKind
@@ -92,6 +93,7 @@ class Session:
         self._upkeep = Upkeep(settings, self.sink, observer, rows, self._steps, self._workers)
         self._upkeep.wanted = keep_if_idle
         self._hooks = LoopHooks(self)
+        self._thread_names = ThreadNames(rows, lambda: self._steps.observing)
         self._steps.settle()
         self._steps.start_ns = perf_counter_ns()
 
@@ -194,6 +196,7 @@ class Session:
         regions.send_to(None)
         self._upkeep.end()
         self._hooks.remove()
+        self._thread_names.remove()
         self._workers.remove()
         self._observer.close()
         if self._levels:

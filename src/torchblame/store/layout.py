@@ -9,6 +9,7 @@ from pathlib import Path
 
 RUNS_FOLDER = "torchblame-runs"
 META_FILE = "process.json"
+WRITES_FILE = "writes.jsonl"
 TABLE_SUFFIX = ".arrows"
 
 

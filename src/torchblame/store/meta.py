@@ -17,6 +17,7 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     world_size: int | None = None
     launch: str = ""  # shared by the processes of one start of a job
     complete: bool = False  # the recorder closed in order; a worker is whole after every batch
+    writes: int = 0  # once complete, the number of lines in the log of writes
     error: str | None = None  # the exception that ended the program
 
     lines: Literal["sampled", "traced", "none"] = "none"  # how `samples` was made

@@ -1,15 +1,19 @@
 """Reads a recording, including one that is damaged or still being written."""
 
+import zlib
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
 from torchblame.errors import TorchblameError
-from torchblame.store.layout import META_FILE, TABLE_SUFFIX
+from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import FORMAT_VERSION, TABLES
-from torchblame.store.tables import Process, arrow_schema, batch_from_rows, empty_table
+from torchblame.store.tables import Process, batch_from_rows, empty_table
+
+# For each table, the length and CRC-32 of what one write added to it.
+_WRITE = msgspec.json.Decoder(dict[str, tuple[int, int]])
 
 
 class _Versioned(msgspec.Struct):
@@ -37,17 +41,26 @@ def read_meta(folder: Path) -> ProcessMeta:
 
 
 def read_process(folder: Path) -> Process:
+    """Everything up to the first write that is missing or fails its checksum."""
     meta = read_meta(folder)
-    tables, damaged = {}, []
-    # Against the order of writing: a running job then can't give us a step without its events.
-    for table in reversed(TABLES):
-        tables[table], whole = _read_table(folder, table)
-        if not whole:
-            damaged.append(table)
-    if damaged and meta.complete:
+    # The log before the tables: a running job has then already written all that it lists.
+    log = _read(folder / WRITES_FILE).split(b"\n")[:-1]
+    files = {table: memoryview(_read(folder / f"{table}{TABLE_SUFFIX}")) for table in TABLES}
+    sizes, sound_writes = _sound_sizes(log, files)
+    if not log and not meta.writes:  # TEMPORARY
+        sizes = {table: len(data) for table, data in files.items()}
+    damaged = sound_writes < max(len(log), meta.writes)
+    if damaged and not sizes["steps"] and meta.role == "main":
+        raise TorchblameError(
+            "recording-damaged",
+            f"{folder} is damaged before its first step. Copy the recording again, or move that "
+            "folder out of it to report on its other processes.",
+        )
+    tables = {table: _decode(table, files[table][: sizes[table]]) for table in TABLES}
+    if damaged:
         meta.complete = False
         message = (
-            f"{folder} is damaged ({', '.join(damaged)}); figures cover only what could be read. "
+            f"{folder} is damaged; the figures cover what was written before the damage. "
             "Copy the recording again, or record again."
         )
         note = pa.Table.from_batches([batch_from_rows("notes", [("recording-damaged", message)])])
@@ -55,18 +68,32 @@ def read_process(folder: Path) -> Process:
     return Process(meta, tables)
 
 
-def _read_table(folder: Path, table: str) -> tuple[pa.Table, bool]:
-    path = folder / f"{table}{TABLE_SUFFIX}"
-    if not path.exists():
-        return empty_table(table), True
-    batches, whole = [], True
+def _read(path: Path) -> bytes:
     try:
-        with pa.ipc.open_stream(pa.py_buffer(path.read_bytes())) as stream:
-            if stream.schema != arrow_schema(table):
-                return empty_table(table), False
-            for batch in stream:
-                batch.validate(full=True)
-                batches.append(batch)
-    except (OSError, pa.ArrowException):
-        whole = False
-    return pa.Table.from_batches(batches, arrow_schema(table)), whole
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+    except OSError as error:
+        raise TorchblameError(
+            "recording-unreadable", f"cannot read {path}: {error.strerror}. Check its permissions."
+        ) from error
+
+
+def _sound_sizes(log: list[bytes], files: dict[str, memoryview]) -> tuple[dict[str, int], int]:
+    """How much of each file the sound writes cover, and how many those are."""
+    sizes = dict.fromkeys(TABLES, 0)
+    for count, line in enumerate(log):
+        try:
+            pieces = _WRITE.decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return sizes, count
+        for table, (length, checksum) in pieces.items():
+            piece = files[table][sizes[table] :][:length] if table in files else None
+            if piece is None or len(piece) != length or zlib.crc32(piece) != checksum:
+                return sizes, count
+        sizes.update({table: sizes[table] + length for table, (length, _) in pieces.items()})
+    return sizes, len(log)
+
+
+def _decode(table: str, data: memoryview) -> pa.Table:
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_all() if data else empty_table(table)

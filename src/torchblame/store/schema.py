@@ -49,8 +49,8 @@ class Role(IntEnum):
     BUFFER = 3
 
 
-# Tables are flushed in this order, so an id is on disk before a row uses it, and a step's row
-# proves that its events are there.
+# Ids come before the tables that use them, and steps last. A step's row is never written before
+# its events.
 TABLES: dict[str, dict[str, str]] = {
     # Operator, kernel, span and device names, and shapes.
     "names": {"id": "int32", "text": "string"},

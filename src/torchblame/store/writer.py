@@ -2,13 +2,14 @@
 
 import io
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
-from torchblame.store.layout import META_FILE, TABLE_SUFFIX
+from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import TABLES
 from torchblame.store.tables import arrow_schema
@@ -24,6 +25,7 @@ class ProcessWriter:
         self.folder = folder
         self.bytes_written = 0
         self._streams: dict[str, tuple[io.BytesIO, pa.RecordBatchStreamWriter]] = {}
+        self._writes = 0
         self._written_meta = b""
 
     def encode(self, batches: Mapping[str, Sequence[pa.RecordBatch]]) -> dict[str, bytes]:
@@ -47,7 +49,15 @@ class ProcessWriter:
             with open(self.folder / f"{table}{TABLE_SUFFIX}", "ab") as file:
                 file.write(data)
             self.bytes_written += len(data)
-        self._write_meta(meta)
+        if encoded:
+            # The write counts once this line is there, so a reader never sees half of one.
+            pieces = {table: (len(data), zlib.crc32(data)) for table, data in encoded.items()}
+            with open(self.folder / WRITES_FILE, "ab") as file:
+                file.write(msgspec.json.encode(pieces) + b"\n")
+            self._writes += 1
+        self._write_meta(
+            msgspec.structs.replace(meta, writes=self._writes) if meta.complete else meta
+        )
 
     def _write_meta(self, meta: ProcessMeta) -> None:
         data = msgspec.json.encode(meta)

@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/frontend/source_range.h>
 
 #include <charconv>
+#include <sstream>
 
 #include "threads.h"
 
@@ -20,10 +21,13 @@ struct ScriptFrame {
   int line;
 };
 
+// The frames that run in one module or inlined function, outermost first.
+using Level = std::vector<ScriptFrame>;
+
 // A traced node's "source" is the Python stack at trace time, innermost first, one
 // `file(line): function` a line. The frames outside the traced function are dropped.
-inline std::vector<ScriptFrame> traced_frames(const std::string& text) {
-  std::vector<ScriptFrame> frames;
+inline std::vector<Level> traced_levels(const std::string& text) {
+  std::vector<Level> levels(1);
   std::istringstream lines(text);
   for (std::string entry; std::getline(lines, entry);) {
     const size_t close = entry.rfind("): ");
@@ -32,24 +36,35 @@ inline std::vector<ScriptFrame> traced_frames(const std::string& text) {
     ScriptFrame frame{entry.substr(0, open), entry.substr(close + 3), 0};
     const char* digits_end = entry.data() + close;
     if (std::from_chars(entry.data() + open + 1, digits_end, frame.line).ptr != digits_end) return {};
-    const bool enters_module = frame.file.ends_with("torch/nn/modules/module.py");
-    if (enters_module && frames.empty()) continue;
-    if (enters_module || frame.file.ends_with("torch/jit/_trace.py")) break;
-    frames.push_back(std::move(frame));
+    if (frame.file.ends_with("torch/jit/_trace.py")) break;
+    if (!frame.file.ends_with("torch/nn/modules/module.py")) {
+      levels.front().insert(levels.front().begin(), std::move(frame));
+    } else if (!levels.front().empty()) {
+      levels.emplace(levels.begin());
+    }
   }
-  std::reverse(frames.begin(), frames.end());
-  return frames;
+  if (levels.front().empty()) levels.erase(levels.begin());
+  return levels;
 }
 
-inline std::vector<ScriptFrame> frames_of(const torch::jit::StackEntry& entry) {
-  // After torch.jit.load, the range points into the archive's code, which maps to the original.
-  const auto range = entry.range.findSourceRangeThatGenerated().value_or(entry.range);
-  if (!range.source()) return {};
-  auto traced = traced_frames(range.source()->text_str().str());
-  if (!traced.empty()) return traced;
-  const auto place = range.file_line_col();
-  if (!place) return {};
-  return {{std::get<0>(*place), entry.filename, static_cast<int>(std::get<1>(*place))}};
+// `entries` is innermost first. The result lines up with the module hierarchy, outermost first.
+inline std::vector<Level> script_levels(const std::vector<torch::jit::StackEntry>& entries) {
+  std::vector<Level> levels;
+  for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+    levels.emplace_back();
+    // After torch.jit.load, the range points into the archive's code, which maps to the original.
+    const auto range = entry->range.findSourceRangeThatGenerated().value_or(entry->range);
+    if (!range.source()) continue;
+    const auto traced = traced_levels(range.source()->text_str().str());
+    for (size_t i = 0; i < traced.size(); ++i) {  // they end at this level
+      Level& level = levels[std::max(levels.size() + i, traced.size()) - traced.size()];
+      level.insert(level.end(), traced[i].begin(), traced[i].end());
+    }
+    if (const auto place = range.file_line_col(); place && traced.empty()) {
+      levels.back() = {{std::get<0>(*place), entry->filename, int(std::get<1>(*place))}};
+    }
+  }
+  return levels;
 }
 
 // `level` reads `name(Type)::method`. Containers are missing from the hierarchy, so `0(Linear)`
@@ -90,8 +105,7 @@ inline int32_t script_child(int32_t parent, std::string_view level) {
   const auto known = thread.script_stacks.find(key);
   if (known != thread.script_stacks.end()) return known->second;
 
-  std::vector<std::vector<ScriptFrame>> frames;
-  for (const auto& entry : entries) frames.push_back(frames_of(entry));
+  const std::vector<Level> frames = script_levels(entries);
   std::lock_guard lock(catalog_lock);
   int32_t stack = python_stack;
   int32_t module = catalog.innermost_module(stack);

@@ -1,0 +1,65 @@
+# Every target sets up what it needs, inside this folder.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+JOBS ?= 2
+
+BIN := .venv/bin
+CATALYST := .venv-catalyst
+DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt traces.txt web.txt)
+
+.PHONY: demo test lint unit web bench matrix asan
+
+demo: .venv/installed
+	$(BIN)/torchblame demo
+
+test: lint web unit
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Tests start hundreds of Python processes, which should not each compile the package again.
+unit: .venv/installed-dev $(CATALYST)/installed
+	$(BIN)/python -m compileall -q src
+	$(BIN)/torchblame doctor
+	TORCHBLAME_CATALYST_PYTHON=$(CURDIR)/$(CATALYST)/bin/python \
+		$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(PYTEST_ARGS)
+
+# The page's bundle is committed, so only this check needs Node.
+web:
+ifeq ($(shell command -v npm),)
+	@echo "npm is not installed: skipping the check of the page's source"
+else
+	cd web && npm ci --no-audit --no-fund && npm run check && npm run fresh
+endif
+
+bench: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m bench $(ONLY)
+
+matrix:
+	tools/matrix.sh
+
+asan: .venv/installed-dev
+	tools/asan.sh $(PYTEST_ARGS)
+
+# torch comes first, or another package would choose its version.
+%/installed-torch:
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet '$(TORCH)'
+	touch $@
+.PRECIOUS: %/installed-torch
+
+.venv/installed: .venv/installed-torch pyproject.toml
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed $(DEV_REQUIREMENTS)
+	$(BIN)/pip install --quiet $(addprefix -r ,$(DEV_REQUIREMENTS))
+	touch $@
+
+$(CATALYST)/installed: $(CATALYST)/installed-torch pyproject.toml requirements/catalyst.txt
+	$(CATALYST)/bin/pip install --quiet -r requirements/catalyst.txt --editable .
+	touch $@

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs the native observer's tests with the observer built under AddressSanitizer.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export CXX=g++ TORCHBLAME_CXXFLAGS="-fsanitize=address -fno-omit-frame-pointer -g1 -O1"
+export TORCHBLAME_TEST_RECORDERS=native
+.venv/bin/torchblame doctor >/dev/null # builds it; only a process under the sanitizer can load it
+
+# libstdc++ must be loaded with the sanitizer, or it cannot intercept C++ exceptions.
+LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+# Python does not free everything at exit.
+export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:abort_on_error=1 PYTHONMALLOC=malloc
+.venv/bin/python -m pytest -n 2 --dist loadfile \
+    tests/test_stress.py tests/test_torchscript.py tests/test_python_time.py "$@"
