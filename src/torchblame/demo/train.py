@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-FRAMES, BANDS, WIDTH, CLASSES = 64, 16, 128, 4
-BATCH, STEPS = 32, 30
+FRAMES, BANDS, WIDTH, CLASSES = 96, 16, 128, 4
+BATCH, STEPS = 32, 20
 
 
 class Waveforms(Dataset[tuple[Tensor, int]]):
@@ -16,8 +16,8 @@ class Waveforms(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         label = index % CLASSES
-        wave = [math.sin(0.1 * (label + 1) * t + index) for t in range(4 * FRAMES * BANDS)]
-        signal = torch.tensor(wave[::4]).view(FRAMES, BANDS)
+        wave = [math.sin(0.1 * (label + 1) * t + index) for t in range(FRAMES * BANDS)]
+        signal = torch.tensor(wave).view(FRAMES, BANDS)
         return signal + 0.1 * torch.randn_like(signal), label
 
 
@@ -48,7 +48,7 @@ def main() -> None:
         loss.backward()
         history.append(model.encoder(signal).detach())
         optimizer.step()
-        if step % 10 == 9:
+        if step % 5 == 4:
             print(f"step {step + 1}: loss {loss.item():.3f}", flush=True)
 
 

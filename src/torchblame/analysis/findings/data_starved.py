@@ -1,0 +1,123 @@
+"""The loop waits for batches."""
+
+import math
+from collections.abc import Iterator
+
+import polars as pl
+
+from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
+from torchblame.analysis.stacks import gather
+from torchblame.analysis.wording import duration
+
+ID = "data-starved"
+
+# Even indexing and stacking tensors in memory is a good part of a small model's step.
+_LEAST_SHARE, _LEAST_MS = 0.2, 3.0
+_LEAST_SHARE_IN_TORCH, _LEAST_MS_IN_TORCH = 0.5, 5.0
+_MOST_WORKERS = 16
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    waits = facts.phase_steps("data")
+    if not facts.has_steps or not waits.sum():
+        return
+    run = facts.run
+    in_workers = run.costs.filter(process="worker")
+    loading = in_workers if in_workers.height else run.costs.filter("loop", phase="data")
+    load_ms = facts.per_step(float(loading["total_ms"].sum()))
+    workers = _workers(facts)
+    wait_ms = _bursts(facts, waits, load_ms, workers) if workers else _every_step(facts, waits)
+    saving_ms = facts.host_saving(wait_ms)
+    if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
+        return
+
+    is_users = gather(run.stacks.select("user"), loading["stack"])["user"]
+    lines = loading.with_columns(is_users).drop_nulls("file").group_by(LINE)
+    own_ms = pl.col("total_ms").filter("user").sum()
+    slowest = largest(lines.agg(pl.sum("total_ms"), own_ms=own_ms).sort(LINE), "total_ms")[:1]
+    only_torch = not workers and slowest and _is_all_torch(facts, load_ms)
+    if only_torch and not facts.matters(saving_ms, _LEAST_SHARE_IN_TORCH, _LEAST_MS_IN_TORCH):
+        return
+
+    evidence = f"The loop waits {duration(wait_ms)} a step for its batch"
+    for row in slowest:
+        evidence += (
+            f", and this line is {facts.per_step(row['total_ms']) / load_ms:.0%} of the work"
+        )
+        evidence += " in the workers" if in_workers.height else ""
+    busy_ms = max(facts.recorded_ms - _usual(waits), 0) * facts.share_kept
+    if only_torch:
+        fix = "Fetch a batch at once: give the dataset a `__getitems__`, or slice the tensors."
+    elif workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
+        fix = _keep_workers_fed(facts)
+    else:
+        work_ms = load_ms if in_workers.height else wait_ms * max(workers or 0, 1)
+        fix = _more_workers(facts, workers, work_ms / max(busy_ms, 1e-3))
+    file, line = (slowest[0]["file"], slowest[0]["line"]) if slowest else (None, None)
+    yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms)
+
+
+def _usual(waits: pl.Series) -> float:
+    return float(pl.select(typical(pl.lit(waits))).item())
+
+
+def _workers(facts: Facts) -> int | None:
+    """Of the loader that feeds the loop; None where a trace doesn't say."""
+    loaders = facts.run.metas[0].loaders
+    in_loop = facts.costs.filter(pl.col("in_torch").str.contains("data/_utils/(fetch|collate)"))
+    if in_loop.height or not loaders:
+        return 0 if in_loop.height else None
+    return max(int(loader["num_workers"] or 0) for loader in loaders)
+
+
+def _every_step(facts: Facts, waits: pl.Series) -> float:
+    """The usual wait, less the recorder's part in it."""
+    as_recorded = facts.per_step(facts.run.phases.filter(name="data")["total_ms"].item())
+    own = facts.costs.filter(phase="data").select((pl.col("op_ms") + pl.col("python_ms")).sum())
+    return _usual(waits) * min(float(own.item()) / as_recorded, 1.0)
+
+
+def _bursts(facts: Facts, waits: pl.Series, load_ms: float, workers: int) -> float:
+    """Workers deliver together, so one step in several waits. A few recorded ones may miss it."""
+    steps = facts.steady.filter("recorded").group_by("step").agg(pl.mean("total_ms")).sort("step")
+    busy_ms = _usual(steps["total_ms"] - waits)
+    seen_ms = float(waits.clip(upper_bound=waits.top_k(2).min()).sum()) / len(waits)
+    mean_ms = float(facts.steady["total_ms"].sum()) / facts.steady.height
+    return max(0.0, min(mean_ms - busy_ms, max(seen_ms, load_ms / workers - busy_ms)))
+
+
+def _is_all_torch(facts: Facts, load_ms: float) -> bool:
+    """Whether batches are only put together from tensors, one tiny operator a sample."""
+    data = facts.costs.filter(phase="data")
+    is_indexing = pl.col("op").is_in(["aten::select", "aten::as_strided"])
+    plain = data.filter(pl.col("in_torch").is_not_null() | is_indexing)
+    times = pl.sum_horizontal("op_ms", "python_ms").sum()
+    return bool(load_ms) and plain.select(times).item() >= 0.75 * data.select(times).item()
+
+
+def _keep_workers_fed(facts: Facts) -> str:
+    if any(not loader["persistent_workers"] for loader in facts.run.metas[0].loaders):
+        return (
+            "The workers are fast enough once they run: pass `persistent_workers=True`, so that "
+            "they don't restart every epoch, and raise `prefetch_factor`."
+        )
+    return (
+        "The workers are fast enough, so the time goes in handing batches over: send fewer and "
+        "smaller tensors, and raise `prefetch_factor`."
+    )
+
+
+def _more_workers(facts: Facts, workers: int | None, batches_behind: float) -> str:
+    needed = max(math.ceil(batches_behind), (workers or 0) + 1, 2)
+    cores = facts.run.metas[0].cpu_count
+    cheaper = "make the line cheaper, or compute it once and cache it."
+    if workers is None:
+        return f"Raise `num_workers` on the DataLoader, or {cheaper}"
+    if needed > _MOST_WORKERS:
+        return f"It would take {needed:,} workers to keep up, so {cheaper}"
+    if cores is not None and needed >= cores:
+        return (
+            f"With {cores} cores, `num_workers={needed}` keeps up only if loading waits on I/O; "
+            f"otherwise {cheaper}"
+        )
+    return f"Pass `num_workers={needed}` to the DataLoader (it has {workers}), or {cheaper}"

@@ -1,0 +1,66 @@
+"""Reads the stored source for the loops that a line is in."""
+
+import ast
+import warnings
+from typing import NamedTuple
+
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Loop(NamedTuple):
+    file: str
+    first: int
+    last: int
+
+
+class Loops:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self._sources = sources
+        self._nodes: dict[str, list[ast.stmt | ast.expr]] = {}
+
+    def around(self, file: str | None, line: int | None) -> list[Loop]:
+        """Those in the line's own function, innermost first."""
+        if file is None or line is None:
+            return []
+        loops = []
+        for node in reversed(self._parsed(file)):
+            last = node.end_lineno or node.lineno
+            if node.lineno <= line <= last:
+                if isinstance(node, _FUNCTIONS):
+                    break
+                if isinstance(node, _LOOPS):
+                    loops.append(Loop(file, node.lineno, last))
+        return loops
+
+    def every(self, period: int, file: str) -> list[int]:
+        """The lines that test `… % period`, with the number as it is or in a constant."""
+        nodes = self._parsed(file)
+        spellings = {str(period)} | {
+            ast.unparse(node.targets[0])
+            for node in nodes
+            if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == period
+        }
+        return [
+            node.body[0].lineno
+            for node in nodes
+            if isinstance(node, ast.If)
+            and any(
+                isinstance(part, ast.BinOp)
+                and isinstance(part.op, ast.Mod)
+                and ast.unparse(part.right) in spellings
+                for part in ast.walk(node.test)
+            )
+        ]
+
+    def _parsed(self, file: str) -> list[ast.stmt | ast.expr]:
+        """Outer nodes first. Source for a newer Python, or a notebook's, may give none."""
+        if file not in self._nodes:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    tree = ast.parse(self._sources.get(file, ""))
+            except (SyntaxError, ValueError, RecursionError, MemoryError):
+                tree = ast.parse("")
+            kinds = (*_LOOPS, *_FUNCTIONS, ast.If, ast.Assign)
+            self._nodes[file] = [node for node in ast.walk(tree) if isinstance(node, kinds)]
+        return self._nodes[file]

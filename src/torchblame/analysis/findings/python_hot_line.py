@@ -1,0 +1,82 @@
+"""Time outside operators: Python, NumPy, I/O or sleeping."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.findings import straggler
+from torchblame.analysis.findings.facts import Facts, Finding, Row
+from torchblame.analysis.findings.loops import Loop
+from torchblame.analysis.stacks import gather
+from torchblame.analysis.tree import ancestors
+from torchblame.analysis.wording import duration
+
+ID = "python-hot-line"
+
+_LEAST_MS = 2.0  # two ticks of the sampler
+_LEAST_SHARE, _LEAST_SHARE_TRACED = 0.1, 0.25  # torch.profiler's tracer slows Python severalfold
+_DISPATCH_MS = 0.01  # the Python that it takes to call one operator, generously
+# Elsewhere in torch, Python time is dispatch, or a wait for autograd, the GPU or other ranks.
+_TORCH_WORK = r"^(serialization|utils/tensorboard/)"
+_WAITS_FOR_RANK = re.compile(r"\.wait\(|barrier\(")
+_FIXES = {
+    r"sleep\(": "Remove the wait, or move it to a background thread.",
+    r"save|dump|write|flush|print\(|log|open\(|fsync": (
+        "Write less often (every 100th step, say), or from a background thread."
+    ),
+    r"gc\.collect": "Drop the collection, or run it far less often.",
+}
+_USUAL_FIX = "Compute it once before the loop, do it with tensor operators, or run it less often."
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    is_work = pl.col("in_torch").is_null() | pl.col("in_torch").str.contains(_TORCH_WORK)
+    lines = facts.by_line(facts.costs.filter(pl.col("phase") != "data", is_work))
+    hot_ms = pl.col("python_ms") - pl.col("stray_ms") - _DISPATCH_MS * pl.col("ops")
+    lines = lines.with_columns(hot_ms=hot_ms).filter(pl.col("hot_ms") > 0)
+    least = _LEAST_SHARE_TRACED if facts.run.recorder == "kineto" else _LEAST_SHARE
+    if not facts.matters(float(lines["hot_ms"].sum()), least, _LEAST_MS):
+        return
+    taken = {(finding.file, finding.line) for finding in facts.found[straggler.ID]}
+    for loop, rows in _by_loop(facts, lines):
+        top = max(rows, key=lambda row: row["hot_ms"])
+        file, line = top["file"], top["line"]
+        source = facts.source(file, line)
+        total_ms = sum(row["hot_ms"] for row in rows)
+        saving_ms = facts.host_saving(total_ms)
+        waits = (facts.run.metas[0].world_size or 1) > 1 and _WAITS_FOR_RANK.search(source)
+        if waits or (file, line) in taken or not facts.matters(saving_ms, least, _LEAST_MS):
+            continue
+        subject = "This function" if facts.run.recorder == "kineto" else "This line"
+        if len(rows) > 1:
+            subject = f"The loop on lines {loop.first}–{loop.last}"
+        yield Finding(
+            f"{subject} spends about {duration(total_ms)} a step outside operators: in Python, NumPy, "
+            "I/O or waiting.",
+            next((fix for sign, fix in _FIXES.items() if re.search(sign, source)), _USUAL_FIX),
+            file,
+            line,
+            facts.module_of(file, line),
+            saving_ms=saving_ms,
+        )
+
+
+def _by_loop(facts: Facts, lines: pl.DataFrame) -> list[tuple[Loop, list[Row]]]:
+    """A loop that runs no operator is one piece of work, however many lines share its time."""
+    stacks = facts.run.stacks
+    with_ops = facts.costs.filter(pl.col("ops") > 0)["stack"]
+    above = ancestors(stacks, with_ops, np.ones(stacks.height, dtype=bool))["above"].unique()
+    busy = set(gather(stacks.select("frame_file", "frame_line"), above).iter_rows())
+    groups = defaultdict(list)
+    for row in lines.iter_rows(named=True):
+        file, line = row["file"], row["line"]
+        group = Loop(file, line, line)
+        for loop in facts.loops.around(file, line):
+            if any((file, inside) in busy for inside in range(loop.first, loop.last + 1)):
+                break
+            group = loop
+        groups[group].append(row)
+    return sorted(groups.items(), key=lambda group: -sum(row["hot_ms"] for row in group[1]))

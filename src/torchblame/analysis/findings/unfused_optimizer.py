@@ -1,0 +1,73 @@
+"""An optimizer that loops over its parameters, where a fused or foreach form exists."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from torchblame.analysis.findings.facts import Facts, Finding, largest, typical
+from torchblame.analysis.wording import duration, number
+
+ID = "unfused-optimizer"
+
+_FUSED = ("Adam", "AdamW", "SGD", "Adagrad")
+_FOREACH = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_FEWEST_OPS = 20
+_CALL_MS = 0.01  # of an operator's time, what doesn't depend on its size
+# The share that goes: of the calls, and of the passes over memory, of which SGD makes few.
+_FUSED_CALLS, _FOREACH_CALLS = 0.85, 0.5
+_FUSED_WORK, _FUSED_SGD_WORK = 0.7, 0.2
+# On the CPU the loop is torch's default, so it is reported only where much is at stake.
+_DEFAULT_SHARE, _MANY_OPS, _LONG_MS = 0.25, 600, 50.0
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    costs = facts.costs.filter(phase="optimizer")
+    name, supports_fused, turned_off = _optimizer(facts)
+    batched = costs.filter(pl.col("op").str.contains("^aten::_(foreach|fused)_"))
+    ops = float(costs["ops"].sum())
+    if not facts.has_steps or batched.height or ops < _FEWEST_OPS:
+        return
+    if not supports_fused and name not in _FOREACH:
+        return
+
+    as_recorded = facts.phase_steps("optimizer")
+    steady = pl.select(typical(pl.lit(as_recorded)) / pl.lit(as_recorded).mean()).item() or 0
+    stepping = costs.filter(~pl.col("op").is_in(["aten::zero_", "aten::fill_"]).fill_null(False))
+    total_ms = float((stepping["op_ms"] + stepping["python_ms"]).sum()) * min(steady, 1)
+    calls_ms = total_ms if facts.run.device else min(total_ms, ops * _CALL_MS)
+    work_ms = float(stepping["device_ms"].sum()) if facts.device_bound else total_ms - calls_ms
+    saving_ms = facts.host_saving(calls_ms * (_FUSED_CALLS if supports_fused else _FOREACH_CALLS))
+    if supports_fused:
+        saving_ms += work_ms * (_FUSED_SGD_WORK if name == "SGD" else _FUSED_WORK)
+    elif work_ms > calls_ms:
+        return  # on large CPU tensors, foreach is slower
+    if turned_off or facts.run.device:
+        worth_it = facts.matters(saving_ms)
+    else:
+        is_large = ops >= _MANY_OPS or saving_ms >= _LONG_MS
+        worth_it = is_large and facts.matters(saving_ms, _DEFAULT_SHARE)
+    if not worth_it:
+        return
+
+    lines = largest(facts.by_line(stepping), "ops")
+    option = "fused" if supports_fused else "foreach"
+    yield Finding(
+        f"{name} updates its parameters one at a time: {number(ops)} operators and "
+        f"{duration(total_ms)} a step.",
+        f"Pass `{option}=True` to {name}"
+        + (", in place of `foreach=False`." if turned_off else "."),
+        lines[0]["file"] if lines else None,
+        lines[0]["line"] if lines else None,
+        saving_ms=saving_ms,
+    )
+
+
+def _optimizer(facts: Facts) -> tuple[str, bool, bool]:
+    """The costliest one's class, whether it can be fused, and whether foreach was turned off."""
+    names = facts.run.regions["name"].str.extract(r"^Optimizer\.step#(\w+)").drop_nulls()
+    known = facts.run.metas[0].optimizers
+    name = names[0] if len(names) else str(known[0]["class"]) if known else ""
+    for optimizer in known:
+        if optimizer["class"] == name:
+            return name, bool(optimizer["supports_fused"]), optimizer["foreach"] is False
+    return name, name in _FUSED, False

@@ -1,0 +1,64 @@
+"""The findings, at the top of the terminal report."""
+
+import textwrap
+from typing import Any
+
+from rich.text import Text
+
+from torchblame.analysis.run import Run
+from torchblame.report import text
+from torchblame.report.console import Section
+from torchblame.report.text import heading, plain
+
+_SHOWN = 5
+_INDENT = " " * 5
+
+
+def section(run: Run, width: int) -> Section:
+    if run.findings.is_empty():
+        return []
+    out = [heading("Findings", "with the estimated saving a step")]
+    for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
+        out.append(_title(number, finding, width))
+        if source := _source(run, finding):
+            out.append(text.shorten(plain(_INDENT + source, "cyan"), width))
+        out += [
+            _paragraph("", finding["evidence"], width),
+            _paragraph("Fix: ", finding["fix"], width),
+        ]
+    if run.findings.height > _SHOWN:
+        rest = ", ".join(dict.fromkeys(run.findings["id"][_SHOWN:]))
+        out.append(_paragraph("", f"More in --json and --html: {rest}", width, "dim"))
+    return out
+
+
+def _title(number: int, finding: dict[str, Any], width: int) -> Text:
+    places = [
+        finding["file"] and text.place(finding["file"], finding["line"]),
+        finding["rank"] is not None and f"rank {finding['rank']}",
+        finding["module"],
+    ]
+    saving = text.ms(finding["saving_ms"])
+    if finding["saving_bytes"] is not None:
+        saving = text.size(finding["saving_bytes"])
+    right = plain(f"  saves ~{saving}", "green")
+    left = Text.assemble(
+        f"{number:>3}. ",
+        plain(finding["id"], "bold"),
+        plain("  " + " · ".join(filter(None, places))),
+    )
+    left = text.shorten(left, width - right.cell_len)
+    return Text.assemble(left, " " * (width - right.cell_len - left.cell_len), right)
+
+
+def _source(run: Run, finding: dict[str, Any]) -> str:
+    lines = run.sources.get(finding["file"], "").split("\n")
+    return lines[finding["line"] - 1].strip() if 0 < (finding["line"] or 0) <= len(lines) else ""
+
+
+def _paragraph(label: str, words: str, width: int, style: str = "") -> Text:
+    indents = {"initial_indent": _INDENT, "subsequent_indent": _INDENT}
+    filled = textwrap.fill(label + plain(words).plain, width, break_on_hyphens=False, **indents)
+    paragraph = Text(filled, style)
+    paragraph.stylize("bold", 0, len(_INDENT + label))
+    return paragraph
