@@ -133,6 +133,39 @@ def test_what_the_inputs_do_not_determine_is_unknown(name, shapes, values):
     assert call_flops(name, shapes, values) is None
 
 
+SHAPES = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+convolution, linear = nn.Conv2d(4, 8, 3, padding=1, groups=2), nn.Linear(16, 16)
+optimizer = torch.optim.SGD([*convolution.parameters(), *linear.parameters()], lr=0.01)
+for step in range(8):
+    x = linear(convolution(torch.ones(2, 4, 16, 16)))
+    F.scaled_dot_product_attention(x, x, x).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_recording_with_shapes_reports_counts_and_rates(either):
+    report = either.record(SHAPES, "--shapes")
+    per_step = {op["name"]: op["flops"] / 5 for op in report["ops"] if op["flops"] is not None}
+    convolution, linear = 2 * 2 * 256 * 8 * 2 * 9, 2 * 256 * 16 * 16
+    attention = 4 * 2 * 8 * 16**2 * 16
+    assert per_step == {
+        "aten::convolution": convolution,
+        "aten::convolution_backward": convolution,
+        "aten::addmm": linear,
+        "aten::mm": 2 * linear,
+        "aten::_scaled_dot_product_flash_attention_for_cpu": attention,
+        "aten::_scaled_dot_product_flash_attention_for_cpu_backward": 2.5 * attention,
+    }
+    matmul = report.named("ops", "aten::mm")
+    assert matmul["flops_per_s"] == pytest.approx(
+        matmul["flops"] / matmul["total_ms"] * 1e3, rel=0.05
+    )
+
+
 def test_rate_uses_counted_calls_and_prefers_kernel_time():
     calls = pl.DataFrame(
         {

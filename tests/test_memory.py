@@ -185,6 +185,43 @@ def test_totals_agree_with_torch_profiler(project):
     assert sum(line["alloc_bytes"] for line in report["lines"]) == theirs
 
 
+LATE_START = """
+import torch, torchblame
+from torch import nn
+from torch.utils.data import DataLoader
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return torch.ones(2**20).exp()[:256].clone()  # worker
+
+if __name__ == "__main__":
+    model, older, kept = nn.Linear(256, 4096), torch.ones(4 * 2**20), []
+    with torchblame.profile(out="out", schedule="all"), torch.no_grad():
+        for batch in DataLoader(Noise(), batch_size=4, num_workers=1):
+            older = None  # frees
+            torch.ones(2 * 2**20)  # temporary
+            kept.append(model(batch).relu())  # keeps
+"""
+
+
+def test_a_profile_that_starts_late_counts_older_tensors_on_no_line(project):
+    project.write(LATE_START)
+    project.python("train.py")
+    report = project.report()
+    weights = 4 * 257 * 4096
+    assert report["memory"]["cpu"]["peak_bytes"] == pytest.approx(weights + 16 * MIB, abs=64)
+    assert report["memory"]["cpu"]["parameters_bytes"] == weights
+    assert sum(line["peak_bytes"] or 0 for line in report["lines"] if line["file"]) <= 64
+    assert min(line["alloc_bytes"] or 0 for line in report["lines"]) == 0
+    assert report.per_step("temporary", "alloc_bytes") == pytest.approx(8 * MIB, abs=64)
+    assert report.line("keeps")["growth_bytes"] == 4 * 4 * 4096
+    assert report.line("worker")["alloc_bytes"] is None
+    assert "workers' memory is not covered" in project.torchblame("report", project.out).stdout
+
+
 RUNS_OUT = """
 import resource
 import torch

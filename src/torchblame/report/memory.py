@@ -16,10 +16,11 @@ _BAR_WIDTH = 24
 _LEVELS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 32
 _WORTH_SAYING = 1.02  # a run's peak or curve that differs by less is the same news
+_NO_LINE = "memory-mapped, or older than the window"
 _LINE_COLUMNS = [Column("line", left=True, keep_end=True), Column("", left=True)]
 
 
-def section(run: Run, width: int) -> list[Text]:
+def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
     if run.memory is None:
         return []
     devices = [device for device in run.memory.devices.values() if device.run_peak_bytes]
@@ -31,7 +32,12 @@ def section(run: Run, width: int) -> list[Text]:
         gpus = sorted((d for d in devices if d.device != "cpu"), key=lambda d: d.run_peak_bytes)
         devices = [d for d in devices if d.device == "cpu"] + gpus[-1:]
     lines = [line for device in devices for line in _device(run, device, width)]
-    return lines + _top_lines(run, width) + _leaks(run, width) if lines else []
+    if not lines:
+        return []
+    lines += _top_lines(run, width, limit or _TOP_LINES) + _leaks(run, width, limit or _TOP_LINES)
+    if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
+        lines += sentence("DataLoader workers' memory is not covered.", width, "dim")
+    return lines
 
 
 def out_of_memory_section(run: Run, width: int) -> list[Text]:
@@ -136,29 +142,34 @@ def _curve(steps: pl.DataFrame, width: int) -> list[Text]:
     return grid([Column(left=True), Column(), Column(left=True), Column()], [row], width)
 
 
-def _top_lines(run: Run, width: int) -> list[Text]:
-    """Those that hold the most at the peak, and the one that allocates the most."""
-    lines = run.lines.drop_nulls("file").filter(pl.col("process") == "main")
+def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
+    """Those that hold the most at the peak, and those that allocate the most."""
+    lines = (
+        run.lines.drop_nulls("alloc_bytes")
+        .group_by("file", "line", maintain_order=True)
+        .agg(pl.sum("peak_bytes", "alloc_bytes"), pl.first("source").fill_null(""))
+    )
+    if not lines["file"].count():
+        return []
     shown = pl.concat(
-        [
-            lines.filter(pl.col(key) > 0)
-            .sort(key, descending=True, maintain_order=True)
-            .head(count)
-            for key, count in (("peak_bytes", _TOP_LINES), ("alloc_bytes", 1))
-        ]
-    ).unique(["file", "line", "thread"], keep="first", maintain_order=True)
+        lines.filter(pl.col(key) > 0).sort(key, descending=True, maintain_order=True).head(count)
+        for key, count in (("peak_bytes", limit), ("alloc_bytes", -(-limit // _TOP_LINES)))
+    ).unique(maintain_order=True)
     rows = [
-        (size(peak), size(allocated / run.summary.divisor), place(file, line), text or "")
-        for peak, allocated, file, line, text in shown.select(
-            "peak_bytes", "alloc_bytes", "file", "line", "source"
-        ).iter_rows()
+        (
+            size(peak),
+            size(allocated / run.summary.divisor),
+            place(file, line),
+            text if file or allocated else plain(_NO_LINE, "dim"),
+        )
+        for file, line, peak, allocated, text in shown.iter_rows()
     ]
     columns = [Column("at peak"), Column("alloc/step"), *_LINE_COLUMNS]
     return grid(columns, rows, width) if rows else []
 
 
-def _leaks(run: Run, width: int) -> list[Text]:
-    leaks = run.memory.leaks.head(_TOP_LINES)
+def _leaks(run: Run, width: int, limit: int) -> list[Text]:
+    leaks = run.memory.leaks.head(limit)
     rows = [
         (
             plain("leak" if leak["confirmed"] else "leak?", "bold red"),

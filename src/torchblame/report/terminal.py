@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.run import Run
@@ -38,7 +39,7 @@ def sections(
         modules.section(run, width, limit or _TOP_MODULES, fold=True),
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
         *device.sections(run, width, limit),
-        memory.section(run, width),
+        memory.section(run, width, limit),
         _warnings(run, width),
     ]
 
@@ -111,7 +112,10 @@ def _step(run: Run, width: int) -> Section:
         slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
         out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
     elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
-        what = "the trace, per step" if run.recorder == "kineto" else "the mean recorded step"
+        in_steps = run.step_phases.group_by("step").agg(pl.sum("total_ms"))["total_ms"].mean()
+        what = "the mean recorded step"
+        if run.recorder == "kineto" and isinstance(in_steps, float) and mean > 1.01 * in_steps:
+            what = f"a mean step, and {ms(mean - in_steps)} a step from outside the steps"
         out.append(plain(f"  These add up to {ms(mean)}: {what}.", "dim"))
     return out
 

@@ -32,7 +32,9 @@ def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]
     steps = steps.with_columns(
         index=pl.int_range(pl.len()), window=ledger.edges.search_sorted(steps["end_ns"])
     ).with_columns(horizon=pl.col("index").filter(followed).max().over("window"))
-    can_tell = steps.filter(followed).height > _MIN_STEPS and NONE not in ledger.allocs["address"]
+    can_tell = (
+        steps.filter(followed).height >= _MIN_STEPS + 2 and NONE not in ledger.allocs["address"]
+    )
 
     rows = []
     for carried in _candidates(ledger, steps) if can_tell else ():
@@ -78,7 +80,8 @@ def _leak(
     judged = watched.filter(
         pl.col("index") > 0,  # the first step sets things up
         pl.col("index") < last_release,
-        pl.col("horizon") - pl.col("index") >= longest + longest // 4,
+        # What the last step made has had no chance to be freed.
+        pl.col("horizon") - pl.col("index") >= max(1, longest + longest // 4),
     ).with_row_index("position")
     kept = carried.filter("survives").join(
         judged.select("position", "observed", born="index"), on="born"

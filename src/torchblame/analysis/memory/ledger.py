@@ -114,6 +114,11 @@ def _window_edges(steps: pl.DataFrame) -> pl.Series:
 
 
 def _located(linked: Linked, blocks: pl.DataFrame) -> pl.DataFrame:
-    seen = linked.locate(blocks.filter("seen").with_columns(time_ns="born_ns")).drop("time_ns")
-    older = blocks.filter(~pl.col("seen")).with_columns(recorded=False, owner=linked.loop_thread)
-    return pl.concat([seen, older], how="diagonal_relaxed")
+    made = pl.col("seen")
+    if linked.meta.ledger == "whole":
+        # Blocks older than the recorder enter the ledger at its start; no line then made them.
+        first_op_ns = linked.ops.select(pl.min("start_ns").fill_null(NEVER)).item()
+        made &= (pl.col("stack") != NONE) | (pl.col("born_ns") >= first_op_ns)
+    fresh = linked.locate(blocks.filter(made).with_columns(time_ns="born_ns")).drop("time_ns")
+    older = blocks.filter(~made).with_columns(recorded=False, owner=linked.loop_thread)
+    return pl.concat([fresh, older], how="diagonal_relaxed")
