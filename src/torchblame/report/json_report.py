@@ -19,7 +19,7 @@ _DECIMALS = 6  # of a millisecond: the nanoseconds that were recorded
 
 def as_json(run: Run, by: Sequence[str] = ()) -> bytes:
     """Strict JSON in UTF-8: msgspec writes null for a figure that isn't finite."""
-    ops = _rows(run.ops)
+    ops = as_rows(run.ops)
     for op in ops or ():
         for shapes in op["shapes"] or ():
             shapes["inputs"] = _decoded(shapes["inputs"])
@@ -30,24 +30,25 @@ def as_json(run: Run, by: Sequence[str] = ()) -> bytes:
         "stage": run.stage,
         "verdict": run.verdict,
         "steps": asdict(run.summary),
-        "phases": _rows(run.phases),
+        "phases": as_rows(run.phases.sort("total_ms", descending=True, maintain_order=True)),
         "memory": memory_json(run.memory),
         "device": device_json(run.device),
-        "lines": _rows(run.lines),
-        "modules": _rows(run.modules),
+        "lines": as_rows(run.lines),
+        "modules": as_rows(run.modules),
         "ops": ops,
-        "regions": _rows(run.regions),
-        "kernels": _rows(run.kernels),
-        "ranks": _rows(run.ranks),
-        "findings": _rows(run.findings),
-        "warnings": _rows(run.warnings),
+        "regions": as_rows(run.regions),
+        "kernels": as_rows(run.kernels)
+        or (None if "device-not-captured" in run.warnings["id"] else []),
+        "ranks": as_rows(run.ranks),
+        "findings": as_rows(run.findings),
+        "warnings": as_rows(run.warnings),
     }
     if by:
-        report["groups"] = _rows(group(run, by))
+        report["groups"] = as_rows(group(run, by))
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
 
 
-def _rows(frame: pl.DataFrame | None) -> list[dict[str, Any]] | None:
+def as_rows(frame: pl.DataFrame | None) -> list[dict[str, Any]] | None:
     if frame is None:
         return None
     columns = (_rounded(pl.col(name), kind).alias(name) for name, kind in frame.schema.items())

@@ -27,7 +27,7 @@ def sections(
 ) -> list[Section]:
     """`limit` is the most rows in a table; without it, a `--by` view has them all."""
     if by:
-        return [_title(run, width), *_view(run, by, width, limit), _warnings(run, width)]
+        return [_title(run, width), *_view(run, by, width, limit), warning_section(run.warnings, width)]
     return [
         _title(run, width),
         memory.out_of_memory_section(run, width),
@@ -40,7 +40,7 @@ def sections(
         _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
         *device.sections(run, width, limit),
         memory.section(run, width, limit),
-        _warnings(run, width),
+        warning_section(run.warnings, width),
     ]
 
 
@@ -126,9 +126,9 @@ def _operators_for_want_of_lines(run: Run, width: int, limit: int) -> Section:
     return groups.section(run, ["op"], width, limit, with_shapes=False)
 
 
-def _warnings(run: Run, width: int) -> Section:
+def warning_section(warnings: pl.DataFrame, width: int) -> Section:
     out = []
-    for id, message in run.warnings.iter_rows():
+    for id, message in warnings.iter_rows():
         label = plain(f"warning [{id}]:").plain
         whole = f"{label} {plain(message).plain}"
         wrapped = Text(textwrap.fill(whole, width, subsequent_indent="  ", break_on_hyphens=False))
