@@ -1,16 +1,14 @@
 """Reduces each rank of a set of traces on its own: here, in a process pool, or on Ray."""
 
 import contextlib
-import multiprocessing
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torchblame.errors import TorchblameError
 from torchblame.importers import TraceGroup, find_traces, read_group
+from torchblame.importers.pool import count_cores, map_in_pool
 from torchblame.importers.slices import slices
 from torchblame.importers.source import Progress
 from torchblame.store.tables import Process
@@ -42,16 +40,18 @@ def reduce_traces(
     if rank is not None and any(group.rank == rank for group in groups):
         groups = [group for group in groups if group.rank == rank]
     work = sum(map(_work, groups))
-    workers = min(len(groups), _cores(), MAX_WORKERS)
+    cores = count_cores() if engine == "process" else 1
+    workers = min(len(groups), cores, MAX_WORKERS)
     with _progress_bar(sum(group.size for group in groups), work >= BAR_BYTES) as advance:
         if engine == "ray":
             from torchblame.ray_engine import map_on_ray
 
             outcomes = map_on_ray(_reduce_group, groups, (reduce, rank), advance)
-        elif engine == "process" and workers > 1 and work >= POOL_BYTES:
-            outcomes = _in_pool(groups, reduce, rank, workers, advance)
+        elif workers > 1 and work >= POOL_BYTES:
+            calls = [(group, reduce, rank) for group in groups]
+            outcomes = map_in_pool(_reduce_group, calls, workers, lambda n: advance(groups[n].size))
         else:
-            outcomes = [_reduce_group(group, reduce, rank, advance) for group in groups]
+            outcomes = [_reduce_group(group, reduce, rank, advance, cores) for group in groups]
     results = [result for outcome in outcomes for result in outcome.results]
     if not results:
         ranks = sorted({found for outcome in outcomes for found in outcome.ranks})
@@ -67,8 +67,9 @@ def _reduce_group(
     reduce: Callable[[Process, list[Process]], T],
     rank: int | None,
     progress: Progress | None = None,
+    cores: int = 1,
 ) -> _Outcome[T]:
-    processes = read_group(group, progress)
+    processes = read_group(group, progress, cores)
     mains = [process for process in processes if process.meta.role == "main"]
     results = [
         reduce(part, [worker for worker in processes if worker.meta.parent == main.meta.id])
@@ -77,50 +78,6 @@ def _reduce_group(
         for part in slices(main)
     ]
     return _Outcome(results, [main.meta.rank or 0 for main in mains])
-
-
-def _in_pool(
-    groups: list[TraceGroup],
-    reduce: Callable[[Process, list[Process]], T],
-    rank: int | None,
-    workers: int,
-    advance: Progress,
-) -> list[_Outcome[T]]:
-    context = multiprocessing.get_context("spawn")  # Polars' threads don't survive a fork
-    with _polars_threads(_cores() // workers), ProcessPoolExecutor(workers, context) as pool:
-        futures = {pool.submit(_reduce_group, group, reduce, rank): group for group in groups}
-        try:
-            for future in as_completed(futures):
-                future.result()
-                advance(futures[future].size)
-        except BrokenExecutor as error:
-            raise TorchblameError(
-                "worker-died",
-                "a process that was reading traces died, probably for want of memory. "
-                "Report on one rank at a time with --rank.",
-            ) from error
-        finally:
-            pool.shutdown(cancel_futures=True)
-    return [future.result() for future in futures]
-
-
-@contextlib.contextmanager
-def _polars_threads(count: int) -> Iterator[None]:
-    """For the processes started meanwhile, each of which would otherwise take every core."""
-    if "POLARS_MAX_THREADS" in os.environ:
-        yield
-        return
-    os.environ["POLARS_MAX_THREADS"] = str(count)
-    try:
-        yield
-    finally:
-        del os.environ["POLARS_MAX_THREADS"]
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _work(group: TraceGroup) -> int:

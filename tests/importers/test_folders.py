@@ -81,7 +81,7 @@ def test_a_folder_without_traces(tmp_path):
 
 def test_the_pool_agrees_with_one_process(ranks, monkeypatch):
     monkeypatch.setattr(engines, "POOL_BYTES", 0)
-    monkeypatch.setattr(engines, "_cores", lambda: 2)
+    monkeypatch.setattr(engines, "count_cores", lambda: 2)
     pooled, alone = (read_run([ranks], Options(), engine=name) for name in ("process", "serial"))
     for table in ("ops", "phases", "kernels", "ranks"):
         assert getattr(pooled, table).equals(getattr(alone, table))

@@ -89,7 +89,7 @@ def test_nanoseconds_survive_in_unix_time(read):
 
 @pytest.mark.parametrize("name", ["trace.json", r"C:\users\trace.json"])
 def test_keys_after_the_events_count(read, name):
-    after = f'"traceName": "{name}", "distributedInfo": {{"rank": 3}}, "baseTimeNanoseconds": 5'
+    after = f'"traceName": "{name}", "distributedInfo": {{"rank": 3}}, "baseTimeNanoseconds": 5.0'
     process = read(f'{{"traceEvents": {json.dumps(OPS)}, {after}}}')
     assert (process.meta.rank, process.meta.epoch_offset_ns) == (3, BASE * 1000 + 5)
     assert process.meta.complete

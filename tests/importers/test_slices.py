@@ -45,7 +45,13 @@ def assert_same_in_slices(path, rows, monkeypatch):
     check(sliced.regions, whole.regions, "name", "calls", "total_ms")
     check(sliced.kernels, whole.kernels, "name", "calls", "total_ms")
     check(sliced.ranks, whole.ranks, "rank", "device_busy_ms", "comm_ms", "comm_overlap_ms")
-    check(sliced.device.syncs, whole.device.syncs, "wait_ms", "calls")
+    check(
+        *(run.device.syncs.select("wait_ms", "calls").sum() for run in (sliced, whole)),
+        "wait_ms",
+        "calls",
+    )
+    if whole.summary.seen:
+        check(sliced.phases, whole.phases, "name", "total_ms", "device_ms")
     figures = "op_ms", "backward_ms", "python_ms", "device_ms", "device_backward_ms"
     by_line = [run.lines.select("line", *figures).group_by("line").sum() for run in (sliced, whole)]
     check(*by_line, "line", *figures)

@@ -83,8 +83,8 @@ class Header(msgspec.Struct, rename="camel"):
 
 def _natural(value: object) -> int | None:
     try:
-        number = msgspec.convert(value, int, strict=False)
-    except msgspec.ValidationError:
+        number = int(value) if isinstance(value, int | float | str) else -1
+    except (ArithmeticError, ValueError):
         return None
     return number if 0 <= number < 2**62 else None
 

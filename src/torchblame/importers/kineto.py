@@ -3,20 +3,20 @@
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
 from torchblame.errors import TorchblameError
 from torchblame.importers.discovery import TraceGroup, skipped_note
 from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
 from torchblame.importers.own import is_own, read_own
+from torchblame.importers.rows import as_table
 from torchblame.importers.source import Progress
 from torchblame.importers.stacks import StackBuilder
 from torchblame.importers.steps import loop_thread, step_rows
 from torchblame.importers.vocabulary import Vocabulary
 from torchblame.importers.window import Window, read_window
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import NONE, TABLES, OpKind
-from torchblame.store.tables import Process, arrow_schema, process_from_rows
+from torchblame.store.schema import NONE, OpKind
+from torchblame.store.tables import Process, process_from_rows
 
 _FUNCTION_LINES = (
     "function-lines",
@@ -25,7 +25,9 @@ _FUNCTION_LINES = (
 )
 
 
-def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Process]:
+def read_group(
+    group: TraceGroup, progress: Progress | None = None, cores: int = 1
+) -> list[Process]:
     """One process, unless the files turn out not to be consecutive windows of the same one."""
     if all(map(is_own, group.files)):
         return read_own(group, progress)
@@ -33,7 +35,7 @@ def read_group(group: TraceGroup, progress: Progress | None = None) -> list[Proc
     windows = []
     for path in group.files:
         try:
-            windows.append(read_window(path, words, progress))
+            windows.append(read_window(path, words, progress, cores))
         except TorchblameError as error:
             if len(group.files) == 1 or (not windows and path == group.files[-1]):
                 raise
@@ -88,9 +90,6 @@ def _process(
         "launches": launches,
         "kernels": kernels,
         "allocs": events["allocs"].rename({"start_ns": "time_ns"}).with_columns(stack=NONE),
-        "ooms": events["ooms"]
-        .rename({"start_ns": "time_ns"})
-        .with_columns(stack=NONE, message=pl.lit("out of memory")),
     }
 
     numbered = ops.select("thread", "kind", "seq").filter(pl.col("seq") != NONE)
@@ -100,6 +99,10 @@ def _process(
     rows: dict[str, list[tuple[Any, ...]]] = {
         **stacks.rows(),
         "names": list(enumerate(words.names)),
+        "ooms": [
+            (*row, NONE, "out of memory")
+            for row in events["ooms"].select("start_ns", "device", "bytes").rows()
+        ],
         "threads": _thread_rows(words),
         "steps": step_rows(marks, spans, thread, bool(launches.height or kernels.height)),
         "notes": [*notes, *([_FUNCTION_LINES] if stacks.has_function_lines else [])],
@@ -122,7 +125,7 @@ def _process(
         devices={f"cuda:{n}": header.device_name(n) for n in kernels["device"].unique().sort()},
     )
     process = process_from_rows(meta, rows)
-    process.tables.update({table: _arrow(table, frame) for table, frame in frames.items()})
+    process.tables.update({table: as_table(table, frame) for table, frame in frames.items()})
     return process
 
 
@@ -145,7 +148,3 @@ def _thread_rows(words: Vocabulary) -> list[tuple[Any, ...]]:
         for (pid, tid), thread in words.threads.items()
     }
     return list(names.items())
-
-
-def _arrow(table: str, frame: pl.DataFrame) -> pa.Table:
-    return frame.select(list(TABLES[table])).to_arrow().cast(arrow_schema(table))

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from torchblame.importers.events import Event
-from torchblame.store.schema import NONE
+from torchblame.store.schema import NONE, TABLES
 
 BATCH_ROWS = 16_384
 MAX_DURATION_US = 3 * 86_400 * 10**6  # no profiling window lasts three days
@@ -63,6 +64,14 @@ class Rows:
         self.bad_times += len(table) - frame.height
         self._frames.append(frame)
         del self._integers[:], self._durations[:], self._starts[:]
+
+
+def as_table(table: str, frame: pl.DataFrame) -> pa.Table:
+    """One of the recording's tables of integers. Arrow's own cast is slow to import."""
+    kinds = TABLES[table].items()
+    return frame.select(
+        pl.col(name).cast(getattr(pl, kind.title())) for name, kind in kinds
+    ).to_arrow()
 
 
 def _nanoseconds(micros: bytes) -> pl.Series:

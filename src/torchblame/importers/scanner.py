@@ -15,12 +15,13 @@ import numpy as np
 from torchblame.errors import TorchblameError
 from torchblame.importers.events import UNDECODABLE, Event, Header, decode_event, decode_events
 from torchblame.importers.repair import EVENT_KEY, read_header, salvage_event
-from torchblame.importers.source import Progress, Source
+from torchblame.importers.source import Excerpt, Progress, Source
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_HEADER_BYTES = 64 << 20
 MAX_NESTING = 200
 PIECE_BYTES = 128 << 10  # fits the cache, and one bad event slows few others
+_FIRST_EVENT_BYTES = 1 << 20
 
 _LIST_KEY = re.compile(rb'"traceEvents"\s*+:\s*+(?=\[)')
 _SEPARATORS = re.compile(rb"[\s,]*+")
@@ -39,14 +40,17 @@ _OBJECT = re.compile(_object_pattern(8) + rb"(?=\s*+[],])")
 
 
 class Scanner:
-    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+    def __init__(
+        self, path: Path, progress: Progress | None = None, excerpt: Excerpt | None = None
+    ) -> None:
         self.path = path
         self.header = Header()  # from the keys before the list, and in the end from all
+        self.opening = b""  # the text up to the first event
         self.complete = False
         self.repaired = 0
         self.dropped = 0
         self.ignored_tail = False
-        self._source = Source(path, progress)
+        self._source = Source(path, progress, excerpt)
         self._blocks = self._source.blocks()
         self._data = b""
         self._at = 0
@@ -56,7 +60,7 @@ class Scanner:
     def batches(self) -> Generator[list[Event], None, None]:
         try:
             before = self._open_list()
-            self.header = read_header(before, b"")
+            self.opening, self.header = before + b"[", read_header(before, b"")
             while not self._list_closed and self._skip_separators():
                 yield self._whole_piece() or self._one_by_one()
             self._finish(before)
@@ -98,9 +102,15 @@ class Scanner:
         elif not self._data.startswith(b"[", self._at):
             raise not_a_trace(self.path, "it is neither JSON nor gzipped JSON")
         self._at += len(before) + 1
-        if not before and self._skip_separators() and self._data[self._at] not in b"{]":
+        if not before and not self._events_follow():
             raise not_a_trace(self.path, "it is not a list of events")
         return before
+
+    def _events_follow(self) -> bool:
+        """Any JSON list could be a bare event list, and a data set can be large."""
+        self._skip_separators()
+        self._fill(_FIRST_EVENT_BYTES)
+        return self._data.startswith(b"{", self._at) and bool(_PHASE_KEY.search(self._data))
 
     def _find_list(self) -> bytes:
         size, nested = PIECE_BYTES, None
@@ -214,6 +224,12 @@ class Scanner:
             f"{self.path} has {what} of more than {limit >> 20} MiB, which torch.profiler never "
             "writes. Export the trace again.",
         )
+
+
+def find_cut(data: bytes) -> int | None:
+    """Where an event seems to end, in bytes from the middle of a file."""
+    cut = _BETWEEN_EVENTS.search(data)
+    return cut.end() if cut and _PHASE_KEY.search(data, cut.end()) else None
 
 
 def not_a_trace(path: Path, reason: str) -> TorchblameError:

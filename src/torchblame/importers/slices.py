@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from torchblame.importers.rows import as_table
 from torchblame.store.schema import NONE, OpKind
 from torchblame.store.tables import Process, arrow_schema
 
@@ -39,12 +40,13 @@ def slices(process: Process) -> Iterator[Process]:
             "ops": frames["ops"].filter(inside),
             "spans": frames["spans"].filter(inside | (start > _START) & (start < _END)),
             "samples": _clipped(frames["samples"], start, end),
-            "steps": _steps(frames["steps"], start, end),
             "launches": frames["launches"].filter(inside | needed),
             "kernels": kernels,
-            **{name: frames[name].filter(happens) for name in ("allocs", "ooms", "module_calls")},
+            **{name: frames[name].filter(happens) for name in ("allocs", "module_calls")},
         }
-        tables = {n: rows.rechunk().to_arrow().cast(arrow_schema(n)) for n, rows in cut.items()}
+        tables = {name: as_table(name, rows.rechunk()) for name, rows in cut.items()}
+        tables["steps"] = _with_text("steps", _steps(frames["steps"], start, end))
+        tables["ooms"] = _with_text("ooms", frames["ooms"].filter(happens))
         del cut, kernels
         yield Process(process.meta, process.tables | tables)
         gc.collect()  # a linked process refers to itself, and holds a slice's worth of arrays
@@ -54,6 +56,10 @@ def _frame(table: pa.Table) -> pl.DataFrame:
     frame = pl.from_arrow(table, rechunk=False)
     assert isinstance(frame, pl.DataFrame)
     return frame
+
+
+def _with_text(name: str, rows: pl.DataFrame) -> pa.Table:
+    return rows.to_arrow().cast(arrow_schema(name))
 
 
 def _cuts(frames: dict[str, pl.DataFrame], rows: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Small numbers for the names, threads and streams of a trace."""
 
+import zlib
 from collections.abc import Hashable
 from typing import TypeVar
 
@@ -43,7 +44,9 @@ class Numbered(dict[Id, int]):
     def __missing__(self, spelled: Id) -> int:
         last = str(spelled).rpartition(" ")[2]
         plain = last.isascii() and last.isdigit() and len(last) < 10
-        number = self[spelled] = int(last) if plain else 10**9 + len(self)
+        number = self[spelled] = (
+            int(last) if plain else 10**9 + zlib.crc32(ascii(spelled).encode()) % 10**9
+        )
         return number
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import polars as pl
 
-from torchblame.importers.columns import Collector
 from torchblame.importers.events import Header
+from torchblame.importers.reading import Reading, read_events
 from torchblame.importers.rows import MAX_DURATION_US
-from torchblame.importers.scanner import Scanner, not_a_trace
+from torchblame.importers.scanner import not_a_trace
 from torchblame.importers.source import Progress
 from torchblame.importers.vocabulary import Vocabulary
 
@@ -35,17 +35,15 @@ class Window:
         return self.header.base_ns + self.end_ns
 
 
-def read_window(path: Path, words: Vocabulary, progress: Progress | None = None) -> Window:
-    scanner, collector = Scanner(path, progress), Collector(words)
-    for events in scanner.batches():
-        collector.add(events)
-    frames = collector.finish()
-    mistimed = _drop_mistimed(frames)
+def read_window(path: Path, words: Vocabulary, progress: Progress | None, cores: int) -> Window:
+    reading = read_events(path, words, progress, cores)
+    frames = reading.frames
+    reading.counts["bad_times"] += _drop_mistimed(frames)
     if not any(frame.height for frame in frames.values()):
-        cut = "" if scanner.complete else " before it is cut short"
+        cut = "" if reading.complete else " before it is cut short"
         raise not_a_trace(path, f"it has no operator, kernel or Python event{cut}")
-    notes = _notes(scanner, collector, collector.bad_times + mistimed)
-    return Window(path, scanner.header, scanner.complete, frames, *_span(frames), notes)
+    notes = _notes(path.name, reading)
+    return Window(path, reading.header, reading.complete, frames, *_span(frames), notes)
 
 
 def _drop_mistimed(frames: dict[str, pl.DataFrame]) -> int:
@@ -85,26 +83,27 @@ def _span(frames: dict[str, pl.DataFrame]) -> tuple[int, int]:
     return min(starts), max(ends)
 
 
-def _notes(scanner: Scanner, collector: Collector, bad_times: int) -> list[tuple[str, str]]:
-    notes, name = [], scanner.path.name
-    if scanner.ignored_tail:
+def _notes(name: str, reading: Reading) -> list[tuple[str, str]]:
+    notes = []
+    repaired, dropped, bad_times = (reading.counts[k] for k in ("repaired", "dropped", "bad_times"))
+    if reading.ignored_tail:
         message = "has more events after the end of its list, and they were not read"
         notes.append(("trace-extra-text", f"{name} {message}. Keep one trace in each file."))
-    elif not scanner.complete:
+    elif not reading.complete:
         message = "is cut short; figures cover only the events before the cut"
         notes.append(("trace-truncated", f"{name} {message}. Copy or export it again."))
-    if scanner.repaired:
+    if repaired:
         message = "with invalid JSON (stray quotes, backslashes or bytes, inf or nan)"
-        notes.append(("trace-repaired", f"{name}: repaired {_events(scanner.repaired)} {message}."))
-    if scanner.dropped:
-        message = f"dropped {_events(scanner.dropped)} that could not be read"
+        notes.append(("trace-repaired", f"{name}: repaired {_events(repaired)} {message}."))
+    if dropped:
+        message = f"dropped {_events(dropped)} that could not be read"
         notes.append(("trace-events-dropped", f"{name}: {message}."))
     if bad_times:
         message = f"dropped {_events(bad_times)} with a zero, negative, missing or impossible time"
         notes.append(("trace-bad-times", f"{name}: {message}."))
-    if collector.unknown:
-        kinds = ", ".join(f"{kind[:40]} ({n:,})" for kind, n in collector.unknown.most_common(5))
-        message = f"skipped {_events(collector.unknown.total())} of unknown kinds: {kinds}"
+    if reading.unknown:
+        kinds = ", ".join(f"{kind[:40]} ({n:,})" for kind, n in reading.unknown.most_common(5))
+        message = f"skipped {_events(reading.unknown.total())} of unknown kinds: {kinds}"
         notes.append(("trace-unknown-events", f"{name}: {message}."))
     return notes
 
