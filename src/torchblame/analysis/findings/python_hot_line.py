@@ -54,8 +54,8 @@ def find(facts: Facts) -> Iterator[Finding]:
         if len(rows) > 1:
             subject = f"The loop on lines {loop.first}–{loop.last}"
         yield Finding(
-            f"{subject} spends about {duration(total_ms)} a step outside operators: in Python, NumPy, "
-            "I/O or waiting.",
+            f"{subject} spends about {duration(total_ms)} a step outside operators: "
+            "in Python, NumPy, I/O or waiting.",
             next((fix for sign, fix in _FIXES.items() if re.search(sign, source)), _USUAL_FIX),
             file,
             line,

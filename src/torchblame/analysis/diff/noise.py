@@ -1,0 +1,53 @@
+"""Tells a change from the spread between steps."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+
+FEWEST_STEPS = 3
+_STRETCHES = 6
+_STANDARD_ERRORS = 3.5
+
+
+class Estimate(NamedTuple):
+    ms: float
+    error: float | None  # one standard error; None with too few steps
+
+
+def estimate(times: Times) -> Estimate:
+    """The time a step, from each step's in order.
+
+    It is the median of the steps with any, times their share: a few slow steps don't move it, and
+    work that comes every tenth step still counts.
+    """
+    ran = times[times > 0]
+    ms = float(np.median(ran)) * len(ran) / len(times) if len(ran) else 0.0
+    if len(times) < FEWEST_STEPS:
+        return Estimate(ms, None)
+    # A machine's speed wanders, so neighbouring steps are not independent. Stretches nearly are.
+    middle = np.median if len(ran) == len(times) else np.mean
+    stretches = np.sort(
+        [middle(part) for part in np.array_split(times, min(len(times), _STRETCHES))]
+    )
+    count = len(stretches)
+    if count < 5 or len(ran) < len(times):
+        return Estimate(ms, float(stretches.std(ddof=1)) / math.sqrt(count))
+    # Yuen's error of a trimmed mean, which one stall at either end doesn't inflate.
+    clipped = stretches.clip(stretches[1], stretches[-2])
+    return Estimate(ms, math.sqrt(float(clipped.var()) * count / ((count - 2) * (count - 3))))
+
+
+def mean_error(times: Times) -> float | None:
+    """For figures known only as a mean over these steps."""
+    if len(times) < FEWEST_STEPS:
+        return None
+    return float(times.std(ddof=1)) / math.sqrt(len(times))
+
+
+def margin(before: float | None, after: float | None) -> float | None:
+    """How far apart two figures with these errors may be by chance."""
+    return None if before is None or after is None else _STANDARD_ERRORS * math.hypot(before, after)

@@ -1,0 +1,84 @@
+"""`torchblame diff`"""
+
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from torchblame.errors import TorchblameError, say
+
+
+def _fraction(_ctx: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    # A bare 0.05 could mean 5% or 0.05%.
+    if not (match := re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+) ?%\s*", text)):
+        raise TorchblameError(
+            "bad-option", f"--fail-above {text}: the limit is a percentage. Write it like 5%"
+        )
+    return float(match[1]) / 100
+
+
+@click.command("diff")
+@click.argument("before", type=click.Path(path_type=Path))
+@click.argument("after", type=click.Path(path_type=Path))
+@click.option("--json", "to_json", is_flag=True, help="Print one JSON object instead of tables.")
+@click.option(
+    "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write a page to FILE."
+)
+@click.option(
+    "--fail-above",
+    "limit",
+    metavar="PERCENT",
+    callback=_fraction,
+    help="Exit 1 if the step time rose by more than this, such as 5%, and by more than its noise.",
+)
+@click.option(
+    "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
+)
+@click.option("--rank", type=int, metavar="N", help="Compare this rank alone.")
+@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+def command(
+    before: Path,
+    after: Path,
+    to_json: bool,
+    html: Path | None,
+    limit: float | None,
+    include: tuple[str, ...],
+    rank: int | None,
+    stage: str | None,
+) -> None:
+    """Show what got slower or faster between two recordings or traces."""
+    # Imported here, so that `--help` needn't wait for Polars.
+    from torchblame.analysis.diff import compare
+    from torchblame.analysis.model import Options
+    from torchblame.loading import read_run
+    from torchblame.report import console
+    from torchblame.report import diff as view
+
+    options = Options(tuple(name.strip() for names in include for name in names.split(",")), stage)
+    old, new = (read_run([path], options, rank, "process") for path in (before, after))
+    diff = compare(old, new, (str(before), str(after)))
+    if to_json:
+        sys.stdout.buffer.write(view.as_json(diff))
+        sys.stdout.flush()
+    else:
+        console.show(view.sections(diff, console.width_of(sys.stdout)), sys.stdout)
+    if html:
+        from torchblame.report.html import write_diff_html
+
+        write_diff_html(diff, html)
+        say(f"wrote {html}")
+    if limit is None:
+        return
+    step, allowed = diff.step, f"{limit * 100:g}%"
+    if step.exceeds(limit):
+        say(f"the step time rose {step.change:.1%}, past the limit of {allowed}.")
+        sys.exit(1)
+    if step.change > limit:
+        say(
+            f"warning [too-noisy]: the step time rose {step.change:.1%}, past the limit of "
+            f"{allowed} but within the noise of ±{step.noise:.1%}, so this passes. "
+            "For a finer gate, run more steps or use a quieter machine."
+        )
