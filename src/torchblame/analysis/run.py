@@ -96,6 +96,9 @@ class Run:
     step_phases: pl.DataFrame  # step, name, total_ms
 
     compiles: pl.DataFrame  # rank, file, line, function, reason, total_ms; over the whole run
+    # rank, step, cause, ms, for every step. The causes: "gc", "compile", "epoch" (a DataLoader
+    # starts or ends), "queued" (waiting for a core) and "asleep" (exact only over many steps).
+    pauses: pl.DataFrame
     sources: dict[str, str]  # each file's text
     metas: list[ProcessMeta]  # the main processes by rank, then the workers
 

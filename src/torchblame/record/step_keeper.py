@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchblame.record.compiles import CompileWatch
+from torchblame.record.cpu_levels import CpuLevels
 from torchblame.record.memory_levels import MemoryLevels
 from torchblame.record.observer import Observer
 from torchblame.record.rows import Rows
@@ -39,6 +40,7 @@ class StepKeeper:
         self._observer = observer
         self._rows = rows
         self._levels = levels
+        self._cpu = CpuLevels(rows)
         self._compiles = compiles
         self._schedule = schedule
         self._custom = custom
@@ -79,6 +81,7 @@ class StepKeeper:
         open_start = self._open_start and found_by != "batch"
         flags = (open_start, warmup, observed, recorded, observed and device)
         self._held.append((stage, step, self.thread, self.start_ns, end_ns, found_by, *flags))
+        self._cpu.end_step(self.thread, end_ns)
         if self._levels:
             self._levels.end_step(end_ns)
         if recorded:
@@ -146,6 +149,7 @@ class StepKeeper:
         elif self.stage and failed:
             self.close(self.stage, now_ns, "error")
         self._compiles.poll(self.thread)
+        self._cpu.close()
         self._note_unfinished_schedule()
         for stage in list(self._windows):
             self._end_window(stage)

@@ -4,6 +4,7 @@ import polars as pl
 
 from torchblame.analysis.diff import tables
 from torchblame.analysis.diff.conditions import differences
+from torchblame.analysis.diff.contention import on_equal_terms
 from torchblame.analysis.diff.noise import FEWEST_STEPS
 from torchblame.analysis.diff.results import Diff, StepChange
 from torchblame.analysis.diff.step import step_change
@@ -22,8 +23,9 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
                 "nothing-to-compare",
                 f"{name} has no {run.stage} steps. `torchblame report {name}` says why.",
             )
+    before, after, contention = on_equal_terms(before, after)
     step = step_change(before, after)
-    warnings = list(differences(before, after))
+    warnings = [*differences(before, after), *contention]
     if step.significant is None:
         message = (
             f"with fewer than {FEWEST_STEPS} steady steps on a side, a change can't be told from "

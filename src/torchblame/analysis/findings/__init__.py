@@ -1,6 +1,6 @@
 """What to fix, where, and what it would save. Each rule is a module with `ID` and `find`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 import polars as pl
@@ -20,10 +20,9 @@ from torchblame.analysis.findings import (
     unfused_optimizer,
 )
 from torchblame.analysis.findings.facts import Facts, Finding
-from torchblame.analysis.findings.pauses import find_pauses
 from torchblame.analysis.run import FINDINGS, Run
 
-__all__ = ["RULES", "find_findings", "find_pauses"]
+__all__ = ["RULES", "find_findings"]
 
 # A rule sees what those before it found, so that one cause is not reported twice.
 RULES = (
@@ -45,9 +44,8 @@ _MOST_OF_A_KIND = 3
 _LEAK_HORIZON = 5
 
 
-def find_findings(run: Run, pauses: Sequence[pl.DataFrame] = ()) -> pl.DataFrame:
-    """`Run.findings`. `pauses` has `find_pauses` of each main process."""
-    facts = Facts(run, pauses)
+def find_findings(run: Run) -> pl.DataFrame:
+    facts = Facts(run)
     for rule in RULES:
         found: Iterator[Finding] = rule.find(facts)
         facts.found[rule.ID] = list(islice(found, _MOST_OF_A_KIND))

@@ -1,13 +1,11 @@
 """What the rules work from: the cost of a typical step, as it runs without the recorder."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from torchblame.analysis.findings.loops import Loops
-from torchblame.analysis.findings.pauses import PAUSES
 from torchblame.analysis.run import Run
 from torchblame.analysis.stacks import gather
 
@@ -45,9 +43,8 @@ def typical(times: pl.Expr) -> pl.Expr:
 
 
 class Facts:
-    def __init__(self, run: Run, pauses: Sequence[pl.DataFrame] = ()) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.pauses = pl.concat([pl.DataFrame(schema=PAUSES), *pauses])
         self.loops = Loops(run.sources)
         self.found: dict[str, list[Finding]] = {}
         self.steady = run.steps.filter(~pl.col("warmup"))

@@ -76,8 +76,9 @@ def find(facts: Facts) -> Iterator[Finding]:
 def _steps(facts: Facts) -> pl.DataFrame:
     """The steady steps, at the pace of the slowest rank. Compiling has a rule of its own."""
     cause = pl.col("cause")
-    pauses = facts.pauses.group_by("step").agg(
+    pauses = facts.run.pauses.group_by("step").agg(
         gc_ms=pl.col("ms").filter(cause == "gc").max(),
+        queued_ms=pl.col("ms").filter(cause == "queued").max(),
         compiling=(cause == "compile").any(),
         new_epoch=(cause == "epoch").any(),
     )
@@ -91,6 +92,8 @@ def _steps(facts: Facts) -> pl.DataFrame:
             pl.col("gc_ms").fill_null(0), pl.col("compiling", "new_epoch").fill_null(False)
         )
         .filter(~pl.col("compiling"))
+        # Time that other programs took is no spike of this one's.
+        .with_columns(total - pl.col("queued_ms").fill_null(0))
         .sort("step")
     )
     usual = pl.max_horizontal(usual, typical(total).over("observed") * pl.col("observed"))
