@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 
 from torchblame.errors import TorchblameError
 from torchblame.record import regions
@@ -18,12 +17,12 @@ _launcher_settings: Settings | None = None
 _program_has_recorded = False
 
 
-def open_for_launcher(settings: Settings, start_ns: int) -> None:
+def open_for_launcher(settings: Settings, startup_ns: int) -> None:
     global _session, _launcher_settings
     with _lock:
         _launcher_settings = settings
         if _session is None:
-            _session = Session(settings, start_ns, keep_if_idle=os.getpid() == settings.root_pid)
+            _session = Session(settings, startup_ns, keep_if_idle=os.getpid() == settings.root_pid)
 
 
 def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHandler) -> Session:
@@ -39,7 +38,7 @@ def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHan
         if _session:
             _session.finish(None, only_with_steps=True)
             _session = None
-        _session = Session(settings, time.perf_counter_ns(), plan=plan, on_window=on_window)
+        _session = Session(settings, plan=plan, on_window=on_window)
         _opened_by_program = _program_has_recorded = True
         _session.adopt_older_tensors()
         return _session
@@ -54,7 +53,7 @@ def close_for_program(session: Session, error: BaseException | None) -> None:
     finally:
         _session, _opened_by_program = None, False
     if _launcher_settings and error is None:
-        _session = Session(_launcher_settings, time.perf_counter_ns(), keep_if_idle=False)
+        _session = Session(_launcher_settings, keep_if_idle=False)
 
 
 def finish(error: BaseException | None) -> None:

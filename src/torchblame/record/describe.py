@@ -22,7 +22,7 @@ Facts = dict[str, str | int | bool | None]
 _MOST_LISTED = 32
 
 
-def new_meta(settings: Settings, role: Literal["main", "worker"], start_ns: int) -> ProcessMeta:
+def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta:
     return ProcessMeta(
         id=f"{role}-{unique_name()}",
         recorder="native",
@@ -30,7 +30,7 @@ def new_meta(settings: Settings, role: Literal["main", "worker"], start_ns: int)
         launch=settings.launch,
         shapes=settings.shapes,
         schedule=settings.schedule,
-        start_ns=start_ns,
+        start_ns=time.perf_counter_ns(),
         epoch_offset_ns=time.time_ns() - time.perf_counter_ns(),
         host=platform.node(),
         pid=os.getpid(),

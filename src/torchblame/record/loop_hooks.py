@@ -128,6 +128,6 @@ class TorchAutograd:
         """A backward pass where a parameter can show it; else any new autograd node."""
         parameter = self._watched_parameter()
         if parameter is None:
-            return torch.autograd._get_sequence_nr()
+            return torch._C._autograd._get_sequence_nr()
         gradient = parameter.grad
         return None if gradient is None else (id(gradient), gradient._version)

@@ -27,7 +27,8 @@ def live_instances(kind: type[T]) -> list[T]:
 
 def _compiled(module: Module) -> Module:
     """A traced module is a shell around the scripted one that has its members."""
-    return vars(module).get("_actual_script_module", module)
+    compiled: Module = vars(module).get("_actual_script_module", module)
+    return compiled
 
 
 def class_name(module: Module) -> str:

@@ -58,15 +58,18 @@ class Session:
     def __init__(
         self,
         settings: Settings,
-        start_ns: int,
+        startup_ns: int = 0,
         plan: Plan | None = None,
         on_window: WindowHandler | None = None,
         keep_if_idle: bool = True,
     ) -> None:
-        """Without `keep_if_idle`, a process that runs no operator leaves nothing behind."""
+        """`startup_ns` is how long the program has run already.
+
+        Without `keep_if_idle`, a process that runs no operator leaves nothing behind.
+        """
         self.active = True
         self.settings = settings
-        self.meta = meta = describe.new_meta(settings, "main", start_ns)
+        self.meta = meta = describe.new_meta(settings, "main")
         meta.rank, meta.world_size = job.rank_from_environment() or (None, None)
         self._on_window = on_window
         self._keep_if_idle = keep_if_idle
@@ -75,7 +78,8 @@ class Session:
         self.sink = Sink(settings.out, meta, observer, rows)
         self._levels = MemoryLevels(observer, rows) if settings.memory else None
         self._census = Census(observer, rows) if settings.memory else None
-        compiles = CompileWatch(observer, rows, meta.epoch_offset_ns)
+        lines = settings.compile_lines and settings.stacks
+        self._compiles = compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
         self._steps = StepKeeper(
             observer, rows, self._levels, compiles, settings.schedule, plan, self._switched
         )
@@ -96,6 +100,8 @@ class Session:
         self._thread_names = ThreadNames(rows, lambda: self._steps.observing)
         self._steps.settle()
         self._steps.start_ns = perf_counter_ns()
+        # Our own set-up, which may include a build, is not the program's start-up.
+        meta.start_ns = self._steps.start_ns - startup_ns
 
     @property
     def steps_ended(self) -> int:
@@ -196,6 +202,7 @@ class Session:
         regions.send_to(None)
         self._upkeep.end()
         self._hooks.remove()
+        self._compiles.remove()
         self._thread_names.remove()
         self._workers.remove()
         self._observer.close()

@@ -40,10 +40,11 @@ class _Launch:
         self._open()
 
     def _open(self) -> None:
+        startup_ns = time.perf_counter_ns() - self._start_ns
         try:
             from torchblame.record import current
 
-            current.open_for_launcher(self._settings, self._start_ns)
+            current.open_for_launcher(self._settings, startup_ns)
         except Exception as error:
             if isinstance(error, TorchblameError) and self._settings.recorder != "auto":
                 # The user asked for this recorder, and the program has done nothing yet.
@@ -81,5 +82,5 @@ class _Launch:
                 for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(Exception):
                         stream.flush()
-                wait_for_other_ranks(self._settings)
+                wait_for_other_ranks(self._settings, failed=hasattr(sys, "last_value"))
                 print_summary(self._settings)

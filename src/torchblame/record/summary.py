@@ -12,6 +12,8 @@ from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
 
 _WAIT_FOR_RANKS_S = 10.0
+# After a failure the others may be stuck in a collective until this rank has gone.
+_WAIT_AFTER_FAILURE_S = 1.5
 
 
 def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.CompletedProcess[str]:
@@ -46,6 +48,8 @@ def print_summary(settings: Settings) -> None:
     try:
         done = run_torchblame(arguments, stdout=2)
         cause = failure_cause(done) if done.returncode else None
+        for line in done.stderr.splitlines() if cause is None else ():
+            say(line.removeprefix("torchblame: "))
     except OSError as error:
         cause = str(error)
     if cause is not None:
@@ -55,9 +59,9 @@ def print_summary(settings: Settings) -> None:
         )
 
 
-def wait_for_other_ranks(settings: Settings) -> None:
+def wait_for_other_ranks(settings: Settings, failed: bool) -> None:
     """Give them a moment to finish writing. A dead or slow rank is reported as far as it got."""
-    deadline = time.monotonic() + _WAIT_FOR_RANKS_S
+    deadline = time.monotonic() + (_WAIT_AFTER_FAILURE_S if failed else _WAIT_FOR_RANKS_S)
     while time.monotonic() < deadline:
         metas = launch_processes(Path(settings.out), settings.launch)
         if all(meta.get("complete") or not _may_be_running(meta) for meta in metas):

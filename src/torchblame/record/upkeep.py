@@ -86,8 +86,8 @@ class Upkeep:
     def _check_open_step(self, now_ns: int, captured: int) -> None:
         if self._steps.closed != self._step_began[0]:
             self._step_began = self._steps.closed, captured
-        if self._settings.schedule == "all" and self.wanted and not self._over_limit:
-            return
+        unbounded = self._settings.schedule == "all" and not self._over_limit
         too_long = not self._steps.closed and now_ns - self._steps.start_ns > _LONGEST_STARTUP_NS
-        if too_long or captured - self._step_began[1] > _LONGEST_STEP_BYTES:
+        too_large = captured - self._step_began[1] > _LONGEST_STEP_BYTES
+        if (too_long and not (unbounded and self.wanted)) or (too_large and not unbounded):
             self._steps.halt()

@@ -110,7 +110,7 @@ class _BatchRecorder:
 
     def __init__(self, settings: Settings, parent: ProcessMeta) -> None:
         self.busy = False
-        meta = new_meta(settings, "worker", perf_counter_ns())
+        meta = new_meta(settings, "worker")
         meta.parent, meta.rank, meta.world_size = parent.id, parent.rank, parent.world_size
         meta.complete = True
         self._rows = Rows()
