@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from torchblame.record.compat import never_compile, traced_call_opens_with
+from torchblame.record.nvtx import Nvtx
 from torchblame.record.observer import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
@@ -22,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Target(NamedTuple):
     observer: Observer
     rows: Rows
+    nvtx: Nvtx | None = None
 
 
 _target: Target | None = None  # set while steps are observed
@@ -37,26 +39,32 @@ def send_to(target: Target | None) -> None:
     _target = target
 
 
-# When a region began, the count of windows then, and, inside one: the target, thread and stack.
-_Beginning = tuple[int, int, tuple[Target, int, int] | None]
+# When a region began, the count of windows then, and, inside one: the target, thread, stack and
+# NVTX range.
+_Beginning = tuple[int, int, tuple[Target, int, int, int] | None]
 
 
 @never_compile
-def _begin() -> _Beginning:
+def _begin(name: str) -> _Beginning:
     windows, target = _windows, _target
-    place = (target, threading.get_native_id(), target.observer.stack()) if target else None
+    place = None
+    if target:
+        marked = target.nvtx.begin_region(name) if target.nvtx else NONE
+        place = (target, threading.get_native_id(), target.observer.stack(), marked)
     return perf_counter_ns(), windows, place
 
 
 @never_compile
 def _end(name: str, beginning: _Beginning) -> None:
     start_ns, windows, place = beginning
+    if place and place[0].nvtx:
+        place[0].nvtx.end_region(place[3])
     if (place is None and windows == _windows) or not (target := _latest):
         return
     length_ns = perf_counter_ns() - start_ns
     thread, stack = threading.get_native_id(), NONE
     if place and place[0].rows is target.rows:  # a stack's id means nothing to another recording
-        _, thread, stack = place
+        _, thread, stack, _ = place
     row = (thread, SpanKind.REGION, target.observer.name(name), start_ns, length_ns, stack, NONE)
     target.rows["spans"].append(row)
 
@@ -67,7 +75,7 @@ class Span:
     @never_compile
     def __init__(self, name: str) -> None:
         self._name = name
-        self._unstopped = [] if is_dynamo_compiling() else [_begin()]
+        self._unstopped = [] if is_dynamo_compiling() else [_begin(name)]
 
     @never_compile
     def stop(self) -> None:
@@ -97,7 +105,7 @@ class Region:
     @never_compile
     def __enter__(self) -> None:
         if not is_dynamo_compiling():
-            _entered.set((*_entered.get(), (self, _begin())))
+            _entered.set((*_entered.get(), (self, _begin(self._name))))
 
     @never_compile
     def __exit__(self, *_exception: object) -> None:
@@ -144,7 +152,7 @@ def _wrapper(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        beginning = _begin()
+        beginning = _begin(name)
         try:
             return function(*args, **kwargs)
         finally:

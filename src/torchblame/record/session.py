@@ -18,6 +18,7 @@ from torchblame.record.census import Census
 from torchblame.record.compiles import CompileWatch
 from torchblame.record.loop_hooks import LoopHooks, TorchAutograd
 from torchblame.record.memory_levels import MemoryLevels
+from torchblame.record.nvtx import open_nvtx
 from torchblame.record.observer import open_observer
 from torchblame.record.rows import Rows
 from torchblame.record.schedule import Plan
@@ -75,6 +76,7 @@ class Session:
         self._keep_if_idle = keep_if_idle
         self._rows = rows = Rows()
         self._observer = observer = open_observer(settings, rows, meta)
+        self._nvtx = open_nvtx(rows, meta.recorder) if settings.nvtx else None
         self.sink = Sink(settings.out, meta, observer, rows)
         self._levels = MemoryLevels(observer, rows) if settings.memory else None
         self._census = Census(observer, rows) if settings.memory else None
@@ -200,6 +202,8 @@ class Session:
     def abandon(self) -> None:
         self.active = False
         regions.send_to(None)
+        if self._nvtx:
+            self._nvtx.switch(False)
         self._upkeep.end()
         self._hooks.remove()
         self._compiles.remove()
@@ -315,7 +319,10 @@ class Session:
 
     def _switched(self, observing: bool) -> None:
         self._workers.switch(observing)
-        regions.send_to(regions.Target(self._observer, self._rows) if observing else None)
+        target = regions.Target(self._observer, self._rows, self._nvtx)
+        regions.send_to(target if observing else None)
+        if self._nvtx:
+            self._nvtx.switch(observing)
         if observing:
             self._upkeep.watch_closely()
 

@@ -16,12 +16,14 @@ def configure(
     return ProfilerConfig(state, shapes, memory, stacks, False, False, _ExperimentalConfig())
 
 
-def start_kineto(config: ProfilerConfig, device: bool, *scopes: Any) -> None:
-    """On this thread. No `scopes` means all of them."""
-    activities = {ProfilerActivity.CPU, ProfilerActivity.CUDA} if device else {ProfilerActivity.CPU}
+def start_kineto(config: ProfilerConfig, activities: set[ProfilerActivity]) -> None:
     with kineto_silenced():
         autograd._prepare_profiler(config, activities)
-    autograd._enable_profiler(config, activities, set(scopes))
+    autograd._enable_profiler(config, activities)
+
+
+def stop_kineto() -> Any:
+    return autograd._disable_profiler()
 
 
 def slot_is_taken() -> bool:

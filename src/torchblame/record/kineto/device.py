@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import os
+import re
 import sys
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,25 +17,34 @@ from torchblame.store.schema import NONE, KernelKind
 
 Row = tuple[int, ...]
 
-_RUNTIME_PREFIXES = ("cuda", "cu", "hip")
+_RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
+_MEMORY_EVENTS = ("[memory]", "[OutOfMemory]")
 _COPY_PREFIXES = ("Memcpy", "CopyHostTo", "CopyDeviceTo")
 _FILL_PREFIXES = ("Memset", "FillBuffer")
 _WAITS = ("Stream Sync", "Context Sync", "Event Sync", "Stream Wait Event")
 
 
 def gpu_in_use() -> bool:
-    return torch.cuda.is_initialized()  # type: ignore[no-any-return]
+    return bool(torch.cuda.is_initialized())
 
 
 def kineto_would_wake_gpu() -> bool:
     """Kineto asks the driver for its devices, which fixes CUDA_VISIBLE_DEVICES and bars forks."""
-    return not gpu_in_use() and _has_gpu(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return not gpu_in_use() and has_gpu()
+
+
+def has_gpu() -> bool:
+    """Without asking the driver."""
+    if gpu_in_use():
+        return True
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda._is_compiled() and not hidden and _has_driver()
 
 
 @functools.cache
-def _has_gpu(_visible: str | None) -> bool:
-    # Before CUDA is initialised, torch counts through NVML and not through the driver.
-    return torch.cuda._is_compiled() and torch.cuda.device_count() > 0
+def _has_driver() -> bool:
+    return sys.platform != "linux" or any(map(os.path.exists, _DRIVER_FILES))
 
 
 def prepare_device_collection() -> None:
@@ -73,36 +82,41 @@ class DeviceRows(NamedTuple):
     kernels: list[Row]
 
 
-def is_host_event(event: Any) -> bool:
-    """Whether it is from torch and not from the device's tracer, which has no autograd thread."""
-    return bool(event.device_type().name == "CPU" and not _is_launch(event))
+def is_from_torch(event: Any) -> bool:
+    """As opposed to the device's tracer, whose own overhead belongs to no process."""
+    if event.name() in _MEMORY_EVENTS:
+        return True
+    return event.device_type().name == "CPU" and event.device_index() > 0 and not _is_launch(event)
 
 
 def _is_launch(event: Any) -> bool:
-    name = event.name()
-    # `cudaLaunchKernel` or `cuLaunchKernel`, but not a user's range or operator, `custom`.
-    prefix = next((prefix for prefix in _RUNTIME_PREFIXES if name.startswith(prefix)), None)
-    return bool(prefix and name[len(prefix) :][:1].isupper() and not event.end_thread_id())
+    """By its name, since older versions of torch don't give the activity's type."""
+    return bool(_RUNTIME_CALL.match(event.name()) and not event.scope() and event.sequence_nr() < 0)
 
 
-def device_rows(events: Iterable[Any], name: Callable[[str], int], clock: Clock) -> DeviceRows:
-    """From Kineto's events, those of the host among them."""
+def device_rows(
+    events: Iterable[Any], name: Callable[[str], int], clock: Clock, threads: Mapping[int, int]
+) -> DeviceRows:
+    """From all of Kineto's events. `threads` has the system's id for each `pthread_t`."""
     rows = DeviceRows([], [])
     on_device, ranges = [], set()
-    threads = _system_thread_ids()
+    # For a thread that Kineto has not met, CUPTI gives the low half of its `pthread_t`, signed.
+    ids = {(handle + 2**31) % 2**32 - 2**31: thread for handle, thread in threads.items()}
     for event in events:
-        if event.device_type().name != "CPU":
+        if is_from_torch(event):
+            ranges.add(event.name())
+        elif event.start_ns() <= 0:  # a record that CUPTI could not complete
+            continue
+        elif event.device_type().name != "CPU":
             on_device.append(event)
         elif _is_launch(event):
-            thread = threads.get(event.device_resource_id(), event.device_resource_id())
+            thread = ids.get(event.device_resource_id(), event.device_resource_id())
             when = clock(event.start_ns()), event.duration_ns()
             rows.launches.append((thread, name(event.name()), *when, event.correlation_id()))
-        else:
-            ranges.add(event.name())
     for event in on_device:
         text = event.name()
-        # Kineto repeats each `record_function` range on the device. A failed record is stamped 0.
-        if text not in ranges and text not in _WAITS and event.start_ns() > 0:
+        # Kineto repeats each `record_function` range on the device.
+        if text not in ranges and text not in _WAITS:
             place = event.device_index(), event.device_resource_id()
             when = clock(event.start_ns()), event.duration_ns()
             rows.kernels.append(
@@ -115,13 +129,3 @@ def _kind(name: str) -> KernelKind:
     if name.startswith(_COPY_PREFIXES):
         return KernelKind.COPY
     return KernelKind.FILL if name.startswith(_FILL_PREFIXES) else KernelKind.KERNEL
-
-
-def _system_thread_ids() -> dict[int, int]:
-    """For a thread that Kineto has not met, CUPTI gives the low half of its `pthread_t`."""
-    ids = {}
-    for thread in threading.enumerate():
-        if thread.ident and thread.native_id:
-            low = thread.ident & 0xFFFFFFFF
-            ids[low] = ids[low - 2**32] = ids[2**32 - low] = thread.native_id
-    return ids

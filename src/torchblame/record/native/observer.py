@@ -11,7 +11,9 @@ import torch
 from torch.nn import Module
 
 from torchblame.record.compat import outside_compiler
+from torchblame.record.kineto.device import has_gpu
 from torchblame.record.module_names import ModuleNames, class_name, descendants
+from torchblame.record.native.gpu import Gpu
 from torchblame.record.native.library import load_library
 from torchblame.record.observer import COMPILER_ENTRIES
 from torchblame.record.rows import Rows
@@ -31,6 +33,9 @@ class NativeObserver:
     def __init__(self, settings: Settings, rows: Rows, meta: ProcessMeta) -> None:
         self._native = native = load_library()
         self._rows = rows
+        self._settings = settings
+        self._is_main = meta.role == "main"
+        self._gpu: Gpu | None = None
         self._names = ModuleNames(rows, native.forget_module)
         call_code = Module._call_impl.__code__
         self._follows_memory = native.open(
@@ -62,10 +67,14 @@ class NativeObserver:
 
     def start(self, device: bool) -> bool:
         self._native.start()
-        return False
+        if self._gpu is None and self._is_main and has_gpu():
+            self._gpu = Gpu(self._native, self._settings, self._rows)
+        return self._gpu is not None and self._gpu.start(device)
 
     def stop(self) -> None:
         self._native.stop()
+        if self._gpu:
+            self._gpu.stop()
 
     def halt(self) -> None:
         self._native.stop()
@@ -77,13 +86,13 @@ class NativeObserver:
         self._native.close_optimizer_ranges()
 
     def end_step(self, more_to_come: bool) -> bool:
-        return True
+        return self._gpu is None or self._gpu.end_step(more_to_come)
 
     def lost_events(self) -> bool:
         return bool(self._native.take_lost())
 
     def covers(self, start_ns: int, end_ns: int) -> bool:
-        return True
+        return self._gpu is None or self._gpu.covers(start_ns, end_ns)
 
     def captured_bytes(self) -> int:
         return int(self._native.captured_bytes())
@@ -97,6 +106,8 @@ class NativeObserver:
 
     def catch_up(self) -> None:
         self._native.catch_up()
+        if self._gpu:
+            self._gpu.finish()
 
     def name(self, text: str) -> int:
         return int(self._native.name(_utf8(text)))
@@ -117,12 +128,14 @@ class NativeObserver:
         self._native.ignore_this_thread()
 
     def drain(self) -> Mapping[str, Sequence[Column]]:
-        columns: Mapping[str, Sequence[Column]] = self._native.drain()
-        return columns
+        activity = self._gpu.columns.take() if self._gpu else {}  # before the names that it uses
+        return {**activity, **self._native.drain()}
 
     def close(self) -> None:
         if self._native.note_collection in gc.callbacks:
             gc.callbacks.remove(self._native.note_collection)
+        if self._gpu:
+            self._gpu.close()
         self._native.close()
 
     def _name_module(self, module: Module) -> None:

@@ -98,7 +98,8 @@ class SettraceHooks:
                     sys.settrace(on_call)
                 on_event(frame, event, None)
 
-        self._on_call, self._on_event, self._on_opaque_event = on_call, on_event, on_opaque_event
+        self._on_call: Any = on_call
+        self._on_event, self._on_opaque_event = on_event, on_opaque_event
 
     def start(self) -> bool:
         present = sys.gettrace()

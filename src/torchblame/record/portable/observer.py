@@ -223,7 +223,7 @@ class PortableObserver:
         if paused and self._lines.on:
             self._lines.stop()
         wanted = None if paused else self._wanted(lane)
-        settled = not in_backward() and not device.is_capturing_graph()
+        settled = not in_backward() and not (lane is self._loop and device.is_capturing_graph())
         if settled and lane.robbed:
             lane.robbed = False
             self._coverage.add_gap(lane.run.start_ns if lane.run else 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from time import perf_counter_ns
 from typing import Any
 
-from torch._C._profiler import ProfilerState, _EventType
+from torch._C._profiler import ProfilerActivity, ProfilerState, _EventType, _RecordFunctionFast
 
 from torchblame.record.kineto import control, device
 from torchblame.record.kineto.clock import PROBE, Clock, send_probes
@@ -18,6 +18,7 @@ from torchblame.record.kineto.memory import allocation_events
 from torchblame.record.portable.operators import BACKWARD_SCOPE, Event, realign_script_frames
 
 HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
+_ROOT = "torchblame::run"
 
 
 @dataclass
@@ -76,17 +77,25 @@ class KinetoRun:
         self.start_ns = perf_counter_ns()
         hook = sys.getprofile()
         config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames)
-        control.start_kineto(config, with_device)
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+        control.start_kineto(config, set(activities[: 1 + with_device]))
         if script_frames:
             sys.setprofile(hook)  # they come with a tracer of Python calls, which is not wanted
+        # The tree of events leaves out a device's allocations unless they have a parent.
+        self._root = _RecordFunctionFast(_ROOT)
+        self._root.__enter__()
         self._readings = send_probes()
+
+    def end_root(self) -> None:
+        self._root.__exit__(None, None, None)
 
     def finish(self) -> Harvest:
         if self.with_device:
             device.wait_for_kernels()
         self._readings += send_probes()
         hook: Any = sys.getprofile()
-        result = control.autograd._disable_profiler()
+        self.end_root()
+        result = control.stop_kineto()
         if self._script_frames and hook is not None:
             # Stopping that tracer has taken the program's profiler away.
             sys.setprofile(hook) if callable(hook) else hook.enable()
@@ -99,7 +108,7 @@ class KinetoRun:
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
         harvest.with_device = given if self.with_device else []
         for event in given:
-            if self.with_device and not device.is_host_event(event):
+            if self.with_device and not device.is_from_torch(event):
                 continue
             thread = harvest.threads[event.start_thread_id()] = event.device_resource_id()
             if event.correlation_id():  # not memory, nor Python
@@ -108,7 +117,7 @@ class KinetoRun:
         if self._script_frames:
             for thread in set(harvest.threads.values()):
                 realign_script_frames([e for e in harvest.events if e.thread == thread])
-        harvest.events = [event for event in harvest.events if event.name != PROBE]
+        harvest.events = [event for event in harvest.events if event.name not in (PROBE, _ROOT)]
         harvest.allocations = allocation_events(result) if self._memory else []
         return harvest
 
@@ -133,7 +142,7 @@ def _ends_inside_operator(result: Any, probes_sent: int) -> bool:
     found, pending = 0, list(result.experimental_event_tree())
     while pending:
         event = pending.pop()
-        if event.tag == _EventType.TorchOp:
+        if event.tag == _EventType.TorchOp and event.name != _ROOT:
             found += event.name == PROBE
         else:
             pending += event.children

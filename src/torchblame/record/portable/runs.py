@@ -92,7 +92,7 @@ class Runs:
             self.ranges.end_for_torch()
         else:
             end_unfollowed_ranges()
-        next_seq = torch.autograd._get_sequence_nr()
+        next_seq = control.autograd._get_sequence_nr()
         try:
             caught = run.finish()
         finally:
@@ -119,13 +119,16 @@ class Runs:
     def drop(self, lane: Lane) -> None:
         """Its events are lost, for Kineto is no longer ours to ask."""
         if lane.run and lane.ident == threading.get_ident():
+            if isinstance(lane.run, KinetoRun):
+                lane.run.end_root()
             lane.run = None
             self._warning.allow()
             if control.slot_is_taken():
                 control.drop_profiler()
 
     def _add_device_rows(self, caught: Harvest) -> None:
-        rows = device.device_rows(caught.with_device, self._catalog.names.__getitem__, caught.clock)
+        name = self._catalog.names.__getitem__
+        rows = device.device_rows(caught.with_device, name, caught.clock, {})
         self._columns.add_rows("launches", rows.launches)
         self._columns.add_rows("kernels", rows.kernels)
 

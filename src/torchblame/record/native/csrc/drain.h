@@ -1,7 +1,7 @@
 // Turns the buffered events into columns, in the order of store/schema.py.
 #pragma once
 
-#include "ledger.h"
+#include "device.h"
 #include "sampler.h"
 
 namespace torchblame {
@@ -131,6 +131,12 @@ struct Drained {
     ledger.events.drain([&](const AllocEvent& event) {
       allocs.add(event.thread, timeline.to_ns(event.at), cpu, reinterpret_cast<i64>(event.address),
                  event.bytes, event.stack, kNone, kNone);
+    });
+    device_allocs.drain([&](const DeviceAllocEvent& event) {
+      const AllocEvent& block = event.block;
+      allocs.add(block.thread, timeline.to_ns(block.at), event.device,
+                 reinterpret_cast<i64>(block.address), block.bytes, block.stack, event.total_bytes,
+                 event.reserved_bytes);
     });
     std::lock_guard lock(ledger_lock);
     for (const AllocEvent& failure : std::exchange(ledger.failures, {})) {

@@ -22,6 +22,7 @@ inline void stop_observing() {
   if (sampler) sampler->pause();
   watch_module_calls(false);
   remove_callbacks();
+  stop_nvtx();
 }
 
 inline void close_recording() {

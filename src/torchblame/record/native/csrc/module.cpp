@@ -169,6 +169,15 @@ void ignore_this_thread() {
   if (sampler) sampler->ignored_thread = syscall(SYS_gettid);
 }
 
+// Each thread's `pthread_t` and its id, since CUPTI may name a thread by the first.
+PyObject* thread_handles(PyObject*, PyObject*) {
+  Columns<int64_t, int64_t> known;
+  std::unique_lock lock(threads_lock);
+  for (const Thread* thread : threads) known.add(static_cast<int64_t>(thread->handle), thread->id);
+  lock.unlock();
+  return known.to_python();
+}
+
 // The self-check: the caller's frames as the sampler would read them, innermost first. A layout
 // that differs from the headers gives a wrong answer here, and not a crash in an operator.
 PyObject* read_own_frames(PyObject*, PyObject*) {
@@ -204,6 +213,12 @@ PyMethodDef methods[] = {
     {"close_optimizer_ranges", guarded<call<close_optimizer_ranges>>, METH_NOARGS, nullptr},
     {"catch_up", guarded<call<catch_up>>, METH_NOARGS, nullptr},
     {"ignore_this_thread", guarded<call<ignore_this_thread>>, METH_NOARGS, nullptr},
+    {"take_slot", guarded<call<DeviceMemory::take_slot>>, METH_NOARGS, nullptr},
+    {"leave_slot", guarded<call<DeviceMemory::leave_slot>>, METH_NOARGS, nullptr},
+    {"lift_kineto", guarded<call<lift_kineto>>, METH_NOARGS, nullptr},
+    {"return_kineto", guarded<call<return_kineto>>, METH_NOARGS, nullptr},
+    {"start_nvtx", guarded<call<start_nvtx>>, METH_NOARGS, nullptr},
+    {"thread_handles", guarded<thread_handles>, METH_NOARGS, nullptr},
     {"drain", guarded<drain>, METH_NOARGS, nullptr},
     {"captured_bytes", guarded<captured_bytes>, METH_NOARGS, nullptr},
     {"take_lost", guarded<take_lost>, METH_NOARGS, nullptr},

@@ -59,6 +59,7 @@ struct Range;
 
 struct Thread {
   const int64_t id = syscall(SYS_gettid);
+  const pthread_t handle = pthread_self();
   uint64_t born_in = generation;
   std::atomic<bool> exited{false};
   // The Python frame under the innermost open operator. While it is still the top frame, the
