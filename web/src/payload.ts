@@ -19,8 +19,8 @@ export interface Report {
   title: string;
   facts: string[];
   verdict: string;
-  /** On a GPU: whether the host or the device limits the step. */
-  limit: string | null;
+  /** What to know before reading the figures. */
+  remarks: string[];
   /** What the figures are for: a step, or all of a trace that marks none. */
   per: "step" | "trace";
   imported: boolean;
@@ -205,7 +205,8 @@ export interface Straggler {
 
 export interface Finding {
   id: string;
-  message: string;
+  evidence: string;
+  fix: string;
   line: LineId;
   saving_ms: Measure;
   saving_bytes: Measure;
@@ -216,9 +217,17 @@ export interface Diff {
   title: string;
   facts: string[];
   verdict: string;
-  step: Change & { fraction: Measure };
+  /** Whose time the lines and modules compare. */
+  measure: "host" | "device";
+  step: {
+    before_ms: Measure;
+    after_ms: Measure;
+    change: Measure;
+    significant: boolean | null;
+    noise: Measure;
+  };
   phases: Change[];
-  lines: (Change & { source: string })[];
+  lines: ChangedLine[];
   modules: Change[];
   kernels: Change[];
   /** In bytes. */
@@ -232,5 +241,12 @@ export interface Change {
   after: Measure;
   delta: Measure;
   significant: boolean | null;
-  status: "added" | "removed" | null;
+  status: "added" | "removed" | "edited" | null;
+}
+
+export interface ChangedLine extends Change {
+  source: string | null;
+  /** An edited line's text before. */
+  was: string | null;
+  worker: boolean;
 }

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from torchblame.analysis.grouping import MODULE
 from torchblame.analysis.run import Run
 from torchblame.analysis.stacks import gather
+from torchblame.analysis.sums import MODULE
 from torchblame.store.schema import NONE
 
 ROOT = 0

@@ -3,13 +3,12 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 import polars as pl
 
 from torchblame.analysis.device import join_kernels
+from torchblame.analysis.intervals import LONG_NS
 from torchblame.analysis.model import PHASES, Kind, Linked
-from torchblame.analysis.python_time import LONG_NS
 from torchblame.analysis.run import Run
 from torchblame.analysis.stacks import gather
 from torchblame.store.meta import ProcessMeta
@@ -47,26 +46,43 @@ def step_timeline(run: Run) -> Timeline | None:
     steps = steps.filter(pl.col("ranks") == pl.max("ranks")).sort("total_ms", "step")
     step = steps["step"][steps.height // 2] if steps.height else None
 
-    groups, mains = [], {}
-    several = run.ranks.height > 1
-    for linked in islice(run.processes(), MOST_PROCESSES):
+    ids = list(dict.fromkeys(meta.id for meta in run.metas))
+    groups = []
+    mains: dict[str, tuple[ProcessMeta, tuple[int, int]]] = {}
+    for linked in _first_processes(run):
         meta = linked.meta
-        # After a restart, a rank can have the same step twice.
-        new = meta.role == "main" and all(main.rank != meta.rank for main, _ in mains.values())
-        if new and (window := _window(linked, step)):
+        if meta.role == "main":
+            # A large trace comes in parts, and after a restart a rank can have a step twice.
+            window = _window(linked, step)
+            if window is None or any(main.rank == meta.rank for main, _ in mains.values()):
+                continue
             mains[meta.id] = meta, window
-        if (family := mains.get(meta.parent or meta.id)) is not None:
-            main, window = family
-            offset = clock_offset_ns(run, meta)
-            shift = offset - clock_offset_ns(run, main)
-            slices = _slices(linked, window[0] - shift, window[1] - shift)
-            group = pl.lit(process_label(meta, main.rank if several else None)).alias("group")
-            groups.append(slices.select(group, pl.all()).with_columns(pl.col("start_ns") + offset))
+        elif meta.parent not in mains:
+            continue
+        main, (start, end) = mains[meta.parent or meta.id]
+        offset = clock_offset_ns(run, meta)
+        shift = offset - clock_offset_ns(run, main)
+        label = process_label(meta, main.rank if run.ranks.height > 1 else None)
+        slices = _slices(linked, start - shift, end - shift).with_columns(
+            pl.col("start_ns") + offset
+        )
+        groups.append(slices.select(pl.lit(label).alias("group"), pl.all()))
+        if len(groups) == len(ids):
+            break
     if not any(group.height for group in groups):
         return None
     slices = pl.concat(_side_by_side(groups))
     slices = slices.with_columns(pl.col("start_ns") - pl.min("start_ns"))
-    return Timeline(step, slices, len(run.metas) <= MOST_PROCESSES)
+    return Timeline(step, slices, len(ids) <= MOST_PROCESSES)
+
+
+def _first_processes(run: Run) -> Iterator[Linked]:
+    seen = set()
+    for linked in run.processes():
+        seen.add(linked.meta.id)
+        if len(seen) > MOST_PROCESSES:
+            return
+        yield linked
 
 
 def clock_offset_ns(run: Run, meta: ProcessMeta) -> int:

@@ -26,7 +26,7 @@ from torchblame.store.tables import Process, arrow_schema, batch_from_rows
 
 _OPENING = re.compile(rb'\s*\{\s*"torchblame"\s*:\s*\{\s*"format"\s*:\s*%d\s*,' % FORMAT_VERSION)
 _TABLE_OF_CATEGORY = {
-    "cpu_op": "ops",
+    **dict.fromkeys(("cpu_op", "worker_op"), "ops"),
     "cpu_instant_event": "allocs",
     **dict.fromkeys(("cuda_runtime", "Runtime"), "launches"),
     **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset"), "kernels"),
@@ -81,7 +81,7 @@ def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Proces
     for builder in mains:
         builder.meta.complete &= complete
     return [
-        builder.finish(joined=len(group.files) > 1)
+        builder.finish()
         for main in mains
         for builder in builders.values()
         if builder is main or builder.meta.parent == main.meta.id
@@ -91,16 +91,18 @@ def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Proces
 class _Builder:
     def __init__(self, meta: ProcessMeta) -> None:
         self.meta = meta
+        self.parts = 0  # windows in files of their own, or slices of a large trace
         self._batches: dict[str, list[pa.RecordBatch]] = defaultdict(list)
 
     def add(self, table: str, rows: list[Any]) -> None:
         self._batches[table].append(batch_from_rows(table, rows))
 
-    def finish(self, joined: bool) -> Process:
+    def finish(self) -> Process:
         tables = {}
         for name in TABLES:
             table = pa.Table.from_batches(self._batches[name], arrow_schema(name))
-            if joined:  # each window repeats the stacks, and a worker's batch can be in two
+            # Each part repeats the stacks, and a span or a worker's batch can be in two.
+            if self.parts > 1:
                 rows = pl.DataFrame(table).unique(maintain_order=True)
                 table = rows.to_arrow().cast(table.schema)
             tables[name] = table.combine_chunks()
@@ -122,6 +124,7 @@ def _read_file(scanner: Scanner, builders: dict[str, _Builder]) -> None:
                     builder.add(table, waiting.pop((builder, table)))
             elif (note := _decode_note(event.args.own)).meta:
                 builder = builders.setdefault(note.meta.id, _Builder(note.meta))
+                builder.parts += 1
                 owners |= dict.fromkeys(note.pids, (builder, note.shift_ns))
             else:
                 owners[event.pid][0].add(note.table, note.rows)

@@ -6,7 +6,7 @@ import { LineLink } from "./LineLink";
 
 export function FindingNote({ finding, linked }: { finding: Finding; linked?: boolean }) {
   const report = useReport();
-  const { id, message, saving_ms, saving_bytes } = finding;
+  const { id, evidence, fix, saving_ms, saving_bytes } = finding;
   const savings = [saving_ms && time(saving_ms), saving_bytes && bytes(saving_bytes)];
   const saving = savings.filter(Boolean).join(" and ");
   return (
@@ -21,7 +21,10 @@ export function FindingNote({ finding, linked }: { finding: Finding; linked?: bo
         )}
       </header>
       <p>
-        <Prose text={message} />
+        <Prose text={evidence} />
+      </p>
+      <p>
+        <b>Fix:</b> <Prose text={fix} />
       </p>
     </article>
   );

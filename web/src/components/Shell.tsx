@@ -17,6 +17,7 @@ const KEYS = [
   ["1 … 8", "Open a view"],
   ["/", "Search"],
   ["j  k", "Blame: next and previous line with a cost"],
+  ["n  p", "Blame: next and previous line by cost, in any file"],
   ["← ↑ ↓ →", "Flame graph, timeline: move the selection"],
   ["Enter", "Flame graph, timeline: zoom to the selection"],
   ["w  s  a  d", "Timeline: zoom and pan"],

@@ -33,7 +33,8 @@ export function boxPainter(context: CanvasRenderingContext2D, colour: Colour) {
     context.fillRect(x, y, width > 3 ? width - 1 : Math.max(width, 0.6), ROW - 1);
     const room = Math.floor((width - 2 * PADDING) / letter);
     if (room >= 3) {
-      const text = label();
+      const whole = label();
+      const text = whole.length > room ? whole.replace(/^aten::/, "") : whole;
       context.globalAlpha = faded ? 0.45 : 1;
       context.fillStyle = colour("text");
       const shown = text.length > room ? `${text.slice(0, room - 1)}…` : text;

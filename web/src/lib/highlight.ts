@@ -4,6 +4,9 @@ import "prismjs/components/prism-python";
 // Otherwise Prism searches the page for code to rewrite as HTML.
 Prism.manual = true;
 
+// Its grammar colours a function only where it is defined.
+const python = Prism.languages.insertBefore("python", "number", { call: /\b[a-z_]\w*(?=\()/i });
+
 export interface Piece {
   text: string;
   type: string;
@@ -21,6 +24,6 @@ export function highlight(source: string): Piece[][] {
         if (text) lines.at(-1)!.push({ text, type });
       });
   };
-  add(Prism.tokenize(source, Prism.languages.python!), "");
+  add(Prism.tokenize(source, python), "");
   return lines;
 }

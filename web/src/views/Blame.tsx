@@ -59,14 +59,32 @@ function Lines() {
     const ordered = [...open.lines].sort((a, b) => a.line - b.line);
     select(ordered[ordered.indexOf(selected) + by]);
   };
-  useKeys({ j: move(1), k: move(-1) });
+  const place = report.lines.indexOf(selected);
+  const page = (by: number) => () => select(report.lines[place + by]);
+  useKeys({ j: move(1), k: move(-1), n: page(1), p: page(-1) });
   return (
     <div class="blame">
       <div class="listing">
         <FileTabs files={files} open={open} />
         <Source key={open.file} lines={open.lines} selected={selected} onSelect={select} />
       </div>
-      <LineDetail key={`${open.file}:${selected.line}`} line={selected} />
+      <aside class="detail" aria-label="Selected line">
+        <div class="pager">
+          <button class="icon" aria-label="Costlier line" disabled={place === 0} onClick={page(-1)}>
+            ‹
+          </button>
+          <small title="Its place among all lines, by cost">#{place + 1}</small>
+          <button
+            class="icon"
+            aria-label="Cheaper line"
+            disabled={place === report.lines.length - 1}
+            onClick={page(1)}
+          >
+            ›
+          </button>
+        </div>
+        <LineDetail key={place} line={selected} />
+      </aside>
     </div>
   );
 }

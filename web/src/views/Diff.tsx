@@ -1,16 +1,33 @@
+import type { ComponentChildren } from "preact";
 import { Legend, Stack } from "../components/Bars";
 import { Code } from "../components/Code";
 import { Card, Prose, Stat, Warnings } from "../components/Layout";
 import { figure, Table, type Column } from "../components/Table";
 import { bytes, percent, signed, time } from "../lib/format";
 import { largest } from "../lib/math";
-import type { Change, Diff, Measure } from "../payload";
+import type { Change, ChangedLine, Diff, Measure } from "../payload";
 
 const LEGEND = [
   { label: "faster", tone: "good" },
   { label: "slower", tone: "bad" },
   { label: "within noise", tone: "other" },
 ];
+
+const STATUS_TONES = { added: "bad", removed: "good", edited: "" };
+
+function sourceOf({ source, was, worker }: ChangedLine) {
+  return (
+    <>
+      {worker && <span class="badge">worker</span>}
+      {source && <Code text={source} />}
+      {was && (
+        <del class="clip" title={was}>
+          {was}
+        </del>
+      )}
+    </>
+  );
+}
 
 function toneOf({ delta, significant }: Change): string {
   if (!delta || significant === false) return "other";
@@ -21,7 +38,7 @@ interface Props<Row> {
   title: string;
   rows: Row[];
   format?: (value: Measure) => string;
-  source?: (row: Row) => string;
+  source?: (row: Row) => ComponentChildren;
 }
 
 function Changes<Row extends Change>({ title, rows, format = time, source }: Props<Row>) {
@@ -35,17 +52,13 @@ function Changes<Row extends Change>({ title, rows, format = time, source }: Pro
   };
   const name = (row: Row) => (
     <>
-      {row.status && (
-        <span class={`badge ${row.status === "added" ? "bad" : "good"}`}>{row.status}</span>
-      )}
+      {row.status && <span class={`badge ${STATUS_TONES[row.status]}`}>{row.status}</span>}
       <code title={row.name}>{row.name}</code>
     </>
   );
   const columns: Column<Row>[] = [
     { title: "Name", class: source ? "" : "wide", value: (row) => row.name, cell: name },
-    ...(source
-      ? [{ title: "Source", class: "wide", cell: (row: Row) => <Code text={source(row)} /> }]
-      : []),
+    ...(source ? [{ title: "Source", class: "wide", cell: source }] : []),
     figure("Before", (row) => row.before, format),
     figure("After", (row) => row.after, format),
     {
@@ -66,14 +79,24 @@ function Changes<Row extends Change>({ title, rows, format = time, source }: Pro
     },
   ];
   return (
-    <Card title={title} note={format === time && <Legend parts={LEGEND} />}>
-      <Table rows={rows} columns={columns} sort={title.toLowerCase()} limit={12} />
+    <Card
+      title={title}
+      note={
+        format === time && (
+          <>
+            per step <Legend parts={LEGEND} />
+          </>
+        )
+      }
+    >
+      <Table rows={rows} columns={columns} sort={title.toLowerCase().split(/\W/)[0]} limit={12} />
     </Card>
   );
 }
 
 export function DiffView({ diff }: { diff: Diff }) {
   const { step } = diff;
+  const measure = diff.measure === "device" ? ", device time" : "";
   return (
     <div class="column">
       <div class="lead">
@@ -81,19 +104,19 @@ export function DiffView({ diff }: { diff: Diff }) {
           <Prose text={diff.verdict} />
         </h1>
         <dl class="stats">
-          <Stat label="Step before" value={time(step.before)} />
-          <Stat label="Step after" value={time(step.after)} />
+          <Stat label="Step before" value={time(step.before_ms)} />
+          <Stat label="Step after" value={time(step.after_ms)} />
           <Stat
             label="Change"
-            value={signed(step.fraction, (fraction) => percent(fraction, 1))}
-            note={step.significant === false ? "within noise" : undefined}
+            value={signed(step.change, (fraction) => percent(fraction, 1))}
+            note={step.noise === null ? undefined : `± ${percent(step.noise, 1)}`}
           />
         </dl>
       </div>
       <Warnings warnings={diff.warnings} />
       <Changes title="Phases" rows={diff.phases} />
-      <Changes title="Lines" rows={diff.lines} source={(row) => row.source} />
-      <Changes title="Modules" rows={diff.modules} />
+      <Changes title={`Lines${measure}`} rows={diff.lines} source={sourceOf} />
+      <Changes title={`Modules${measure}`} rows={diff.modules} />
       <Changes title="Kernels" rows={diff.kernels} />
       <Changes title="Peak memory" rows={diff.memory} format={bytes} />
     </div>

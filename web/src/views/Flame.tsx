@@ -68,7 +68,7 @@ function Graph() {
     const context = blank(canvas.current!, width, height, colour);
     const paint = boxPainter(context, colour);
     for (const frame of shown) {
-      const label = () => `${frame.name}  ${sourceOf(frame)}`.trimEnd();
+      const label = () => [sourceOf(frame), frame.name].filter(Boolean).join("  ·  ");
       const faded = params.q ? !isMatch(frame) : frame.depth < zoom.depth;
       paint(boxOf(frame), flame.kind[frame.id]!, label, faded);
     }

@@ -108,7 +108,7 @@ export function LineDetail({ line }: { line: Line }) {
   const ms = report.device_bound ? line.device_ms : line.total_ms;
   const share = percent(ms, report.steps.mean_ms);
   return (
-    <aside class="detail" aria-label="Selected line">
+    <>
       <h2 title={report.files[line.file]!.path}>{labelOf(report, line)}</h2>
       <p class="note">in {line.function}</p>
       <p class="total">
@@ -129,6 +129,6 @@ export function LineDetail({ line }: { line: Line }) {
           <code>{report.imported ? "record_shapes=True" : "--shapes"}</code>.
         </p>
       )}
-    </aside>
+    </>
   );
 }

@@ -30,11 +30,11 @@ function grow(modules: Module[]): Node[] {
   return nodes;
 }
 
-/** Opens the costliest branches until the tree about fills the window. */
+/** Opens level after level, the costliest branches first, until the tree about fills the window. */
 function openAtFirst(nodes: Node[]): Set<Node> {
   const open = new Set<Node>();
   let rows = 0;
-  for (const node of [...nodes].sort((a, b) => b.ms - a.ms)) {
+  for (const node of [...nodes].sort((a, b) => a.depth - b.depth || b.ms - a.ms)) {
     const fits = rows + node.children.length <= ROWS_AT_FIRST;
     if (node.above && !(open.has(node.above) && fits)) continue;
     open.add(node);
@@ -81,7 +81,7 @@ function Tree() {
     [
       { title: "Module", class: "wide", cell: name, value: (node) => node.name },
       { title: "Costliest line", cell: (node) => <LineLink line={lineAt(report, node.line)} /> },
-      figure("Calls", (node) => node.calls, count),
+      figure("Calls", (node) => node.calls || null, count),
       heat("Forward", nodes, (node) => node.forward_ms, time, "forward", max),
       heat("Backward", nodes, (node) => node.backward_ms, time, "backward", max),
       figure("Share", (node) => node.ms, share),

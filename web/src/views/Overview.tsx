@@ -145,7 +145,7 @@ export function Overview() {
           <h1>
             <Prose text={report.verdict} />
           </h1>
-          {report.limit && !report.verdict.includes(report.limit) && <p>{report.limit}</p>}
+          {report.remarks.length > 0 && <p class="remarks">{report.remarks.join(" ")}</p>}
         </div>
         <Stats />
       </div>

@@ -6,7 +6,7 @@ import { FindingNote } from "../components/FindingNote";
 import { bytes, plural, time } from "../lib/format";
 import { highlight, type Piece } from "../lib/highlight";
 import { largest, measured } from "../lib/math";
-import type { Line, Report, SourceFile } from "../payload";
+import type { Line, Measure, Report, SourceFile } from "../payload";
 import { lineAt, perStep, useReport } from "../report";
 
 const CONTEXT = 4;
@@ -17,28 +17,63 @@ interface Gutter {
   title: string;
   hint: string;
   tone: Tone;
-  key: "op_ms" | "backward_ms" | "python_ms" | "device_ms" | "alloc_bytes";
+  value: (line: Line) => Measure;
 }
 
-const GUTTERS: Gutter[] = [
-  { title: "Forward", key: "op_ms", tone: "forward", hint: "Operators that the line calls" },
-  { title: "Backward", key: "backward_ms", tone: "backward", hint: "Backward work that it causes" },
-  { title: "Python", key: "python_ms", tone: "python", hint: "Python, NumPy, I/O and waiting" },
-  { title: "Device", key: "device_ms", tone: "device", hint: "Its kernels, forward and backward" },
-  { title: "Memory", key: "alloc_bytes", tone: "memory", hint: "Memory that it allocates" },
+const inCallees = ({ callees, inclusive_ms, total_ms }: Line) =>
+  callees.length ? Math.max(0, (inclusive_ms ?? 0) - (total_ms ?? 0)) : null;
+
+const HOST: Gutter[] = [
+  {
+    title: "Forward",
+    tone: "forward",
+    hint: "Operators that the line calls",
+    value: (line) => line.op_ms,
+  },
+  {
+    title: "Backward",
+    tone: "backward",
+    hint: "Backward work that it causes",
+    value: (line) => line.backward_ms,
+  },
+  {
+    title: "Python",
+    tone: "python",
+    hint: "Python, NumPy, I/O and waiting",
+    value: (line) => line.python_ms,
+  },
+];
+const OTHERS: Gutter[] = [
+  {
+    title: "Device",
+    tone: "device",
+    hint: "Its kernels, forward and backward",
+    value: (line) => line.device_ms,
+  },
+  {
+    title: "Memory",
+    tone: "memory",
+    hint: "Memory that it allocates",
+    value: (line) => line.alloc_bytes,
+  },
+  {
+    title: "Callees",
+    tone: "other",
+    hint: "Host time of the lines that it leads to",
+    value: inCallees,
+  },
 ];
 
-/** The measured columns. Host times share a scale, and all files do, so that bars compare. */
+/** The measured columns. The host's three share a scale, and all files do, so that bars compare. */
 function guttersOf({ lines }: Report) {
-  const host = ["op_ms", "backward_ms", "python_ms"] as const;
-  const hostMax = largest(host, (key) => largest(lines, (line) => line[key]));
-  return GUTTERS.filter(({ key }) => measured(lines, (line) => line[key])).map((gutter) => ({
-    ...gutter,
-    format: gutter.key === "alloc_bytes" ? bytes : time,
-    max: host.some((key) => key === gutter.key)
-      ? hostMax
-      : largest(lines, (line) => line[gutter.key]),
-  }));
+  const hostMax = largest(HOST, ({ value }) => largest(lines, value));
+  return [...HOST, ...OTHERS]
+    .filter(({ value }) => measured(lines, value))
+    .map((gutter) => ({
+      ...gutter,
+      format: gutter.tone === "memory" ? bytes : time,
+      max: HOST.includes(gutter) ? hostMax : largest(lines, gutter.value),
+    }));
 }
 
 function textOf(file: SourceFile): Map<number, Piece[]> {
@@ -85,29 +120,28 @@ export function Source({ lines, selected, onSelect }: Props) {
     if (top < 40 || top > box.clientHeight - 60) box.scrollTop += top - box.clientHeight / 3;
   }, [selected]);
 
+  const functionAfter = (fold: number) =>
+    runs[fold + 1]?.numbers.map((number) => costs.get(number)?.function).find(Boolean);
+
   const row = (number: number) => {
     const line = costs.get(number);
     const pieces = text.get(number);
     const findings = report.findings.filter((each) => lineAt(report, each.line) === line);
-    const inCallees = line && (line.inclusive_ms ?? 0) - (line.total_ms ?? 0);
     return (
       <Fragment key={number}>
         <tr
           class={line === selected ? "blamed selected" : line && "blamed"}
           onClick={line && (() => onSelect(line))}
         >
-          {gutters.map(({ key, ...rest }) => (
-            <td class="gutter">{line?.[key] != null && <Heat value={line[key]} {...rest} />}</td>
+          {gutters.map(({ value, ...rest }) => (
+            <td class="gutter">
+              {line && value(line) !== null && <Heat value={value(line)} {...rest} />}
+            </td>
           ))}
           <td class="number">
             {line ? <button aria-pressed={line === selected}>{number}</button> : number}
           </td>
-          <td class="text">
-            {pieces ? <Pieces pieces={pieces} /> : line?.function}
-            {inCallees! > 0.005 * (report.steps.mean_ms ?? 0) && (
-              <span class="inclusive">{time(line!.inclusive_ms)} with callees</span>
-            )}
-          </td>
+          <td class="text">{pieces ? <Pieces pieces={pieces} /> : line?.function}</td>
         </tr>
         {findings.map((finding) => (
           <tr>
@@ -147,6 +181,7 @@ export function Source({ lines, selected, onSelect }: Props) {
                 <td>
                   <button onClick={() => setUnfolded([...unfolded, index])}>
                     ⋯ {plural(numbers.length, "line")}
+                    <code>{functionAfter(index)}</code>
                   </button>
                 </td>
               </tr>

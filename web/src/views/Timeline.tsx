@@ -8,13 +8,13 @@ import { Tooltip, type Pointer } from "../components/Tooltip";
 import { blank, ROW } from "../lib/canvas";
 import { count, time } from "../lib/format";
 import { useKeys } from "../lib/keys";
-import { clamp } from "../lib/math";
+import { clamp, matches } from "../lib/math";
 import { adjust, usePlace, type Params } from "../lib/place";
 import { useWidth } from "../lib/size";
 import { palette, useDark } from "../lib/theme";
 import type { Timeline } from "../payload";
 import { lineAt, useReport } from "../report";
-import { eventNear, groupsOpenAtFirst, layOut, matchingNames, ticks } from "./timelineLayout";
+import { eventNear, groupsOpenAtFirst, layOut, ticks } from "./timelineLayout";
 import { paintTimeline } from "./timelinePaint";
 
 const NARROWEST_MS = 0.002;
@@ -63,10 +63,17 @@ function Tracks({ timeline }: { timeline: Timeline }) {
   const width = useWidth(ruler);
   const dark = useDark();
 
+  const nameOf = (id: number) => names[events.name[id]!]!;
+  const label = (id: number) => {
+    const isLine = timeline.kinds[events.kind[id]!] === "user";
+    const source = isLine && lineAt(report, events.line[id])?.source;
+    return source ? `${source}  ·  ${nameOf(id)}` : nameOf(id);
+  };
+
   useLayoutEffect(() => {
     const colour = palette();
-    const matching = matchingNames(timeline, params.q);
-    const scene = { timeline, layout, from, to: from + span, width, selected, matching };
+    const isMatch = (id: number) => !params.q || matches(params.q, label(id));
+    const scene = { timeline, layout, from, to: from + span, width, selected, label, isMatch };
     paintTimeline(blank(canvas.current!, width, layout.height, colour), scene, colour);
   }, [layout, from, span, width, selected, params.q, dark]);
 
@@ -124,7 +131,6 @@ function Tracks({ timeline }: { timeline: Timeline }) {
     setHover(id === undefined ? null : { id, clientX, clientY });
   };
 
-  const nameOf = (id: number) => names[events.name[id]!]!;
   const figures = (id: number) => (
     <span>
       <b>{time(events.ms[id])}</b>, from {time(events.start_ms[id])}
@@ -149,14 +155,16 @@ function Tracks({ timeline }: { timeline: Timeline }) {
         <button disabled={span >= timeline.ms} onClick={reset}>
           Reset zoom
         </button>
-        <span class="note">
-          <Legend parts={legend} />
-        </span>
         <span class="quiet">
-          {timeline.step === null ? "The whole trace" : `Step ${timeline.step}`}
+          {timeline.step === null
+            ? "The whole trace"
+            : `Step ${timeline.step}, the median of those recorded`}
           {!timeline.all_processes && " · the first processes only; choose a rank with --rank"}
           {timeline.left_out > 0 &&
             ` · ${count(timeline.left_out)} events up to ${time(timeline.left_out_below_ms)} are left out; "export --format perfetto" has all`}
+        </span>
+        <span class="note">
+          <Legend parts={legend} />
         </span>
       </div>
       <div class="canvas timeline" ref={scroller}>
@@ -224,9 +232,9 @@ export function TimelineView() {
   const { timeline } = useReport();
   if (timeline) return <Tracks timeline={timeline} />;
   return (
-    <Empty title="No recorded step">
-      The timeline shows one recorded step. Run for more steps, or record all of them with{" "}
-      <code>--all-steps</code>.
+    <Empty title="No step to show">
+      The timeline needs a recorded step, in a file that can be read twice (not a pipe). Run for
+      more steps, or record all of them with <code>--all-steps</code>.
     </Empty>
   );
 }

@@ -1,5 +1,4 @@
 import { ROW } from "../lib/canvas";
-import { matches } from "../lib/math";
 import type { Timeline } from "../payload";
 
 export const GROUP_HEIGHT = 24;
@@ -20,10 +19,10 @@ export interface Layout {
   laneOf: Map<number, Lane>;
 }
 
-/** Many ranks start closed, so that they can be compared; of many workers, the first is open. */
+/** Many ranks start closed, so that they can be compared; of many workers, the first are open. */
 export function groupsOpenAtFirst({ tracks }: Timeline, ranks: number): string[] {
   const groups = [...new Set(tracks.map(({ group }) => group))];
-  return ranks > 2 ? [] : groups.slice(0, 2);
+  return ranks > 2 ? [] : groups.slice(0, 5);
 }
 
 /** Gives each depth of each track a lane. A closed group keeps its first lane and its streams. */
@@ -63,19 +62,16 @@ export function eventNear({ events }: Timeline, lane: Lane, ms: number, reach: n
   return best;
 }
 
-export function matchingNames({ names }: Timeline, query: string | undefined): boolean[] {
-  return names.map((name) => matches(query ?? "", name));
-}
-
 /** Round times, about a hundred pixels apart. */
 export function ticks(from: number, to: number, width: number) {
   const rough = ((to - from) * 110) / Math.max(width, 1);
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((times) => times * power >= rough)!;
-  const decimals = Math.max(0, -Math.floor(Math.log10(gap)));
+  const [unit, size] = gap >= 100 && to >= 2000 ? ["s", 1000] : ["ms", 1];
+  const decimals = Math.max(0, -Math.floor(Math.log10(gap / size)));
   const first = Math.ceil(from / gap);
   return Array.from({ length: Math.floor(to / gap) - first + 1 }, (_, i) => {
     const ms = (first + i) * gap;
-    return { ms, label: `${ms.toFixed(decimals)} ms` };
+    return { ms, label: `${(ms / size).toFixed(decimals)} ${unit}` };
   });
 }

@@ -9,8 +9,9 @@ export interface Scene {
   to: number;
   width: number;
   selected: number | undefined;
-  /** For each name, whether the search matches it. */
-  matching: boolean[];
+  label: (id: number) => string;
+  /** Whether the search matches an event. */
+  isMatch: (id: number) => boolean;
 }
 
 function boxOf({ timeline: { events }, from, to, width }: Scene, id: number, y: number): Box {
@@ -44,8 +45,8 @@ function paintFlows(context: CanvasRenderingContext2D, scene: Scene, colour: Col
 }
 
 export function paintTimeline(context: CanvasRenderingContext2D, scene: Scene, colour: Colour) {
-  const { timeline, layout, from, to, width, selected, matching } = scene;
-  const { events, names, kinds } = timeline;
+  const { timeline, layout, from, to, width, selected, label, isMatch } = scene;
+  const { events, kinds } = timeline;
   context.fillStyle = colour("grid");
   for (const { ms } of ticks(from, to, width))
     context.fillRect(Math.round(((ms - from) * width) / (to - from)), 0, 1, layout.height);
@@ -55,11 +56,11 @@ export function paintTimeline(context: CanvasRenderingContext2D, scene: Scene, c
     let paintedTo = -Infinity;
     for (const id of lane.events) {
       const box = boxOf(scene, id, lane.y);
-      const name = events.name[id]!;
       // Thousands of events can fall on one pixel; the first stands for them.
       if (box.width < 0 || box.x + box.width < paintedTo) continue;
-      if (matching[name]) paintedTo = box.x + Math.max(box.width, 0.6);
-      paint(box, kinds[events.kind[id]!]!, () => names[name]!, !matching[name]);
+      const match = isMatch(id);
+      if (match) paintedTo = box.x + Math.max(box.width, 0.6);
+      paint(box, kinds[events.kind[id]!]!, () => label(id), !match);
     }
   }
   const lane = selected === undefined ? undefined : layout.laneOf.get(selected);

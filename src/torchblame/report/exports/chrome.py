@@ -11,7 +11,8 @@ import msgspec
 from torchblame._version import __version__
 from torchblame.analysis.model import Linked
 from torchblame.analysis.timeline import process_label
-from torchblame.report.exports.trace_events import Numbering, ProcessEvents
+from torchblame.report.exports.trace_events import ProcessEvents
+from torchblame.report.exports.trace_tracks import Tracks
 from torchblame.report.output import write_chunks
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import FORMAT_VERSION
@@ -41,10 +42,11 @@ def write_tensorboard(
         host = re.sub(r"[^\w-]", "-", main.host) or "host"
         worker = f"{host}_{main.pid}" if main.rank is None else f"rank_{main.rank}"
         # The plugin compares the ranks that share this number, so it can't be each one's own time.
-        restarts = [meta.id for meta in metas if meta.role == "main" and meta.rank == main.rank]
+        restarts = list({m.id: m for m in metas if m.role == "main" and m.rank == main.rank})
         span = (clock(metas[0]) + metas[0].start_ns) // 10**6 + restarts.index(main_id)
         path = target / f"{worker}.{max(span, 0)}.pt.trace.json"
-        write_chunks(_trace(family, [main], clock, tensorboard=True), path)
+        workers = [meta for meta in metas if meta.parent == main_id]
+        write_chunks(_trace(family, [main, *workers], clock, tensorboard=True), path)
     return None
 
 
@@ -53,17 +55,18 @@ def _trace(
 ) -> Iterator[bytes]:
     base_ns = max(min(clock(meta) + meta.start_ns for meta in metas), 0)
     ranks = {meta.id: meta.rank for meta in metas if meta.role == "main"}
-    ids = Numbering()
+    tracks = Tracks(
+        {meta.id: process_label(meta, ranks.get(meta.parent or meta.id)) for meta in metas}
+    )
     chunks = chain.from_iterable(
-        ProcessEvents(linked, clock(linked.meta) - base_ns, ids, tensorboard).all(
-            process_label(linked.meta, ranks.get(linked.meta.parent or linked.meta.id))
-        )
+        ProcessEvents(linked, clock(linked.meta) - base_ns, tracks, tensorboard).all()
         for linked in processes
     )
     header = _header(metas[0], base_ns, one_rank=len(set(ranks.values())) == 1)
     yield msgspec.json.encode(header)[:-1] + b',"traceEvents":['
     yield next(chunks, b"").removeprefix(b",")
     yield from chunks
+    yield from tracks.names()
     yield b"\n]}\n"
 
 

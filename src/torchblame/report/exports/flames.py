@@ -1,6 +1,6 @@
 """The call tree for flame graph tools: folded stacks, and speedscope's format."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ def write_folded(run: Run, target: Path, device: bool) -> None:
     tree = call_tree(run, every_frame=True)
     # The format has no escapes: a semicolon ends a frame, and a line break a stack.
     labels = [printable(_label(node)).replace(";", ",") for node in tree.nodes]
-    stacks: dict[str, float] = Counter()
+    stacks: dict[str, float] = defaultdict(float)
     for path, ms in _samples(tree, tree.device_ms if device else tree.host_ms):
         stacks[";".join(labels[id] for id in path)] += ms * 1000
     lines = (

@@ -9,6 +9,24 @@ from torchblame.analysis.memory.results import PARTS
 from torchblame.analysis.run import Run
 from torchblame.report.output import replacing
 
+_COST = "op_ms backward_ms recompute_ms python_ms total_ms device_ms device_backward_ms ops"
+_MEMORY = "alloc_bytes peak_bytes growth_bytes"
+# The promised columns. The frames behind them have more, which may change.
+_COLUMNS = {
+    "steps": "rank step start_ms total_ms warmup recorded",
+    "phases": "name total_ms device_ms",
+    "lines": f"file line function source process thread {_COST} inclusive_ms {_MEMORY} "
+    "max_ms max_rank modules callers",
+    "modules": "root path class calls forward_ms backward_ms device_ms peak_bytes max_ms max_rank",
+    "ops": "name calls self_ms total_ms device_ms flops shapes lines",
+    "regions": "name calls total_ms",
+    "ranks": "rank median_ms wait_ms device_busy_ms comm_ms comm_overlap_ms",
+    "findings": "id file line module rank saving_ms saving_bytes message",
+    "warnings": "id message",
+    "costs": "rank process thread stack file line function root path phase op shapes "
+    f"{_COST} calls self_ms flops {_MEMORY}",
+}
+
 
 def write_parquet(run: Run, target: Path) -> None:
     for name, table in _tables(run).items():
@@ -30,18 +48,9 @@ def _tables(run: Run) -> dict[str, pl.DataFrame]:
     kernels = run.regions.clear() if run.kernels is None else run.kernels
     return {
         "summary": summary,
-        "steps": run.steps,
-        "phases": run.phases,
-        "lines": run.lines,
-        "modules": run.modules,
-        "ops": run.ops,
-        "regions": run.regions,
-        "kernels": kernels.with_columns(pl.col("calls").cast(pl.Float64)),
+        **{name: getattr(run, name).select(columns.split()) for name, columns in _COLUMNS.items()},
+        "kernels": kernels.select("name", pl.col("calls").cast(pl.Float64), "total_ms"),
         "memory": _memory(run),
-        "ranks": run.ranks,
-        "findings": run.findings,
-        "warnings": run.warnings,
-        "costs": run.costs,
         "stacks": _stacks(run),
     }
 

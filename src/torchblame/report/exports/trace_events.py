@@ -1,7 +1,6 @@
 """One process as Chrome trace events, named and categorised as torch.profiler does."""
 
 from collections.abc import Iterator
-from itertools import count
 
 import msgspec
 import polars as pl
@@ -11,9 +10,10 @@ from torchblame.analysis.lines import source_of
 from torchblame.analysis.model import Linked
 from torchblame.analysis.stacks import gather
 from torchblame.analysis.timeline import free_rows, line_stretches
-from torchblame.report.exports.trace_json import Fields, Raw, event, events, integers, micros
+from torchblame.report.exports.trace_json import Fields, Raw, events, integers, micros
 from torchblame.report.exports.trace_ranges import FETCH_PREFIX, ranges
 from torchblame.report.exports.trace_tables import in_windows, table_events
+from torchblame.report.exports.trace_tracks import Tracks
 from torchblame.report.text import place
 from torchblame.store.schema import NONE, TABLES, KernelKind, OpKind
 
@@ -23,28 +23,6 @@ _KERNEL_CATEGORIES = {
     KernelKind.FILL: "gpu_memset",
 }
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xla": 9, "xpu": 12, "mps": 13, "hpu": 15}  # c10::DeviceType
-_MADE_UP_IDS = 1 << 30  # above the systems' own ids, and still within the viewers' 32 bits
-
-
-class Numbering:
-    """The ids that the processes of one file must not share."""
-
-    def __init__(self) -> None:
-        self._taken: set[tuple[str, int]] = set()
-        self._spare = count(_MADE_UP_IDS)
-        self._flows = 1
-
-    def claim(self, kind: str, wanted: int = NONE) -> int:
-        """A pid or a tid: the one wanted, if it is free and fits."""
-        usable = 0 <= wanted < _MADE_UP_IDS and (kind, wanted) not in self._taken
-        number = wanted if usable else next(self._spare)
-        self._taken.add((kind, number))
-        return number
-
-    def flows(self, amount: int) -> int:
-        """The first of that many ids."""
-        self._flows += amount
-        return self._flows - amount
 
 
 class ProcessEvents:
@@ -54,17 +32,18 @@ class ProcessEvents:
     reads, and shows a `Call stack`; `tensorboard` writes those.
     """
 
-    def __init__(self, linked: Linked, shift_ns: int, ids: Numbering, tensorboard: bool) -> None:
-        self._linked, self._shift_ns, self._ids = linked, shift_ns, ids
+    def __init__(self, linked: Linked, shift_ns: int, tracks: Tracks, tensorboard: bool) -> None:
+        self._linked, self._shift_ns, self._tracks = linked, shift_ns, tracks
         self._tensorboard = tensorboard
-        self._pid = ids.claim("pid", linked.meta.pid or NONE)
+        # Other tools would add a worker's operators, fetches and memory to the loop's own.
+        self._is_worker = linked.meta.role == "worker"
+        self._pid = tracks.host(linked.meta)
         devices = linked.table("kernels")["device"].unique().sort()
-        self._device_pids = {device: ids.claim("pid", device) for device in devices}
-        self._tids: dict[tuple[int, int, str], int] = {}
-        self._track_names: dict[tuple[int, int], str] = {}
+        self._device_pids = {device: tracks.device(linked.meta, device) for device in devices}
+        self._first_op = tracks.serials(linked.ops.height)
         self._places = self._describe_stacks()
 
-    def all(self, label: str) -> Iterator[bytes]:
+    def all(self) -> Iterator[bytes]:
         pids = [self._pid, *self._device_pids.values()]
         yield from table_events(self._linked, pids, self._shift_ns)
         yield from self._ranges()
@@ -74,11 +53,6 @@ class ProcessEvents:
         yield from self._memory()
         if not self._tensorboard:
             yield from self._lines()
-        labels = [label, *(f"{label}: GPU {device}" for device in self._device_pids)]
-        for pid, name in zip(pids, labels, strict=True):
-            yield event(ph="M", name="process_name", pid=pid, tid=0, args={"name": name})
-        for (pid, tid), name in self._track_names.items():
-            yield event(ph="M", name="thread_name", pid=pid, tid=tid, args={"name": name})
 
     def _ranges(self) -> Iterator[bytes]:
         rows = ranges(self._linked)
@@ -86,7 +60,9 @@ class ProcessEvents:
         rows = self._blamed(self._on_threads(rows, beside))
         name = pl.col("name")
         read = name.str.starts_with(FETCH_PREFIX) | name.str.starts_with("Optimizer.")
-        category = pl.when(read & self._tensorboard).then(pl.lit("Operator"))
+        category = pl.when(read & (self._tensorboard and not self._is_worker)).then(
+            pl.lit("Operator")
+        )
         fields = self._slice(category.otherwise(pl.lit("user_annotation")), name)
         yield from events(rows, fields, self._blame())
 
@@ -99,13 +75,14 @@ class ProcessEvents:
         numbered = (pl.col("seq") >= 0) & (is_node | (pl.col("seq_count") > 0))
         args: Fields = {
             **self._blame(),
-            "External id": pl.col("row") + 1,
+            "External id": pl.col("row").cast(pl.Int64) + self._first_op,
             "Sequence number": pl.when(numbered).then("seq"),
             "Fwd thread id": pl.when(numbered).then(pl.col("seq_thread").clip(1) * is_node),
             "Input Dims": Raw(self._dimensions(ops["shapes"])),
             "torchblame": _stored("ops"),
         }
-        yield from events(ops, self._slice(pl.lit("cpu_op"), pl.col("text")), args)
+        category = pl.lit("worker_op" if self._is_worker else "cpu_op")
+        yield from events(ops, self._slice(category, pl.col("text")), args)
         makers = ops.select("pid", "tid", "start_ns", origin=pl.col("row").cast(pl.Int32))
         pairs = ops.filter(is_node, numbered).join(
             makers, on="origin", suffix="_from", maintain_order="left"
@@ -118,7 +95,7 @@ class ProcessEvents:
         calls = self._linked.locate(calls.with_columns(time_ns=middle))
         calls = self._named(self._blamed(self._on_threads(calls)))
         category = pl.lit("Runtime" if self._tensorboard else "cuda_runtime")
-        args = {**self._blame(), **_launch_ids(), "torchblame": _stored("launches")}
+        args = {**self._blame(), **self._launch_ids(), "torchblame": _stored("launches")}
         yield from events(calls, self._slice(category, pl.col("text")), args)
 
     def _kernels(self) -> Iterator[bytes]:
@@ -131,7 +108,7 @@ class ProcessEvents:
         category = pl.col("kind").replace_strict(_KERNEL_CATEGORIES, default="kernel")
         args: Fields = {
             **self._blame(),
-            **_launch_ids(),
+            **self._launch_ids(),
             "device": pl.col("device"),
             "stream": pl.col("stream"),
             "bytes": _known("bytes"),
@@ -141,7 +118,9 @@ class ProcessEvents:
             # Viewers drop a slice that overlaps another, as those of one stream sometimes do.
             pid, row = self._device_pids[device], free_rows(rows)
             tids = {
-                n: self._tid(pid, stream, f"stream {stream}", f"overlapping {n}" if n else "")
+                n: self._tracks.thread(
+                    pid, stream, f"stream {stream}", f"overlapping {n}" if n else ""
+                )
                 for n in row.unique().sort()
             }
             rows = rows.with_columns(pid=pid, tid=row.replace_strict(tids))
@@ -166,7 +145,7 @@ class ProcessEvents:
         tracks = self._on_threads(allocs.select(thread))
         allocs = allocs.with_columns(*tracks["pid", "tid"], *blamed[self._places.columns])
         kind, index = (pl.col("text").str.splitn(":", 2).struct[part] for part in (0, 1))
-        moment = {"pid": pl.col("pid"), "tid": pl.col("tid"), "ts": self._time("time_ns")}
+        moment: Fields = {"pid": pl.col("pid"), "tid": pl.col("tid"), "ts": self._time("time_ns")}
         fields: Fields = {"ph": pl.lit("i"), "cat": pl.lit("cpu_instant_event"), "s": pl.lit("t")}
         args: Fields = {
             "line": pl.when(pl.col("bytes") > 0).then("where"),
@@ -178,7 +157,8 @@ class ProcessEvents:
             "Total Reserved": _known("reserved_bytes").fill_null(pl.when(counted).then(0)),
             "torchblame": _stored("allocs"),
         }
-        yield from events(allocs, {**fields, "name": pl.lit("[memory]"), **moment}, args)
+        name = pl.lit("[worker memory]" if self._is_worker else "[memory]")
+        yield from events(allocs, {**fields, "name": name, **moment}, args)
         counter: Fields = {"ph": pl.lit("C"), "name": "memory on " + pl.col("text"), **moment}
         yield from events(allocs.drop_nulls("live"), counter, {"bytes": pl.col("live")})
 
@@ -201,8 +181,12 @@ class ProcessEvents:
 
     def _flows(self, pairs: pl.DataFrame, name: str) -> Iterator[bytes]:
         pairs = pairs.with_row_index("flow")
-        first = self._ids.flows(pairs.height)
-        both: Fields = {"cat": pl.lit(name), "name": pl.lit(name), "id": pl.col("flow") + first}
+        first = self._tracks.serials(pairs.height)
+        both: Fields = {
+            "cat": pl.lit(name),
+            "name": pl.lit(name),
+            "id": pl.col("flow").cast(pl.Int64) + first,
+        }
         for phase, suffix in (("s", "_from"), ("f", "")):
             track = {key: pl.col(key + suffix) for key in ("pid", "tid")}
             fields = {"ph": pl.lit(phase), **both, **track, "ts": self._time(f"start_ns{suffix}")}
@@ -222,14 +206,6 @@ class ProcessEvents:
     def _time(self, column: str) -> Raw:
         return micros(pl.col(column) + self._shift_ns)
 
-    def _tid(self, pid: int, own: int, name: str, beside: str) -> int:
-        """The track of a thread or stream, or of one `beside` it."""
-        if (pid, own, beside) not in self._tids:
-            # Perfetto takes equal tids for one thread, even in different processes.
-            tid = self._tids[pid, own, beside] = self._ids.claim("tid", NONE if beside else own)
-            self._track_names[pid, tid] = f"{name}: {beside}" if beside else name
-        return self._tids[pid, own, beside]
-
     def _on_threads(self, rows: pl.DataFrame, beside: pl.Expr | None = None) -> pl.DataFrame:
         """Add `pid` and `tid`."""
         rows = rows.with_columns(beside=pl.lit("") if beside is None else beside.fill_null(""))
@@ -238,7 +214,7 @@ class ProcessEvents:
             self._linked.threads,
         )
         tids = [
-            self._tid(self._pid, thread, names.get(thread, f"thread {thread}"), side)
+            self._tracks.thread(self._pid, thread, names.get(thread, f"thread {thread}"), side)
             for thread, side in tracks.iter_rows()
         ]
         tracks = tracks.with_columns(pid=self._pid, tid=pl.Series(tids, dtype=pl.Int64))
@@ -257,6 +233,9 @@ class ProcessEvents:
         fields: Fields = {"line": pl.col("where"), "source": pl.col("source")}
         fields["module"] = pl.col("module")
         return fields | ({"Call stack": pl.col("frame")} if self._tensorboard else {})
+
+    def _launch_ids(self) -> Fields:
+        return {"External id": _known("op") + self._first_op, "correlation": _known("correlation")}
 
     def _describe_stacks(self) -> pl.DataFrame:
         stacks = self._linked.stacks
@@ -287,10 +266,6 @@ def _strict_json(text: str | None) -> str | None:
 
 def _known(column: str) -> pl.Expr:
     return pl.when(pl.col(column) != NONE).then(column)
-
-
-def _launch_ids() -> Fields:
-    return {"External id": pl.col("op") + 1, "correlation": _known("correlation")}
 
 
 def _stored(table: str) -> Raw:

@@ -40,6 +40,8 @@ def ranges(linked: Linked) -> pl.DataFrame:
 
 def _spans(linked: Linked) -> pl.DataFrame:
     spans = in_windows(linked, linked.table("spans"))
+    # torch's own range for a fetch says again what our FETCH span says.
+    spans = spans.filter(~linked.text(spans["name"]).str.starts_with(FETCH_PREFIX).fill_null(False))
     text, kind = pl.lit(linked.text(spans["name"]).fill_null("")), pl.col("kind")
     name = (
         pl.when(kind == SpanKind.FETCH)

@@ -14,7 +14,7 @@ from torchblame.analysis.model import Linked
 from torchblame.report.exports.trace_json import event
 from torchblame.store.schema import TABLES
 
-_WHOLE = ("names", "sources", "frames", "modules", "stacks", "threads", "notes")
+_WHOLE = ("names", "sources", "frames", "modules", "stacks", "threads", "notes", "graph_lines")
 _ROWS_AN_EVENT = {"sources": 1, "names": 200}
 
 

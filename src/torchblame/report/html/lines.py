@@ -120,7 +120,7 @@ class LineIndex:
         """The lines that each line leads to, with the cost of all that is below them."""
         stacks = self._run.stacks.select("caller", *PLACE)
         below = costs.group_by("stack").agg(pl.sum("ms")).with_columns(origin="stack")
-        edges = []
+        edges: list[pl.DataFrame] = []
         while not edges or below.height:
             inner = gather(stacks, below["stack"])
             outer = gather(stacks.select(PLACE), inner["caller"])

@@ -69,7 +69,11 @@ def _curve(device: DeviceMemory) -> Row | None:
     if device.step_curve.height < 2:
         return None
     points = device.step_curve.select("bytes", ms=pl.col("time_ms").round(4))
-    return {"step": device.peak_at and device.peak_at.step, **columns(points), "phases": []}
+    return {
+        "step": device.peak_at and device.peak_at.step,
+        **columns(points),
+        "phases": device.step_phases.to_dicts(),
+    }
 
 
 def _failure(run: Run, device: str, index: LineIndex) -> Row | None:
