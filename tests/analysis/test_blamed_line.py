@@ -50,6 +50,21 @@ def test_a_framework_that_runs_the_whole_step_gets_its_innermost_line():
     assert by_line(run, "inclusive_ms")[50] == 7
 
 
+def test_a_line_with_a_comprehension_is_one_row():
+    scene = Scene()
+    scene.op("aten::mm", 0, 1, "1 7 train.py:7:main.<locals>.<listcomp>")
+    scene.op("aten::stack", 1, 2, "1 7")
+    scene.step(0, 2)
+    [line] = scene.run().lines.filter(line=7).to_dicts()
+    assert (line["function"], line["total_ms"], line["inclusive_ms"]) == ("main", 2, 2)
+    assert [(caller["line"], caller["total_ms"]) for caller in line["callers"]] == [(1, 2)]
+
+
+def test_a_library_model_is_known_by_its_calls_where_a_trace_names_no_modules():
+    call = "torch/nn/modules/module.py:889:_call_impl"
+    assert blamed(f"5 {call} lib/resnet.py:70:forward {call}") == {"lib/resnet.py:70": 1}
+
+
 def test_the_launchers_frames_are_in_no_stack():
     scene = Scene()
     launcher = "bin.py:8:<module> click/core.py:1:main torchblame/launcher.py:2:run"

@@ -71,6 +71,15 @@ def test_other_threads_count_while_they_live_and_idle_helpers_not_at_all():
     assert rows == [(1, "MainThread", True, 50), (2, "writer", False, 10)]
 
 
+def test_threads_that_are_made_anew_share_their_rows():
+    scene = Scene()
+    for thread in (5, 6):
+        scene.op("aten::mm", thread, thread + 1, "2", thread=thread)
+        scene.rows["threads"].append((thread, f"Thread-{thread} (load)"))
+    scene.step(0, 10)
+    assert scene.run().lines.filter(line=2)["thread", "op_ms"].rows() == [("Thread (load)", 2)]
+
+
 def test_compiling_and_our_own_work_are_on_no_line():
     scene = Scene()
     scene.op("Torch-Compiled Region: 0/0", 0, 10, "1")

@@ -84,12 +84,17 @@ def test_a_reduced_rank_pickles_and_does_not_grow_with_its_steps():
     assert pickle.loads(pickle.dumps(many)).costs.height == few.costs.height
 
 
+def test_a_misspelt_include_is_pointed_out():
+    [(id, message)] = training().run(include=("torch", "troch")).warnings.rows()
+    assert (id, message.split()[1]) == ("include-unused", "troch")
+
+
 @pytest.mark.parametrize("lost", [*(t for t in TABLES if t in training().rows), "everything"])
-def test_a_recording_that_lost_a_table_still_reports(lost, tmp_path):
-    training(complete=False).save(tmp_path)
-    for file in tmp_path.glob(f"*/{'*' if lost == 'everything' else lost}.arrows"):
-        file.unlink()
-    run = load(tmp_path)
+def test_a_process_that_lacks_a_table_still_reports(lost):
+    scene = training(complete=False)
+    for table in TABLES if lost == "everything" else [lost]:
+        scene.rows.pop(table, None)
+    run = scene.run()
     assert run.lines["total_ms"].sum() == pytest.approx(run.summary.recorded_ms)
     assert "warning [incomplete]" in as_text(run)
     assert b'"complete": false' in as_json(run, ["op", "line"])

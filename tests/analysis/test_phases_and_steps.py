@@ -95,6 +95,20 @@ def test_with_no_steps_each_call_of_the_outermost_module_is_one():
     assert run.summary.recorded_ms == pytest.approx(30)
 
 
+@pytest.mark.parametrize("passes", [1, 3])
+def test_the_calls_that_one_backward_covers_are_one_step(passes):
+    scene = Scene()
+    for start in range(0, 10 * passes, 10):
+        for time in range(start, start + 4):
+            scene.call(time, "2 @")
+            scene.op("aten::mm", time, time + 1, "2 @ 7", makes=time)
+        scene.node("MmBackward0", start + 4, start + 10, f"3 {BACKWARD}", seq=start)
+    scene.step(0, 10 * passes, found_by="run")
+    run = scene.run()
+    assert (run.stage, run.steps["total_ms"].to_list()) == ("train", [10] * passes)
+    assert by_line(run, "backward_ms") == {7: 6 * passes}
+
+
 def test_one_stage_is_reported_at_a_time():
     scene = Scene()
     scene.op("aten::mm", 0, 3, "1")

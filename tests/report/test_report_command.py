@@ -25,7 +25,7 @@ def test_the_json_has_the_promised_keys_and_null_for_what_was_not_measured(recor
     assert {"seen": 2, "recorded": 2, "median_ms": 20, "recorded_ms": 40}.items() <= found[
         "steps"
     ].items()
-    assert found["phases"][2] == {"name": "backward", "total_ms": 20, "device_ms": None}
+    assert found["phases"][0] == {"name": "backward", "total_ms": 20, "device_ms": None}
     top = found["lines"][0]
     assert set(LINE_KEYS.split()) <= set(top)
     assert (top["line"], top["op_ms"], top["backward_ms"], top["ops"]) == (4, 12, 20, 4)

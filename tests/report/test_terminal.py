@@ -65,6 +65,18 @@ def test_by_op_and_line_says_where_an_operator_is_called(run):
     assert table[table.index("2 6.00 6.00 aten::mm") + 1] == "2 6.00 6.00 train.py:4 line_4()"
 
 
+def test_a_group_of_nested_operators_counts_their_time_once():
+    scene = Scene()
+    scene.op("aten::linear", 0, 5, "1")
+    scene.op("aten::addmm", 1, 5, "1")
+    scene.step(0, 5)
+    assert rows(as_text(scene.run(), ["line", "op"]))[-3:] == [
+        "2 5.00 5.00 train.py:1 line_1()",
+        "1 4.00 4.00 aten::addmm",
+        "1 1.00 5.00 aten::linear",
+    ]
+
+
 def test_operators_split_by_their_shapes():
     scene = Scene(shapes=True)
     scene.op("aten::mm", 0, 1, "1", shapes="[[100,100],[100,100]]")

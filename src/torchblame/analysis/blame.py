@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchblame.analysis.backward import Backward
+from torchblame.analysis.compiled import Compiled
 from torchblame.analysis.events import Events, ints
 from torchblame.analysis.frames import Author
 from torchblame.analysis.intervals import Ints, at
@@ -20,13 +21,13 @@ class Blamed(NamedTuple):
 
 
 class Blame:
-    def __init__(self, events: Events, backward: Backward, loop_thread: int) -> None:
+    def __init__(
+        self, events: Events, backward: Backward, compiled: Compiled, loop_thread: int
+    ) -> None:
         self._events, self._backward, self._stacks = events, backward, events.stacks
         self._thread = ints(events.ops.rows, "thread")
-        self._in_region = functools.cache(self._stack_in_region)
+        self._compiled = compiled
         self._in_task = functools.cache(self._stack_in_task)
-        compiled = events.named(events.ops, "Torch-Compiled Region")
-        self._region = events.enclosing(compiled, outermost=True)
         span_kind = ints(events.ops.rows, "span_kind")
         self._apart = at(span_kind, events.enclosing(span_kind >= 0))
 
@@ -41,11 +42,8 @@ class Blame:
     def of(self, op: Ints, own: Ints, thread: Ints) -> Blamed:
         """For work on `thread` with its `own` stack, inside operator `op` (or NONE)."""
         op_stack = self._events.ops.stack
-        stack, owner, kind = own.copy(), thread.copy(), np.full(len(op), int(Kind.FORWARD))
-
-        rows = np.flatnonzero(at(self._region, op) >= 0)
-        regions = op_stack[self._region[op[rows]]]
-        stack[rows] = list(map(self._in_region, regions.tolist(), own[rows].tolist()))
+        stack = self._compiled.in_regions(op, own)
+        owner, kind = thread.copy(), np.full(len(op), int(Kind.FORWARD))
 
         # The engine also runs callbacks outside any task, such as the end of DDP's reduction.
         rows = np.flatnonzero(at(self._backward.on_engine, op, False) & (own < 0))
@@ -66,7 +64,7 @@ class Blame:
         apart = at(self._apart, op)
         kind[(apart == SpanKind.COMPILE) | at(self._events.in_compiler, own, False)] = Kind.COMPILE
         kind[apart == SpanKind.OWN] = Kind.OWN
-        return Blamed(stack, owner, kind)
+        return Blamed(self._compiled.in_graphs(stack, own), owner, kind)
 
     def _blame_loop_for_engine(self, loop_thread: int) -> None:
         """Autograd's own threads have no stack: the loop's `.backward()` call stands in."""
@@ -100,17 +98,6 @@ class Blame:
             self._task_stack[done], self._task_owner[done] = blamed.stack, blamed.owner
             waiting[done] = False
             tasks, origins = tasks[~ready], origins[~ready]
-
-    def _stack_in_region(self, region: int, own: int) -> int:
-        """A compiled graph is blamed on its call site; what runs eagerly at a break, on itself."""
-        for stack in reversed(self._stacks.below(region, own)):
-            frame = self._stacks.frame(stack)
-            if frame.runs_graph:
-                break
-            if frame.author is Author.USER:
-                is_header = self._stacks.source(stack).lstrip().startswith(("def ", "@"))
-                return region if is_header else own
-        return region
 
     def _stack_in_task(self, task: int, forward: int, own: int, in_node: bool) -> tuple[int, Kind]:
         """For Python that backward runs: a recomputation, a custom Function or a hook."""

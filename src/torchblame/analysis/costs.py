@@ -1,5 +1,6 @@
 """Sums one linked process into the rows of `Run.costs`."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,15 +13,18 @@ from torchblame.analysis.model import CHARGES, PHASES, Kind, Linked, Phase
 from torchblame.analysis.stacks import gather
 from torchblame.store.schema import NONE
 
-UNEXPLAINED, COMPILING, PROFILER = "(unexplained)", "(compiling)", "(profiler)"
+UNEXPLAINED, UNATTRIBUTED = "(unexplained)", "(unattributed)"
+COMPILING, PROFILER = "(compiling)", "(profiler)"
 
 TIMES = ("op_ms", "backward_ms", "recompute_ms", "python_ms", "total_ms")
 DEVICE = ("device_ms", "device_backward_ms")
 MEMORY = ("alloc_bytes", "peak_bytes", "growth_bytes")
 OPERATOR = ("calls", "self_ms", "op_total_ms", "flops")
-FIGURES = (*TIMES, *DEVICE, "ops", *MEMORY, *OPERATOR)
+FIGURES = (*TIMES, *DEVICE, "estimated_ms", "ops", *MEMORY, *OPERATOR)
 
 _KEYS = ("owner", "stack", "module", "kind", "phase", "region", "name", "shapes")
+# Threads that come and go are numbered, and would each get rows of their own.
+_THREAD_NUMBER = re.compile(r"^(Thread|Dummy|ThreadPoolExecutor|asyncio|thread)[-_ ][\d_]+")
 _KIND = pl.col("kind")
 _IS_BACKWARD = _KIND.is_in([Kind.BACKWARD, Kind.RECOMPUTE])
 
@@ -44,7 +48,9 @@ def find_costs(
     costs = costs.with_columns(pl.col(sums).cast(pl.Float64), pl.col(_KEYS).fill_null(NONE))
     if step_weights is not None:
         costs = costs.with_columns(pl.col(sums) * at(step_weights, ints(costs, "step"), 0.0))
-    costs = costs.group_by(_KEYS).agg(total(sums))
+    costs = _share_out(linked, costs, sums)
+    costs = costs.with_columns(estimated_ns=pl.col("blamed_ns") * pl.col("share").is_not_null())
+    costs = costs.group_by(_KEYS).agg(total([*sums, "estimated_ns"]))
     return _in_words(linked, _figures(linked, costs, measured))
 
 
@@ -62,12 +68,27 @@ def step_costs(linked: Linked, charges: list[pl.DataFrame]) -> pl.DataFrame:
         ),
     ]
     sums = pl.concat(parts, how="diagonal_relaxed").filter(pl.col("step") >= 0)
+    # One stack stands for all those of its line, which keeps a long run's table small.
+    numbered = linked.stacks.select("file", "line", stack=pl.int_range(pl.len()))
+    first = numbered.select(pl.min("stack").over("file", "line"))
     rows = sums.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"])).collect()
+    rows = rows.with_columns(gather(first, rows["stack"]).fill_null(NONE))
+    rows = rows.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"]))
+    rows = _share_out(linked, rows, ["total_ns", "device_ns"])
     return rows.select(
         "total_ns",
         "device_ns",
         *_place(linked),
         step=gather(linked.steps.select("step"), rows["step"]).to_series(),
+    )
+
+
+def _share_out(linked: Linked, rows: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
+    """A fused kernel's row becomes one for each line that it covers; these have a `share`."""
+    rows = rows.with_columns(pl.col("stack").cast(pl.Int64))
+    return rows.join(linked.shares(), on="stack", how="left").with_columns(
+        *((pl.col(key) * pl.col("share").fill_null(1)).cast(rows.schema[key]) for key in sums),
+        stack=pl.coalesce("part", "stack"),
     )
 
 
@@ -117,6 +138,9 @@ def _charged(linked: Linked, rows: pl.DataFrame, extra_keys: list[str]) -> pl.Da
         )
         for key, value in defaults.items()
     )
+    if "device_ns" in rows.columns:
+        adrift = (pl.col("op") == NONE) & (pl.col("stack") == NONE)
+        rows = rows.with_columns(kind=pl.when(adrift).then(int(Kind.UNATTRIBUTED)).otherwise(_KIND))
     named = gather(linked.ops.select("name", "shapes", "op_kind"), rows["op"])
     rows = rows.with_columns(named.select(pl.when(pl.col("op_kind") != NONE).then("name")))
     rows = rows.with_columns(named["shapes"])
@@ -144,6 +168,7 @@ def _figures(linked: Linked, costs: pl.DataFrame, measured: list[str]) -> pl.Dat
         recompute_ms=ms(_KIND == Kind.RECOMPUTE, host),
         python_ms=ms(_KIND >= Kind.PYTHON, host),
         total_ms=ms(True, host),
+        estimated_ms=ms(True, pl.col("estimated_ns").fill_null(0)),
         device_ms=ms(~_IS_BACKWARD, figure("device_ns")),
         device_backward_ms=ms(_IS_BACKWARD, figure("device_ns")),
         self_ms=ms(True, pl.col("self_ns").fill_null(0)),
@@ -155,11 +180,15 @@ def _figures(linked: Linked, costs: pl.DataFrame, measured: list[str]) -> pl.Dat
 def _place(linked: Linked) -> list[pl.Expr]:
     """Where a row goes among the lines. `label` names those that have no stack."""
     stack = pl.when(_KIND < Kind.COMPILE).then("stack").otherwise(NONE).cast(pl.Int64)
-    labels = {int(Kind.COMPILE): COMPILING, int(Kind.OWN): PROFILER}
+    labels = {Kind.COMPILE: COMPILING, Kind.OWN: PROFILER, Kind.UNATTRIBUTED: UNATTRIBUTED}
+    threads = {
+        thread: name if thread == linked.loop_thread else _THREAD_NUMBER.sub(r"\1", name)
+        for thread, name in linked.threads.items()
+    }
     return [
         pl.lit(linked.meta.role).alias("process"),
         pl.col("owner")
-        .replace_strict(linked.threads, default="unknown thread", return_dtype=pl.String)
+        .replace_strict(threads, default="unknown thread", return_dtype=pl.String)
         .alias("thread"),
         stack.alias("stack"),
         _KIND.replace_strict(labels, default=UNEXPLAINED, return_dtype=pl.String).alias("label"),

@@ -83,14 +83,13 @@ class Events:
     def innermost_op(self, places: Ints) -> Ints:
         return innermost(self.ops.when, self.parent, places)
 
-    def enclosing(self, marked: Flags, outermost: bool = False) -> Ints:
+    def enclosing(self, marked: Flags) -> Ints:
         """For each operator, the nearest marked one among itself and its ancestors."""
         if not marked.any():
             return np.full(len(marked), NONE, dtype=np.int32)
         found = np.where(marked, np.arange(len(marked), dtype=np.int32), NONE)
         for rows, parents in self._levels:
-            own, above = found[rows], found[parents]
-            found[rows] = np.where(above >= 0, above, own) if outermost else np.maximum(own, above)
+            found[rows] = np.maximum(found[rows], found[parents])
         return found
 
     def traced_stack(self, places: Ints) -> Ints:

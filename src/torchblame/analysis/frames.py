@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torchblame.store.schema import FrameKind
+from torchblame.store.schema import COMPILED_MODULE_MARKER, RESUMED_FUNCTION, FrameKind
 
 # The file of the frame that enters a module inside TorchScript, whose calls can't be counted.
 SCRIPT_MODULE_MARKER = "<torchscript>"
@@ -43,10 +43,13 @@ class Frame:
     package: str
     author: Author
     is_forward: bool
+    calls_module: bool
     starts_backward: bool
     checkpoints: bool
     compiles: bool
     runs_graph: bool  # a compiled graph, or the runtime around one
+    resumes: bool  # the rest of a compiled function, after a graph break
+    wraps_optimizer: bool
     loads_data: bool
     starts_worker: bool
 
@@ -55,6 +58,7 @@ def describe(
     file: str, function: str, line: int, kind: int, package: str, include: tuple[str, ...]
 ) -> Frame:
     path = "/" + file.replace("\\", "/")
+    function, resumes = RESUMED_FUNCTION.subn(r"\1", function)
     name = function.rpartition(".")[2]
     author = _author(file, path, kind, package, include)
     in_torch = path[path.rfind("/torch/") + 1 :] if "/torch/" in path else ""
@@ -66,18 +70,22 @@ def describe(
         package,
         author,
         is_forward=name == "forward",
+        calls_module=(in_torch == "torch/nn/modules/module.py" and name == "_call_impl")
+        or file == COMPILED_MODULE_MARKER,
         starts_backward=name in _BACKWARD_CALLS.get(in_torch, ()),
         checkpoints=in_torch == "torch/utils/checkpoint.py",
         compiles=in_torch in _COMPILER and function.startswith(_COMPILER[in_torch]),
         runs_graph=author is Author.GENERATED
         or in_torch.startswith(("torch/_inductor/", "torch/_functorch/_aot_autograd/")),
+        resumes=bool(resumes),
+        wraps_optimizer=in_torch == "torch/optim/optimizer.py",
         loads_data=in_torch.startswith("torch/utils/data/"),
         starts_worker=in_torch == "torch/utils/data/_utils/worker.py" and name == "_worker_loop",
     )
 
 
 def _author(file: str, path: str, kind: int, package: str, include: tuple[str, ...]) -> Author:
-    if kind == FrameKind.BUILTIN or file == SCRIPT_MODULE_MARKER:
+    if kind == FrameKind.BUILTIN or file in (SCRIPT_MODULE_MARKER, COMPILED_MODULE_MARKER):
         return Author.BUILTIN
     if file.startswith("<frozen"):
         return Author.STDLIB

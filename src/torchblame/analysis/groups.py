@@ -18,7 +18,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "phase": ("phase",),
     "kernel": ("kernel",),
     "region": ("region",),
-    "stack": ("stack",),
+    "stack": ("stack", "process"),
 }
 
 
@@ -42,13 +42,17 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
         costs = costs.with_columns(stack=_call_paths(run, costs["stack"]))
     if "line" not in by and "stack" not in by:
         costs = costs.filter(pl.col("process") == "main")
+    # A fused kernel's own time is measured; only its split by place is not.
+    estimated = ["estimated_ms"] if {"line", "module", "stack"} & set(by[:depth]) else []
     if "op" in by or "shapes" in by:
         rows = sum_operators(costs.drop_nulls("op"), keys, ranks)
+        if "op" not in keys:  # different operators nest, so their totals would count twice
+            rows = rows.with_columns(total_ms="self_ms")
         rows = rows.filter(pl.col("calls") + pl.col("self_ms") > 0)
         return rows.select(
-            *keys, "calls", "self_ms", "total_ms", "device_ms", "flops", "flops_per_s"
+            *keys, "calls", "self_ms", "total_ms", "device_ms", "flops", "flops_per_s", *estimated
         )
-    return sum_costs(costs, keys, ranks).select(*keys, *TIMES, *DEVICE, "ops", *MEMORY)
+    return sum_costs(costs, keys, ranks).select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
 
 
 def _kernels(run: Run, by: Sequence[str], keys: list[str]) -> pl.DataFrame:

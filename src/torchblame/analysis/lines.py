@@ -38,6 +38,7 @@ def find_lines(
         "loop",
         *TIMES,
         "inclusive_ms",
+        "estimated_ms",
         *DEVICE,
         "ops",
         *MEMORY,
@@ -67,10 +68,9 @@ def _has_time() -> pl.Expr:
 
 def _inclusive(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
     """Each line's time with that of its callees, counted once under recursion."""
-    frames = stacks.select(pl.col(f"frame_{column}").alias(column) for column in PLACE)
     is_blamed = stacks["blamed"].to_numpy() == np.arange(len(stacks))
     pairs = ancestors(stacks, costs["stack"], is_blamed & _is_listed(costs, stacks))
-    on_path = gather(frames, pairs["above"]).with_columns(pairs["stack"]).unique()
+    on_path = gather(stacks.select(PLACE), pairs["above"]).with_columns(pairs["stack"]).unique()
     threads = ["process", "thread", "loop"]
     return (
         costs.group_by("stack", *threads)

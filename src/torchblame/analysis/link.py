@@ -6,6 +6,7 @@ import polars as pl
 from torchblame.analysis import python_time
 from torchblame.analysis.backward import Backward
 from torchblame.analysis.blame import Blame, Blamed
+from torchblame.analysis.compiled import Compiled
 from torchblame.analysis.events import Events, ints
 from torchblame.analysis.intervals import LONG_NS, Intervals, Ints, at, cut
 from torchblame.analysis.model import Kind, Linked, Notice, Options
@@ -32,7 +33,8 @@ class _Linker:
         )
         self.op_step = steps.at(ints(events.ops.rows, "start_ns"))
         self.backward = Backward(events, self.op_step)
-        self.blame = Blame(events, self.backward, steps.loop_thread)
+        compiled = Compiled(events, process)
+        self.blame = Blame(events, self.backward, compiled, steps.loop_thread)
         gaps = python_time.Gaps(events, self.backward, steps)
         seen = gaps.sightings()
         self.phases = find_phases(
@@ -58,7 +60,8 @@ class _Linker:
             python=python,
             phases=self._loop_phases(),
             locate=self.locate,
-            warnings=[*map(Notice._make, notes.iter_rows()), *steps.warnings],
+            shares=compiled.shares,
+            warnings=[*map(Notice._make, notes.iter_rows()), *steps.warnings, *compiled.warnings()],
         )
 
     def locate(self, points: pl.DataFrame) -> pl.DataFrame:
@@ -206,13 +209,7 @@ class _Linker:
         step = self.steps.at(self.axis.time(start))
         ours = (self.axis.thread(start) == self.steps.loop_thread) & (stack >= 0)
         ours &= at(self.steps.rows["recorded"].to_numpy(), step, False)
-        rows = pl.DataFrame({"step": step[ours], "stack": stack[ours]}).unique()
-        # Ids grow with depth, so the deepest common ancestor is found by lifting the largest id.
-        parent = np.array(events.stacks.parent, dtype=np.int64)
-        deepest = set()
-        for stacks in {frozenset(s) for s in rows.group_by("step").agg("stack")["stack"].to_list()}:
-            deepest.add(_common_ancestor(parent, np.fromiter(stacks, dtype=np.int64)))
-        return {stack for inner in deepest for stack in events.stacks.path(inner)}
+        return events.stacks.shared(step[ours], stack[ours])
 
     def _thread_labels(self, process: Process) -> dict[int, str]:
         named = dict(pl.DataFrame(process.tables["threads"]).iter_rows())
@@ -222,12 +219,6 @@ class _Linker:
         if process.meta.recorder == "kineto" or not named.get(loop):
             labels[loop] = _MAIN_THREAD
         return labels
-
-
-def _common_ancestor(parent: Ints, stacks: Ints) -> int:
-    while (least := stacks.min()) >= 0 and (stacks > least).any():
-        stacks = np.where(stacks > least, parent[stacks], stacks)
-    return int(least)
 
 
 def _modules(process: Process) -> pl.DataFrame:

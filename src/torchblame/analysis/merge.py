@@ -65,6 +65,7 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | N
         step_lines=_per_step(processes, by_step, LINE),
         step_phases=_step_phases(processes),
         compiles=_compiles(processes),
+        pauses=pl.concat(process.details["pauses"] for process in processes),
         sources=sources,
         metas=[p.meta for p in processes] + [meta for p in processes for meta in p.worker_metas],
         device=device,
@@ -72,7 +73,7 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | N
         rank_comparison=comparison,
         processes=read_again or (lambda: iter(())),
     )
-    run.findings = find_findings(run, [process.details["pauses"] for process in processes])
+    run.findings = find_findings(run)
     run.verdict = verdict(run)
     return run
 
@@ -203,11 +204,28 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
         yield Notice(
             "no-stacks", "there are no stacks, so no lines or modules. Record without --no-stacks."
         )
+    if not recorded:
+        yield from _views_missing(summary, costs)
     if summary.backward_linked is not None and summary.backward_linked < _POORLY_LINKED:
         yield Notice(
             "backward-unlinked",
             f"{1 - summary.backward_linked:.0%} of backward's time stays on the .backward() line, "
             "because its forward ran before recording began. Record the forward's step too.",
+        )
+
+
+def _views_missing(summary: Summary, costs: pl.DataFrame) -> Iterator[Notice]:
+    if not costs["file"].count():
+        yield Notice(
+            "no-stacks",
+            "the trace has no Python stacks, so no lines or modules. Profile with "
+            "with_stack=True, or with `torchblame run`.",
+        )
+    if not summary.seen:
+        yield Notice(
+            "no-steps",
+            "the trace marks no steps, so there is no step time and figures are for all of it. "
+            "Give the profiler a schedule, and call its step() in the loop.",
         )
 
 

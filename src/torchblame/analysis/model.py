@@ -46,6 +46,7 @@ class Kind(IntEnum):
     PYTHON = 3  # time outside operators: `python_ms`
     COMPILE = 4  # torch.compile at work; no line is blamed
     OWN = 5  # torchblame at work; no line is blamed
+    UNATTRIBUTED = 6  # only in costs: device work with neither an operator nor a stack
 
 
 class Notice(NamedTuple):
@@ -132,6 +133,10 @@ class Linked:
     # Returns it in the same order with the blame columns, of which `stack` replaces the one given.
     # With no stack given, it is that of the operator, else of the Python running then.
     locate: Callable[[pl.DataFrame], pl.DataFrame]
+
+    # The stacks so far that stand for a fused kernel of several lines: stack, part, share. Sums by
+    # line give each `part` its share; elsewhere, such a stack reads as its largest part.
+    shares: Callable[[], pl.DataFrame]
 
     warnings: list[Notice] = field(default_factory=list)
 

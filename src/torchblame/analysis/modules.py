@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.costs import DEVICE
+from torchblame.analysis.costs import DEVICE, TIMES
 from torchblame.analysis.frames import SCRIPT_MODULE_MARKER
 from torchblame.analysis.stacks import gather
 from torchblame.analysis.sums import MODULE, sum_costs, whole_counts
 from torchblame.analysis.tree import ancestors
+from torchblame.store.schema import COMPILED_MODULE_MARKER
 
 
 def enclosing_paths(path: str) -> Iterator[str]:
@@ -41,14 +42,21 @@ def find_modules(
         shares.select(pl.min("rank"), pl.col(figures).max().abs() * 0), how="cross"
     )
     rows = sum_costs(pl.concat([shares, zeros], how="diagonal"), MODULE, ranks).drop("calls")
-    markers = stacks.filter(pl.col("frame_file") == SCRIPT_MODULE_MARKER)
+    markers = stacks.filter(
+        pl.col("frame_file").is_in([SCRIPT_MODULE_MARKER, COMPILED_MODULE_MARKER])
+    )
     scripted = markers.select(MODULE).unique().with_columns(scripted=True)
     for table in (classes, whole_counts(counts), scripted):
         rows = rows.join(table, on=MODULE, how="left", maintain_order="left")
+    # Inside a compiled region, a module shows only by its parameters, and it is not free.
+    seen = (pl.col("total_ms") > 0) | pl.col("calls").is_not_null() | (pl.col(DEVICE[0]) > 0)
+    times = pl.col(*TIMES, *DEVICE, "max_ms", "max_rank")
+    rows = rows.with_columns(pl.when(seen).then(times), seen=seen)
+    countable = pl.col("seen") & pl.col("scripted").is_null() & (calls.height > 0)
     return rows.select(
         *MODULE,
         "class",
-        pl.col("calls").fill_null(pl.when(pl.col("scripted").is_null(), calls.height > 0).then(0)),
+        pl.col("calls").fill_null(pl.when(countable).then(0)),
         (pl.col("op_ms") + pl.col("python_ms")).alias("forward_ms"),
         "backward_ms",
         "recompute_ms",

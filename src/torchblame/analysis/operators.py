@@ -13,7 +13,7 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     costs = costs.filter(pl.col("process") == "main").drop_nulls("op")
     ops = sum_operators(costs, ["op"], ranks).filter(pl.col("calls") + pl.col("self_ms") > 0)
     lines = sum_operators(costs.drop_nulls("file"), ["op", *PLACE], ranks)
-    ops = attach(ops, "lines", lines, ["op"], [*PLACE, *_FIGURES])
+    ops = attach(ops, "lines", lines, ["op"], [*PLACE, *_FIGURES, "estimated_ms"])
     shapes = sum_operators(costs.drop_nulls("shapes"), ["op", "shapes"], ranks)
     fields: list[str | pl.Expr] = [
         pl.col("shapes").alias("inputs"),

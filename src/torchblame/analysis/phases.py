@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchblame.analysis.backward import Backward
+from torchblame.analysis.compiled import REGION_NAME
 from torchblame.analysis.events import Events
 from torchblame.analysis.intervals import (
     Flags,
@@ -51,7 +52,9 @@ def find_phases(
         return Phases(np.zeros(1, dtype=np.int64), np.array([int(Phase.DATA)]))
     ops, spans, top = events.ops, events.spans, events.parent < 0
     data = spans.when.pick(events.spans_of(SpanKind.FETCH))
-    optimizer = spans.when.pick(events.named(spans, *_OPTIMIZER_SPANS))
+    optimizer = concat(
+        spans.when.pick(events.named(spans, *_OPTIMIZER_SPANS)), _compiled_optimizers(events)
+    )
     apart = ops.when.pick(events.op_kind == NONE)
     marks = np.concatenate([data.edges(), optimizer.edges()])
 
@@ -90,6 +93,12 @@ def find_phases(
     for value, layer in layers:
         phase[union(layer).covering(edges) >= 0] = value
     return Phases(edges, phase)
+
+
+def _compiled_optimizers(events: Events) -> Intervals:
+    """torch.compile drops the range around `step`; its region is called by torch's wrapper."""
+    wrapped = at(events.stacks.frames_where("wraps_optimizer"), events.ops.stack, False)
+    return events.ops.when.pick(wrapped & events.named(events.ops, REGION_NAME))
 
 
 def _forward_ops(events: Events, backward: Backward, steps: Steps, taken: Intervals) -> Flags:

@@ -7,11 +7,11 @@ import polars as pl
 from torchblame.analysis.costs import find_costs, step_costs
 from torchblame.analysis.device import reduce_device
 from torchblame.analysis.events import ints
-from torchblame.analysis.findings import find_pauses
 from torchblame.analysis.intervals import at
 from torchblame.analysis.link import link
 from torchblame.analysis.memory import reduce_memory
-from torchblame.analysis.model import Kind, Linked, Options, Part, Reduced
+from torchblame.analysis.model import Kind, Linked, Notice, Options, Part, Reduced
+from torchblame.analysis.pauses import find_pauses
 from torchblame.analysis.ranks import reduce_rank
 from torchblame.analysis.regions import sum_regions
 from torchblame.analysis.stacks import gather
@@ -79,8 +79,19 @@ def reduce(
         linked_backward_ns=linked_ns,
         sources={file: text for file, text in sources.items() if file in files},
         details=details,
-        warnings=warnings + notices,
+        warnings=warnings + notices + _unused(options, [main, *workers]),
     )
+
+
+def _unused(options: Options | None, processes: list[Process]) -> list[Notice]:
+    """A misspelt `--include` would otherwise change nothing, and say nothing."""
+    seen = {name for p in processes for name in p.tables["sources"]["package"].to_pylist()}
+    known = ", ".join(sorted(seen - {"", "stdlib", "torchblame"})) or "none"
+    return [
+        Notice("include-unused", f"--include {name} matches no package on the stacks: {known}.")
+        for name in (options.include if options else ())
+        if name.replace("-", "_").partition(".")[0] not in seen
+    ]
 
 
 def _charges(*parts: Part | None) -> list[pl.DataFrame]:
@@ -97,11 +108,12 @@ def _sources(linked: Linked) -> dict[str, str]:
 
 
 def _module_calls(linked: Linked) -> pl.DataFrame:
-    """A recomputation is not one more call. Each call keeps its own stack, which names it."""
+    """A recomputation is not one more call, and a compiled graph is not a module of the model."""
     calls = linked.table("module_calls")
     located = linked.locate(calls)
-    calls = calls.filter(located["recorded"], located["kind"] == Kind.FORWARD)
-    calls = calls.filter(pl.col("stack").is_between(0, linked.stacks.height, closed="left"))
+    module = linked.with_lines(located)["module"]
+    called = (module >= 0) & (module == linked.with_lines(calls)["module"])
+    calls = calls.filter(called, located["recorded"], located["kind"] == Kind.FORWARD)
     return calls.group_by("stack").agg(calls=pl.len().cast(pl.Int64))
 
 

@@ -57,7 +57,7 @@ def sum_regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.Da
         total_ns=recorded_until(last) - recorded_until(first),
     )
     return (
-        spans.filter((pl.col("calls") > 0) | continued)
+        spans.filter((pl.col("calls") > 0) | pl.Series(continued))
         .group_by("name")
         .agg(pl.sum("calls", "total_ns"))
     )

@@ -8,6 +8,18 @@ from torchblame.analysis.intervals import Ints, at
 from torchblame.store.schema import NONE
 from torchblame.store.tables import Process
 
+_FRAME_SCHEMA = {
+    "file": pl.String,
+    "line": pl.Int32,
+    "function": pl.String,
+    "kind": pl.Int8,
+    "user": pl.Boolean,
+}
+# A line is one row, also where it holds a comprehension or a lambda, which has its own name.
+_FUNCTION = pl.col("function")
+_IS_INLINE = _FUNCTION.str.contains("<(lambda|genexpr|listcomp|setcomp|dictcomp)>$")
+_OUTERMOST_FUNCTION = _FUNCTION.sort_by(_IS_INLINE, _FUNCTION).first().over("file", "line")
+
 
 class Stacks:
     """Stored ids keep their place, and `known` maps each to one id for all equal paths.
@@ -44,6 +56,8 @@ class Stacks:
             frame = self._frames[frame_ids[stored]]
             launched = parent >= 0 and own[parent] and frame.function == "<module>"
             above = NONE if parent < 0 or launched or frame.starts_worker else same[parent]
+            if frame.resumes and above >= 0 and self.frame(above).file == frame.file:
+                above = self.parent[above]  # it takes the place of the frame that broke off
             if frame.author is Author.TORCHBLAME:
                 same[stack], own[stack] = above, True
                 continue
@@ -84,6 +98,25 @@ class Stacks:
         shared = set(self.path(outer))
         return [stack for stack in self.path(inner) if stack not in shared]
 
+    def shared(self, groups: Ints, stacks: Ints) -> set[int]:
+        """The stacks that are on the path of every member of some group."""
+        # In depth-first order, what the first and the last member share, all share.
+        sizes = [1] * (len(self.parent) + 1)
+        for stack in reversed(range(len(self.parent))):
+            sizes[self.parent[stack]] += sizes[stack]
+        place, free = [0] * len(self.parent), [0] * len(sizes)
+        for stack, parent in enumerate(self.parent):
+            place[stack], free[stack] = free[parent], free[parent] + 1
+            free[parent] += sizes[stack]
+        members = pl.DataFrame({"group": groups, "place": np.array(place, dtype=np.int64)[stacks]})
+        ends = members.group_by("group").agg(first=pl.min("place"), last=pl.max("place"))
+        stack_at = np.argsort(place).tolist()
+        return {
+            stack
+            for first, last in ends.select("first", "last").unique().iter_rows()
+            for stack in set(self.path(stack_at[first])) & set(self.path(stack_at[last]))
+        }
+
     def source(self, stack: int) -> str:
         frame = self.frame(stack)
         return "".join(self._texts.get(frame.file, "").split("\n")[frame.line - 1 : frame.line])
@@ -91,14 +124,16 @@ class Stacks:
     def graft(self, base: int, branch: list[int]) -> int:
         """The stack that has the frames of `branch` below `base`, made if need be."""
         for stack in branch:
-            key = base, self.frame_id[stack], self.entered[stack]
-            base = self._ids.setdefault(key, len(self.parent))
-            if base == len(self.parent):
-                for column, value in zip(
-                    (self.parent, self.frame_id, self.entered), key, strict=True
-                ):
-                    column.append(value)
+            base = self.child(base, self.frame_id[stack], self.entered[stack])
         return base
+
+    def child(self, parent: int, frame_id: int, entered: int) -> int:
+        stack = self._ids.setdefault((parent, frame_id, entered), len(self.parent))
+        if stack == len(self.parent):
+            self.parent.append(parent)
+            self.frame_id.append(frame_id)
+            self.entered.append(entered)
+        return stack
 
     def has_branch(self, base: int, branch: list[int]) -> int:
         """How many frames of `branch` already hang below `base`."""
@@ -141,19 +176,9 @@ class Stacks:
             if library[stack] >= 0 and (line < 0 or line in loop_stacks):
                 line = library[stack]
             blamed[stack] = line = line if line >= 0 else anything[stack]
-            caller[stack] = worth[self.parent[line]] if line >= 0 else NONE
+            caller[stack] = self._caller(line, worth)
 
-        frames = pl.DataFrame(
-            [(f.file, f.line, f.function, f.kind, f.author is Author.USER) for f in self._frames],
-            schema={
-                "file": pl.String,
-                "line": pl.Int32,
-                "function": pl.String,
-                "kind": pl.Int8,
-                "user": pl.Boolean,
-            },
-            orient="row",
-        )
+        frames = self._frame_table()
         rows = np.concatenate([self._same[:-1], np.arange(len(self._same) - 1, size)])
 
         def column(values: list[int]) -> Ints:
@@ -164,17 +189,37 @@ class Stacks:
         return pl.DataFrame({"parent": column(self.parent)}).with_columns(
             *own.select(pl.exclude("user").name.prefix("frame_"), pl.col("user").fill_null(False)),
             pl.Series("blamed", column(blamed)),
-            *gather(frames.select("file", "line", "function"), at(frame_ids, column(blamed))),
+            *gather(
+                frames.select("file", "line", _OUTERMOST_FUNCTION), at(frame_ids, column(blamed))
+            ),
             caller=column(caller),
             module=column(module),
         )
 
+    def _caller(self, line: int, worth: list[int]) -> int:
+        """A comprehension's frame is on the line that runs it, which is no caller of its own."""
+        if line < 0:
+            return NONE
+        frame, caller = self.frame(line), worth[self.parent[line]]
+        while caller >= 0 and frame.function.endswith(">"):
+            above = self.frame(caller)
+            if (above.file, above.line) != (frame.file, frame.line):
+                break
+            frame, caller = above, worth[self.parent[caller]]
+        return caller
+
+    def _frame_table(self) -> pl.DataFrame:
+        rows = [(f.file, f.line, f.function, f.kind, f.author is Author.USER) for f in self._frames]
+        return pl.DataFrame(rows, _FRAME_SCHEMA, orient="row")
+
     def _model_forwards(self) -> set[tuple[str, str]]:
         """The libraries' `forward` methods that call other modules, unlike those of leaf layers."""
+        # Traces from 2021 have the frame that calls a module, but don't say which module.
+        enters = self.frames_where("calls_module") | (np.array(self.entered) >= 0)
         models = set()
-        for stack in self._ids.values():
-            above = self.parent[stack] if self.entered[stack] >= 0 else NONE
-            while above >= 0 and self.entered[above] < 0:
+        for stack in np.flatnonzero(enters).tolist():
+            above = self.parent[stack]
+            while above >= 0 and not enters[above]:
                 frame, above = self.frame(above), self.parent[above]
                 if frame.is_forward and frame.author is Author.LIBRARY:
                     models.add((frame.file, frame.function))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.events import Events, ints
-from torchblame.analysis.intervals import Intervals, Ints, at
+from torchblame.analysis.intervals import Intervals, Ints, at, concat, look_up
 from torchblame.analysis.model import STAGES, Notice
 from torchblame.store.schema import NONE, OpKind, SpanKind
 
@@ -112,22 +112,30 @@ def _mark_recorded(rows: pl.DataFrame, stage: str) -> tuple[pl.DataFrame, list[N
         f"the schedule recorded none of the {count}, so only step times are known. "
         "Run more steps, or wait for fewer in the schedule."
     )
-    return rows.with_columns(recorded=recorded), [Notice("nothing-recorded", message)]
+    return rows.with_columns(recorded=recorded), [Notice("no-recorded-step", message)]
 
 
 class _Sightings:
-    """Every moment at which one thread's stack is known, in time order."""
+    """The moments of a span at which one thread's stack is known, in time order."""
 
-    def __init__(self, events: Events, thread: int) -> None:
-        parts = (events.ops, events.spans, events.calls, events.samples)
-        start = np.concatenate([part.when.start for part in parts])
-        sample_end = events.samples.when.end if events.meta.lines == "traced" else parts[3].when[0]
-        end = np.concatenate([*(part.when.end for part in parts[:3]), sample_end])
-        stack = np.concatenate([part.stack for part in parts])
-        rows = np.flatnonzero((stack >= 0) & (events.axis.thread(start) == thread))
-        rows = rows[np.argsort(start[rows], kind="stable")]
-        self.start, self.end = events.axis.time(start[rows]), events.axis.time(end[rows])
-        self.stack = stack[rows]
+    def __init__(self, events: Events, thread: int, start_ns: int, end_ns: int) -> None:
+        span = events.axis.place(thread, np.array([start_ns, end_ns]))
+        parts = []
+        for part in (events.ops, events.spans, events.calls, events.samples):
+            rows = np.arange(*np.searchsorted(part.when.start, span))
+            parts.append((part, rows[part.stack[rows] >= 0]))
+        ops, spans, calls, samples = (
+            Intervals(*map(events.axis.time, part.when.pick(rows))) for part, rows in parts
+        )
+        if events.meta.lines == "sampled":
+            # A sample speaks for half a tick back, but not into an operator that came before.
+            floor = look_up(ops.start, np.maximum.accumulate(ops.end), samples.start)
+            reach = np.maximum(samples.start - samples.length // 2, floor.clip(start_ns))
+            samples = Intervals(np.minimum(reach, samples.start), samples.start)
+        when = concat(ops, spans, calls, samples)
+        order = np.argsort(when.start, kind="stable")
+        self.start, self.end = when.pick(order)
+        self.stack = np.concatenate([part.stack[rows] for part, rows in parts])[order]
 
     def between(self, start_ns: int, end_ns: int) -> slice:
         return slice(*np.searchsorted(self.start, [start_ns, end_ns]))
@@ -145,7 +153,7 @@ def _trim_start_up(events: Events, rows: pl.DataFrame) -> pl.DataFrame:
         return rows
     second, start = rows.row(1, named=True), None
     if first["observed"] and second["observed"] and first["stage"] == second["stage"]:
-        seen = _Sightings(events, first["thread"])
+        seen = _Sightings(events, first["thread"], first["start_ns"], second["end_ns"])
         body = seen.between(second["start_ns"], second["end_ns"])
         repeats = seen.like(seen.between(first["start_ns"], first["end_ns"]), body)
         start = int(seen.start[repeats[0]]) if len(repeats) else None
@@ -173,18 +181,23 @@ def _first_training_work(events: Events, start_ns: int, end_ns: int) -> int | No
 def _split_run(events: Events, rows: pl.DataFrame) -> pl.DataFrame:
     """With no optimizer and no DataLoader, each call of the outermost module is a step."""
     run = rows.row(0, named=True)
-    trains = (events.op_kind == OpKind.BACKWARD_NODE).any()
     calls = _repeated_calls(events, run["thread"], run["start_ns"], run["end_ns"])
+    nodes = np.sort(ints(events.ops.rows, "start_ns")[events.op_kind == OpKind.BACKWARD_NODE])
+    trains, earliest = len(nodes) > 0, calls[:-1]
+    if trains:
+        # The calls that one backward covers, such as a cell's over a sequence, are one step.
+        nodes_before, firsts = np.unique(np.searchsorted(nodes, calls), return_index=True)
+        calls, earliest = calls[firsts], nodes[nodes_before[1:] - 1]
     if len(calls) < 2:
         return rows
-    seen = _Sightings(events, run["thread"])
+    seen = _Sightings(events, run["thread"], run["start_ns"], run["end_ns"])
     body = seen.between(calls[0], calls[1] + 1)
     # What the loop does before it calls the module belongs to the step that follows.
     before = seen.between(run["start_ns"], calls[0] + 1)
     head = slice(seen.like(before, body)[0], before.stop)
     heads = seen.start[seen.like(slice(head.stop, len(seen.start)), head)]
-    starts = np.r_[seen.start[head.start], heads[np.searchsorted(heads, calls[:-1], "right")]]
-    tail = seen.like(seen.between(calls[-1], run["end_ns"]), seen.between(starts[-2], starts[-1]))
+    starts = np.r_[seen.start[head.start], heads[np.searchsorted(heads, earliest, "right")]]
+    tail = seen.like(seen.between(calls[-1], run["end_ns"]), seen.between(starts[0], starts[-1]))
     end = min(seen.end[tail].max(initial=calls[-1]) + 1, run["end_ns"])
 
     warms = events.meta.schedule == "default" and len(calls) > _WARMUP_STEPS + 1

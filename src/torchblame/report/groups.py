@@ -97,7 +97,12 @@ def _cell(row: Row, key: str, steps: int) -> str:
         return ""
     if key == "flops_per_s":
         return figure(row[key] / 1e9)
-    return (count if key == "calls" else figure)(row[key] / steps)
+    mark = "~" if key == "total_ms" and row.get("estimated_ms") else ""
+    return mark + (count if key == "calls" else figure)(row[key] / steps)
+
+
+def _worker_mark(row: Row) -> Text:
+    return plain("  [worker]" * (row.get("process") == "worker"), "yellow")
 
 
 class _Labels:
@@ -118,10 +123,9 @@ class _Labels:
     def _line(self, row: Row) -> list[Text]:
         if row["file"] is None:
             return [plain(row["function"] or "(no line)")]
-        worker = "  [worker]" if row.get("process") == "worker" else ""
         what = self._sources.get((row["file"], row["line"])) or row["function"]
         where = plain(place(row["file"], row["line"]), "green")
-        return [Text.assemble(where, (worker, "yellow"), plain(f"  {what}"))]
+        return [Text.assemble(where, _worker_mark(row), plain(f"  {what}"))]
 
     def _module(self, row: Row) -> list[Text]:
         return [plain(row["path"] or row["root"] or "(no module)")]
@@ -129,4 +133,5 @@ class _Labels:
     def _stack(self, row: Row) -> list[Text]:
         frames = (row["stack"] or "(no stack)").split("\n")
         names = [frame.replace("\\", "/").rpartition("/")[2] for frame in reversed(frames)]
-        return [plain(names[0]), *(plain(f"  from {name}", "dim") for name in names[1:])]
+        innermost = Text.assemble(plain(names[0]), _worker_mark(row))
+        return [innermost, *(plain(f"  from {name}", "dim") for name in names[1:])]

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
-from torchblame.analysis.costs import COMPILING, PROFILER, UNEXPLAINED
+from torchblame.analysis.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
 from torchblame.analysis.run import Run
 from torchblame.report import text
 from torchblame.report.text import BACKWARD, FORWARD, PYTHON, figure, heading, plain, shorten
@@ -18,6 +18,7 @@ _CELL = 6
 _SMALLEST_SHARE = 0.005
 _NO_LINE = {
     UNEXPLAINED: "no stack is known for this time",
+    UNATTRIBUTED: "kernels whose launch was not captured",
     COMPILING: "torch.compile at work",
     PROFILER: "torchblame's own work",
 }
@@ -40,6 +41,8 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
     if run.device:
         on_device = "Lines by GPU time", unit, pl.lit(True), _DEVICE
         lists.insert(0 if run.device.bound == "device" else 1, on_device)
+    # A thread that idles can't be told from one that runs Python, and most of them idle.
+    in_ops = (pl.col("total_ms") > pl.col("python_ms")) | (not brief)
     wait = run.phases.filter(name="data")["total_ms"].item() / run.summary.divisor
     lists += [
         (
@@ -48,7 +51,7 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
             in_worker,
             _HOST,
         ),
-        ("Other threads", unit, ~pl.col("loop") & ~in_worker, _HOST),
+        ("Other threads", unit, ~pl.col("loop") & ~in_worker & in_ops, _HOST),
     ]
     found = []
     for index, (title, detail, chosen, parts) in enumerate(lists):
@@ -66,9 +69,9 @@ def _table(
     lines = lines.with_columns(cost=cost).filter(pl.col("cost") > 0)
     lines = lines.sort("cost", descending=True, maintain_order=True)
     whole, steps = float(lines["cost"].sum()), run.summary.divisor
-    # Time with no line stays in sight however far down it comes.
-    in_sight = (pl.int_range(pl.len()) < limit) | (pl.col("function") == UNEXPLAINED)
-    shown = lines.filter(in_sight, pl.col("cost") >= least_ms)
+    # On the first screen, time with no line stays in sight however far down it comes.
+    has_no_line = pl.col("function").is_in([UNEXPLAINED, UNATTRIBUTED]) & (least_ms > 0)
+    shown = lines.filter((pl.int_range(pl.len()) < limit) | has_no_line, pl.col("cost") >= least_ms)
     if not shown.height or not lines["file"].count():
         return []
     rows = shown.to_dicts()
@@ -122,12 +125,18 @@ def _describe(
 ) -> tuple[Text, Text]:
     if row["file"] is None:
         thread = "" if row["loop"] else f"  [{row['thread']}]"
-        return plain(row["function"] + thread), plain(_NO_LINE.get(row["function"], ""), "dim")
+        why = _NO_LINE.get(row["function"], "")
+        unsampled = run.metas[0].lines == "sampled" and row["python_ms"] == row["total_ms"]
+        if row["function"] == UNEXPLAINED and unsampled:
+            why = "Python between operators that no sample hit"
+        return plain(row["function"] + thread), plain(why, "dim")
     notes = []
     if not row["loop"]:
         notes.append(f"[{row['thread']}]")
     if row["recompute_ms"]:
         notes.append(f"recomputed {figure(row['recompute_ms'] / run.summary.divisor)}")
+    if row["estimated_ms"]:
+        notes.append(f"fused ~{figure(row['estimated_ms'] / run.summary.divisor)}")
     if row["max_ms"] and row["max_ms"] > 1.25 * row["total_ms"]:
         notes.append(f"rank {row['max_rank']}: {figure(row['max_ms'] / run.summary.divisor)}")
     where = shorten(plain(f"{places[row['file']]}:{row['line']}", "green"), room, keep_end=True)

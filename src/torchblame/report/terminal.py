@@ -27,7 +27,11 @@ def sections(
 ) -> list[Section]:
     """`limit` is the most rows in a table; without it, a `--by` view has them all."""
     if by:
-        return [_title(run, width), *_view(run, by, width, limit), warning_section(run.warnings, width)]
+        return [
+            _title(run, width),
+            *_view(run, by, width, limit),
+            warning_section(run.warnings, width),
+        ]
     return [
         _title(run, width),
         memory.out_of_memory_section(run, width),
@@ -112,11 +116,12 @@ def _step(run: Run, width: int) -> Section:
         slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
         out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
     elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
-        in_steps = run.step_phases.group_by("step").agg(pl.sum("total_ms"))["total_ms"].mean()
-        what = "the mean recorded step"
-        if run.recorder == "kineto" and isinstance(in_steps, float) and mean > 1.01 * in_steps:
-            what = f"a mean step, and {ms(mean - in_steps)} a step from outside the steps"
-        out.append(plain(f"  These add up to {ms(mean)}: {what}.", "dim"))
+        in_steps = run.step_phases["total_ms"].sum() / max(run.step_phases["step"].n_unique(), 1)
+        outside = mean - float(in_steps)
+        note = f"These add up to {ms(mean)}, the mean recorded step."
+        if run.recorder == "kineto" and outside >= _NOTABLE_CHANGE * mean:
+            note = f"These add up to {ms(mean)}, of which {ms(outside)} is from outside the steps."
+        out.append(plain(f"  {note}", "dim"))
     return out
 
 

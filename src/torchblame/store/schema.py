@@ -5,12 +5,17 @@ Ids are local to the process, and `NONE` stands for a missing id or number. Time
 nanoseconds on the process's own monotonic clock. Rows come in no particular order.
 """
 
+import re
 from enum import IntEnum
 
 FORMAT_VERSION = 1
 NONE = -1
 # Between windows, a "whole" ledger follows only blocks of this size or more.
 LARGE_BLOCK_BYTES = 64 * 1024
+# The file of the frame that enters a module inside a compiled graph; see `graph_lines`.
+COMPILED_MODULE_MARKER = "<torch.compile>"
+# Dynamo's name for the rest of a function, after one graph break or more.
+RESUMED_FUNCTION = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 
 
 class OpKind(IntEnum):
@@ -127,6 +132,10 @@ TABLES: dict[str, dict[str, str]] = {
         "function": "string",
         "reason": "string",
     },
+    # With --compile-lines: one row for each call path that a line of a generated file stands for.
+    # `stack` starts at the compiled function. In it, a marker frame's function is a module's class
+    # and how that function reaches it: `Linear L['self'].head`. `weight` counts elements touched.
+    "graph_lines": {"file": "string", "line": "int32", "stack": "int32", "weight": "int64"},
     # Calls of the device's runtime or driver on the host: launches, copies, synchronisations.
     "launches": {
         "thread": "int64",
@@ -186,6 +195,9 @@ TABLES: dict[str, dict[str, str]] = {
         "peak_stack": "int32",  # the allocation that set the step's peak
         "reserved_bytes": "int64",  # on the CPU, the process's resident size
     },
+    # Where the system counts it: the loop thread's time on a core, and waiting for one, since the
+    # previous step's end. `time_ns` is the step's `end_ns`.
+    "step_cpu": {"time_ns": "int64", "running_ns": "int64", "queued_ns": "int64"},
     "notes": {"id": "string", "message": "string"},
     # Steps never overlap. Time between them (evaluation set-up, our own work) is in no step.
     "steps": {
