@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,19 +17,26 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parent.parent
+from bench.common import ROOT, TORCHBLAME, print_table, run
+
 OPERATORS = "ddp_v100_memory/rank1.json.gz"
 STACKS = "rocm_mi300_train_stack/rank0.json.gz"
 RANKS = "dlrm_8rank_nccl"
 
-# Its loading alone, with no analysis and no report. It times itself too, to leave out its imports.
 HTA = """
-import sys, time
+import sys
 from hta.trace_analysis import TraceAnalysis
-start = time.perf_counter()
 TraceAnalysis(trace_files={0: sys.argv[1]}, trace_dir="/")
-print(time.perf_counter() - start)
 """
+
+# A child starts with its parent's peak memory, so a small process has to stand between.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
+USAGE = "time", "CPU time", "peak memory"
 
 _MOVING = re.compile(
     rb'("(?:ts|correlation|id|External id|Sequence number|Python id|Python parent id)": )(\d+)'
@@ -41,7 +47,10 @@ class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
     peak_mb: float  # of the largest process
-    output: str
+
+    @property
+    def cells(self) -> list[str]:
+        return [f"{self.seconds:.1f} s", f"{self.cpu_seconds:.1f} s", f"{self.peak_mb:.0f} MB"]
 
 
 def repeat_trace(source: Path, target: Path, megabytes: int) -> Path:
@@ -72,31 +81,16 @@ def repeat_ranks(source: Path, target: Path, count: int) -> Path:
     return target
 
 
-def measure(command: list[str | Path], repeats: int = 1) -> Usage:
-    """The fastest run."""
-    # A child starts with its parent's peak memory, so a small process has to stand between.
-    launcher = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-        "u = resource.getrusage(resource.RUSAGE_CHILDREN); "
-        "print(u.ru_utime + u.ru_stime, u.ru_maxrss)"
-    )
-    runs = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, "-S", "-c", launcher, *command], capture_output=True, text=True
-        )
-        if done.returncode:
-            sys.exit(done.stderr)
-        output, _, usage = done.stdout.rstrip().rpartition("\n")
-        cpu, peak = map(float, usage.split())
-        peak_mb = peak / 1e6 * (1 if sys.platform == "darwin" else 1024)
-        runs.append(Usage(time.perf_counter() - start, cpu, peak_mb, output))
-    return min(runs)
+def measure(command: list[str | Path]) -> Usage:
+    start = time.perf_counter()
+    done = run(sys.executable, "-S", "-c", METER, *command)
+    cpu_seconds, peak = map(float, done.stdout.split())
+    peak_mb = peak / 1e6 * (1 if sys.platform == "darwin" else 1024)
+    return Usage(time.perf_counter() - start, cpu_seconds, peak_mb)
 
 
-def report(path: Path, *flags: str, repeats: int = 1) -> Usage:
-    return measure([sys.executable, "-m", "torchblame", "report", path, *flags], repeats)
+def report(path: Path, *flags: str) -> Usage:
+    return measure([*TORCHBLAME, "report", path, *flags])
 
 
 def hta_python(folder: Path) -> Path:
@@ -106,55 +100,43 @@ def hta_python(folder: Path) -> Path:
         print(f"Installing HolisticTraceAnalysis into {folder}", file=sys.stderr)
         venv.create(folder, with_pip=True)
         requirements = ROOT / "requirements" / "hta.txt"
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
+        run(python, "-m", "pip", "install", "-q", "-r", requirements)
         ready.touch()
     return python
 
 
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
 def beside_hta(corpus: Path, work: Path, options: argparse.Namespace) -> None:
-    python = hta_python(options.hta_env)
-    heading("trace", "torchblame report", "HTA, loading only", "its imports aside", "ratio", "peak")
-    for megabytes in (54, 430):
+    python, rows = hta_python(options.hta_env), []
+    for megabytes, repeats in ((54, 3), (430, 1)):
         trace = repeat_trace(corpus / OPERATORS, work / "trace.json", megabytes)
-        ours = report(trace, repeats=3)
-        theirs = measure([python, "-c", HTA, trace], repeats=3 if megabytes < 100 else 1)
-        row(
-            f"{trace.stat().st_size / 1e6:.0f} MB",
-            f"{ours.seconds:.2f} s",
-            f"{theirs.seconds:.2f} s",
-            f"{float(theirs.output.split()[-1]):.2f} s",
-            f"{theirs.seconds / ours.seconds:.1f}×",
-            f"{ours.peak_mb:.0f} MB against {theirs.peak_mb:.0f} MB",
+        pairs = [(report(trace), measure([python, "-c", HTA, trace])) for _ in range(repeats)]
+        ours, theirs = map(min, zip(*pairs, strict=True))
+        rows.append(
+            [
+                f"{trace.stat().st_size / 1e6:.0f} MB",
+                *(f"{usage.seconds:.2f} s, {usage.peak_mb:.0f} MB" for usage in (ours, theirs)),
+                f"{theirs.seconds / ours.seconds:.1f}×",
+                f"{theirs.cpu_seconds / ours.cpu_seconds:.1f}×",
+            ]
         )
+    header = ["trace", "torchblame report", "HTA, loading only", "faster", "in CPU time"]
+    print_table("A trace, beside HolisticTraceAnalysis", header, rows)
 
 
 def large(corpus: Path, work: Path, options: argparse.Namespace) -> None:
-    heading("trace", "size", "time", "CPU time", "MB/s", "peak memory")
+    rows = []
     for label, source in (("kernels and memory", OPERATORS), ("Python stacks", STACKS)):
         for megabytes in (options.megabytes // 4, options.megabytes):
             trace = repeat_trace(corpus / source, work / "trace.json", megabytes)
-            size, usage = trace.stat().st_size / 1e6, report(trace)
-            times = f"{usage.seconds:.1f} s", f"{usage.cpu_seconds:.1f} s"
-            speed, peak = f"{size / usage.seconds:.0f}", f"{usage.peak_mb:.0f} MB"
-            row(label, f"{size:.0f} MB", *times, speed, peak)
+            rows.append([label, f"{trace.stat().st_size / 1e6:.0f} MB", *report(trace).cells])
+    print_table("Large traces", ["trace", "size", *USAGE], rows)
 
 
 def many_ranks(corpus: Path, work: Path, options: argparse.Namespace) -> None:
     folder = repeat_ranks(corpus / RANKS, work / "ranks", options.ranks)
-    heading("ranks", "engine", "time", "peak memory of one process")
-    for engine in ("process", "ray") if importlib.util.find_spec("ray") else ("process",):
-        usage = report(folder, "--engine", engine)
-        row(options.ranks, engine, f"{usage.seconds:.1f} s", f"{usage.peak_mb:.0f} MB")
+    engines = ["process", "ray"] if importlib.util.find_spec("ray") else ["process"]
+    rows = [[engine, f"{report(folder, '--engine', engine).seconds:.1f} s"] for engine in engines]
+    print_table(f"{options.ranks} ranks", ["engine", "time"], rows)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """A long trace is analysed in slices, and must give the sums that it gives in one piece."""
 
 import pytest
-from kineto_events import call, event, kernel, launch, op, step, write
+from kineto_events import BASE, call, event, kernel, launch, op, step, write
 from polars.testing import assert_frame_equal
 
 import torchblame
@@ -25,7 +25,7 @@ def training(steps):
             kernel("gemm", id + 2, t + 1850, 200),
             kernel("ncclAllReduce", id + 3, t + 2000, 600, stream=20),
         ]
-    return events
+    return [{**e, "ts": BASE + 10 * (e["ts"] - BASE), "dur": 10 * e["dur"]} for e in events]
 
 
 def assert_same_in_slices(path, rows, monkeypatch):
