@@ -49,6 +49,7 @@ class profile:
         memory: bool = True,
         device: bool = True,
         emit_nvtx: bool = False,
+        compile_lines: bool = False,
     ) -> None:
         if out is not None:
             _check_out(out)
@@ -58,7 +59,8 @@ class profile:
         if chosen not in RECORDERS:
             raise ValueError(f"recorder must be one of {', '.join(RECORDERS)}, not {chosen!r}")
         switches = {"stacks": stacks, "shapes": shapes, "memory": memory, "device": device}
-        for name, value in {**switches, "emit_nvtx": emit_nvtx}.items():
+        switches |= {"emit_nvtx": emit_nvtx, "compile_lines": compile_lines}
+        for name, value in switches.items():
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
@@ -74,6 +76,7 @@ class profile:
             memory=memory,
             device=device,
             nvtx=emit_nvtx,
+            compile_lines=compile_lines,
         )
         self._named_out = bool(out)
         self._plan = schedule if callable(schedule) else None
@@ -81,7 +84,7 @@ class profile:
         self._running = False
         self._session: Session | None = None  # the latest, running or not
         self._window: tuple[int, int, str] | None = None
-        self._child_exit: multiprocessing.util.Finalize[..., None] | None = None
+        self._child_exit: multiprocessing.util.Finalize[None] | None = None
         self._handler_failed = False
 
     @property
@@ -211,6 +214,7 @@ class profile:
             recorder=launcher.recorder if ours.recorder == "auto" else ours.recorder,
             stacks=ours.stacks and launcher.stacks,
             shapes=ours.shapes or launcher.shapes,
+            compile_lines=ours.compile_lines or launcher.compile_lines,
             memory=ours.memory and launcher.memory,
             device=ours.device and launcher.device,
             nvtx=ours.nvtx or launcher.nvtx,
@@ -249,6 +253,11 @@ class profile:
                 "on a rank that --ranks names.",
             )
         session.sink.flush()
+        if session.sink.failed and not session.sink.folder.is_dir():
+            raise TorchblameError(
+                "nothing-recorded",
+                f"nothing could be written to {session.settings.out}. Choose another folder.",
+            )
         return session
 
 

@@ -7,11 +7,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function that calls the watch off."""
+    watcher = _Watcher(name, action)
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, watcher)
+    return watcher.cancel
 
 
 class _Watcher:
@@ -19,6 +22,10 @@ class _Watcher:
         self._name = name
         self._action = action
         self._searching = False
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:

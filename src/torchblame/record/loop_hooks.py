@@ -20,6 +20,8 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 # How far above an optimizer's step to look for another's: `super().step()`, or a wrapper's.
 _NESTED_STEP_FRAMES = 6
 
+never_compile(hide_frame)
+
 
 class LoopListener(Protocol):
     def optimizer_stepped(self, optimizer: Optimizer, now_ns: int) -> None: ...
