@@ -42,8 +42,9 @@ def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
     length = pl.col("end_ns") - pl.col("start_ns")
     steps = steps.with_columns(part=(length / pl.col("end_ns").diff()).clip(0, 1).fill_nan(None))
     rows = steps.join(linked.table("step_cpu"), left_on="end_ns", right_on="time_ns")
-    queued = pl.min_horizontal(pl.col("queued_ns") * pl.col("part"), 0.99 * length)
-    asleep = length - queued - pl.col("running_ns") * pl.col("part")
+    off_core = length - pl.col("running_ns") * pl.col("part")
+    queued = pl.min_horizontal(pl.col("queued_ns") * pl.col("part"), off_core.clip(0))
+    asleep = off_core - queued
     rows = rows.drop_nulls("part").select(
         "stage", "step", queued=queued.cast(pl.Int64), asleep=asleep.cast(pl.Int64)
     )

@@ -1,5 +1,7 @@
 """What got slower or faster between two runs."""
 
+import dataclasses
+
 import polars as pl
 
 from torchblame.analysis.diff import tables
@@ -7,6 +9,7 @@ from torchblame.analysis.diff.conditions import differences
 from torchblame.analysis.diff.contention import on_equal_terms
 from torchblame.analysis.diff.noise import FEWEST_STEPS
 from torchblame.analysis.diff.results import Diff, StepChange
+from torchblame.analysis.diff.sameness import is_same_work
 from torchblame.analysis.diff.step import step_change
 from torchblame.analysis.model import Notice
 from torchblame.analysis.run import Run
@@ -25,7 +28,19 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
             )
     before, after, contention = on_equal_terms(before, after)
     step = step_change(before, after)
-    warnings = [*differences(before, after), *contention]
+    warnings = list(differences(before, after))
+    if (
+        step.significant
+        and not warnings
+        and is_same_work(before, after, step.after_ms - step.before_ms)
+    ):
+        step = dataclasses.replace(step, significant=False, noise=abs(step.change))
+        message = (
+            "both runs did the same work with the same code, so the change is put down to the "
+            "machine. If an environment setting is what you are comparing, it is real."
+        )
+        warnings.append(Notice("same-work", message))
+    warnings += contention
     if step.significant is None:
         message = (
             f"with fewer than {FEWEST_STEPS} steady steps on a side, a change can't be told from "

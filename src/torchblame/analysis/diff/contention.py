@@ -78,5 +78,6 @@ def _uncontended(run: Run) -> Run:
         steps=steps.with_columns(_TOTAL - pl.col("queued")),
         step_lines=corrected(run.step_lines, costs, ["file", "line", "function", "thread"]),
         step_phases=corrected(run.step_phases, costs.with_columns(name="phase"), ["name"]),
+        costs=run.costs.with_columns(pl.col("python_ms") * (sleeps + (1 - sleeps) * kept)),
         modules=run.modules.with_columns(pl.col("forward_ms", "backward_ms") * kept),
     )

@@ -8,14 +8,20 @@ from torchblame.analysis.diff.results import StepChange
 from torchblame.analysis.run import Run
 
 _LEAST_CHANGE = 0.02
+_FASTEST = 0.1
 
 
 def step_change(before: Run, after: Run) -> StepChange:
-    old, new = (estimate(times) for times in _like_for_like(before, after))
+    sides = _like_for_like(before, after)
+    old, new = map(estimate, sides)
     change, by_chance = new.ms / old.ms - 1, margin(old.error, new.error)
     if by_chance is None:
         return StepChange(old.ms, new.ms, change, None, None)
     noise = max(by_chance / old.ms, _LEAST_CHANGE)
+    # A slow spell of the machine moves the median, but a real change moves the fastest steps too.
+    fastest = [float(np.quantile(times, _FASTEST)) for times in sides]
+    if change and (fastest[1] / fastest[0] - 1) / change < 1 / 3:
+        noise = max(noise, abs(change))
     return StepChange(old.ms, new.ms, change, abs(change) > noise, noise)
 
 

@@ -70,8 +70,7 @@ class Facts:
 
     def host_saving(self, ms: float) -> float:
         """A faster host gains no more than the time for which the GPU waits for it."""
-        device = self.run.device
-        return min(ms, self.per_step(device.starved_ms) if self.device_bound else self.step_ms)
+        return min(ms, self.per_step(self.run.device.starved_ms)) if self.device_bound else ms
 
     def by_line(self, costs: pl.DataFrame, *more: pl.Expr) -> pl.DataFrame:
         """Sums, with `stray_ms`: how much of the line's mean is due to a few slow steps."""
