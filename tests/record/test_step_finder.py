@@ -86,6 +86,13 @@ def test_a_sanity_check_before_training():
     assert len(loop.edges("train")) == 2
 
 
+def test_a_sanity_check_whose_loader_never_ends_does_not_make_it_trainings():
+    for sanity in ("(2.2.)", "(2...)"):
+        loop = Loop(sanity + "1bA1bA(2.2.)1bA")
+        assert loop.edges("validate")[-2:] == [(14, 16), (16, 19)]
+        assert loop.edges("train")[1:] == [(9, 12), (19, 21)]
+
+
 def test_training_batches_fetched_under_no_grad():
     assert Loop("(1)bA" * 3).found == [("train", 0, 5), ("train", 5, 10), ("train", 10, 15)]
 

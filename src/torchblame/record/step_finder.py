@@ -45,6 +45,7 @@ class StepFinder:
         self._closer: int | None = None  # the one that ends a pass
         self._batches: dict[Hashable, _Batch] = {}  # from sites that may not be training's
         self._training_sites: set[Hashable] = set()
+        self._no_grad_sites: set[Hashable] = set()  # fetched from before one optimizer step
         self._by_batch = False  # the open step is one batch
         self._has_trained = False
 
@@ -57,10 +58,7 @@ class StepFinder:
         self._stepped.add(optimizer)
         self._latest = optimizer, now_ns
         if self._batches:
-            if len(self._training_sites) > 1000:  # a new loader for each epoch
-                self._training_sites.clear()
-            self._training_sites.update(self._batches)
-            self._batches.clear()
+            self._adopt_sites()
         self._by_batch = False
         if optimizer == self._closer or not sound:
             self._end_pass(now_ns, sound)
@@ -88,6 +86,11 @@ class StepFinder:
             self._switch("validate", now_ns)
             self._batches.clear()
             self._by_batch = True
+        elif batch.grad_enabled and self._evaluating_without_grad():
+            # Lightning counts its batches, so its loaders never say that they have ended.
+            self._switch(TRAIN, now_ns)
+            self._batches.clear()
+            self._by_batch = False
         self._batches[site] = batch
 
     def batches_ended(self, site: Hashable, now_ns: int) -> None:
@@ -103,6 +106,19 @@ class StepFinder:
         elif self._by_batch and self._steps.stage and not failed:
             # The loop was left by `break`, so whatever came after it is inside this step.
             self._steps.close(self._steps.stage, now_ns, "batch", sound=False)
+
+    def _adopt_sites(self) -> None:
+        """A fetch without gradients must lead to an optimizer twice: once may be a sanity check."""
+        for sites in (self._training_sites, self._no_grad_sites):
+            if len(sites) > 1000:  # a new loader for each epoch
+                sites.clear()
+        for site, batch in self._batches.items():
+            proven = batch.grad_enabled or site in self._no_grad_sites
+            (self._training_sites if proven else self._no_grad_sites).add(site)
+        self._batches.clear()
+
+    def _evaluating_without_grad(self) -> bool:
+        return self._by_batch and not any(batch.grad_enabled for batch in self._batches.values())
 
     def _stage_of(self, batch: _Batch, following: _Batch) -> str | None:
         """None for a batch whose gradients wait for an optimizer."""

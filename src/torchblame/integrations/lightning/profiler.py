@@ -136,13 +136,16 @@ class BlameProfiler(Profiler):
         self._finish(None)
         if self._stages and (not self._local_rank or (self.filename and self.dirpath)):
             with _warning_only("summary-failed", "the report was not written"):
-                super().describe()
+                text = self.summary()  # first, so that a failure leaves no empty file
+                self._prepare_streams()
+                assert self._write_stream
+                self._write_stream(text)
+                self.teardown(self._stage)
         if self._unexported and self.dirpath and _local(self.dirpath):
             name = f"{self._prepare_filename(extension='')}.{time.time_ns()}.pt.trace.json"
             with _warning_only("export-failed", "the Chrome trace was not written"):
                 self.profiler.export_chrome_trace(os.path.join(self.dirpath, name))
         self._unexported = False
-        self.teardown(self._stage)
 
     def teardown(self, stage: str | None) -> None:
         self._finish(None)
@@ -206,6 +209,6 @@ def _warning_only(id: str, consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A rank that was told not to record has nothing to write, and has said so if it matters.
+        # Whatever kept this process from recording has been said already, or was asked for.
         if not (isinstance(error, TorchblameError) and error.id == "nothing-recorded"):
             say(f"warning [{id}]: {consequence}: {error}")

@@ -27,7 +27,6 @@ _MEMORY_ORDERS = (
     "self_cuda_memory_usage",
 )
 _WIDTHS = {"max_name_column_width": 55, "max_shapes_column_width": 80, "max_src_column_width": 75}
-_ALL_ROWS = 10**9
 _PER_MS = {"s": 1e-3, "ms": 1.0, "us": 1e3}
 
 
@@ -56,13 +55,13 @@ class ReportStyle:
             if key in _WIDTHS and not (value is None or (isinstance(value, int) and value > 1)):
                 raise ValueError(f"table_kwargs: {key} must be 2 or more, or None, not {value!r}")
             self._table[key] = value
-        self._limit = row_limit if row_limit > 0 else _ALL_ROWS
+        self._limit = row_limit if row_limit > 0 else None
         self._order = sort_by_key
         self._by_shapes = by_shapes
         self._modules = modules
 
     def text(self, profiler: profile, stage: str) -> str:
-        options = ("--stage", stage, "--top", str(self._limit))
+        options = ("--stage", stage, "--top", str(self._limit or 0))
         views = [()] if self._modules else [("--by", "phase"), ("--by", "line")]
         parts = [profiler.summary(*options, *view).rstrip() for view in views]
         data = json.loads(profiler.summary("--stage", stage, "--json"))
@@ -93,7 +92,9 @@ class ReportStyle:
             figures[f"{title} {unit}"] = [_time(row[key], unit) for row in rows]
         labels = {"operator": [self._cut(row["name"], "name") for row in rows]}
         if self._by_shapes:
-            labels["input shapes"] = [self._cut(row.get("inputs") or "", "shapes") for row in rows]
+            labels["input shapes"] = [
+                self._cut(str(row.get("inputs", "")), "shapes") for row in rows
+            ]
         labels["mostly from"] = [self._places(row["lines"][:1]) for row in rows]
         return [_heading("Operators", order, data), *_columns(figures, labels)]
 
