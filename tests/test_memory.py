@@ -251,6 +251,7 @@ def test_out_of_memory_names_the_step_the_line_and_the_holders(either):
     assert (failure["step"], failure["line"]) == (20, line_of(report.source, "asks"))
     assert failure["requested_bytes"] == 4 * 2**30
     assert f"train.py:{failure['line']} asked for 4.00 GiB" in report.process.stderr
+    assert report.line("holds")["growth_bytes"] == 2 * MIB
     if either.recorder == "native":
         holder = failure["holders"][0]
         assert (holder["line"], holder["bytes"]) == (line_of(report.source, "holds"), 21 * 2 * MIB)

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from torchblame.analysis.link import link
 from torchblame.analysis.memory import reduce_memory
@@ -193,6 +195,14 @@ def test_a_leak_shows_beside_a_buffer_on_the_same_line():
     assert program.growth() == {1: 3 * MIB}
 
 
+def test_windows_alone_cannot_tell_a_leak_from_a_long_buffer_beside_it():
+    program = Program("windows", "cuda:0")
+    buffer = bounded_buffer(program, MIB)
+    leaks = program.run(lambda step: (buffer(step), program.allocate(2, MIB)), 100).memory().leaks
+    assert 2 in leaks["line"]
+    assert 1 not in leaks.filter("confirmed")["line"]
+
+
 def test_a_leak_that_no_window_sees_is_averaged_over_its_period():
     program = Program()
     program.run(lambda step: step % 10 == 9 and program.allocate(1, 10 * MIB), 55)
@@ -325,6 +335,26 @@ def test_totals_give_what_was_live_before_the_first_event():
     program = Program("windows", "cuda:0", observed={2})
     memory = program.run(lambda step: program.allocate(1, MIB), 3).memory()
     assert memory.step_curve["bytes"].to_list() == [2 * MIB, 3 * MIB, 3 * MIB]
+
+
+@LEDGERS
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(-4, 9), max_size=8), min_size=8, max_size=8))
+def test_the_peak_is_the_true_one_and_its_lines_add_up(ledger, device, steps):
+    """A positive number allocates on that line; any other frees one of the live blocks."""
+    program, highest = Program(ledger, device, observed={2, 3, 6, 7}), 0
+    for actions in steps:
+        for action in [1, *actions]:
+            before = program.total
+            if action > 0:
+                program.allocate(action, action * MIB)
+            elif program.live:
+                program.free(list(program.live)[action % len(program.live)])
+            if program.step in program.observed:
+                highest = max(highest, before, program.total)
+        program.end_step()
+    part = program.reduce()
+    assert part.detail[0].peak_bytes == part.charges["peak_bytes"].sum() == highest
 
 
 def test_nothing_recorded_gives_no_figures():

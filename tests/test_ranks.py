@@ -98,7 +98,7 @@ def test_a_rank_slow_in_backward_is_named_while_the_other_waits(either):
     assert (waits["wait_ms"] - slow["wait_ms"]) / 5 == pytest.approx(DELAY_MS, rel=0.4)
     assert waits["comm_ms"] is None
     assert_straggler(load(either.out), 1, "gate", "backward")
-    assert report.process.stderr.count("a step for rank 1") == 1
+    assert report.process.stderr.count("Ranks  ms a step") == 1
 
 
 @pytest.fixture(scope="module")

@@ -107,14 +107,19 @@ def test_a_gpu_waits_in_every_bucket_but_loses_the_time_once():
     "other",
     [
         USUAL,
-        [[55, 50, 50]] * 5,
+        [[53, 50, 50]] * 5,
+        [[55, 50, 50], [62, 50, 50]] * 2 + [[62, 50, 50]],
         [[50, 50, 50]] * 4 + [[900, 50, 50]],
         [[90, 50, 50], [10, 50, 50]] * 2 + [[90, 50, 50]],
     ],
-    ids=["equal", "slightly slower", "one spike", "taking turns"],
+    ids=["equal", "slightly slower", "a little, unsteadily", "one spike", "taking turns"],
 )
 def test_a_balanced_run_names_nobody(other):
     assert compare([USUAL, other]).straggler is None
+
+
+def test_a_small_loss_counts_when_it_is_steady():
+    assert compare([USUAL, [[50, 58, 50]] * 5]).straggler.line == 2
 
 
 def test_a_rank_that_is_slower_everywhere_has_no_line():

@@ -76,7 +76,7 @@ def source(run: Run, file: str | None, line: int | None) -> str:
 
 
 def sentence(text: str, width: int, style: str = "") -> list[Text]:
-    wrapped = textwrap.wrap(printable(text), max(width - 2, 10))
+    wrapped = textwrap.wrap(printable(text), max(width - 2, 10), break_on_hyphens=False)
     return [plain(f"  {line}", style) for line in wrapped]
 
 

@@ -48,7 +48,7 @@ def section(run: Run, width: int) -> list[Text]:
     if straggler:
         return lines + _straggler(run, straggler, width)
     if table["wait_ms"].count():
-        lines += sentence("No rank keeps the others waiting step after step.", width, "dim")
+        lines += sentence("No rank holds the others up by much, step after step.", width, "dim")
     return lines
 
 

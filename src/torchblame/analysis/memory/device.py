@@ -21,10 +21,13 @@ def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFr
     charges = [allocations(ledger)]
 
     peak = peak_at = None
+    whole = ledger.whole or ledger.has_totals
     peak_ns = _peak_time(ledger)
     if peak_ns is not None:
         live = ledger.live_blocks(peak_ns)
         peak, peak_at = ledger.snapshot(live), ledger.moment(peak_ns)
+        # A window that saw the parameters made began with the program, or near enough.
+        whole |= bool(peak.parts["parameters"]) and live["seen"].all()
         charges.append(live.select(*_BLAME, peak_bytes="bytes"))
 
     leaks, can_tell = find_leaks(ledger, steps)
@@ -37,7 +40,7 @@ def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFr
     memory = DeviceMemory(
         device=device,
         rank=ledger.rank,
-        whole=ledger.whole or ledger.has_totals,
+        whole=whole,
         peak=peak,
         peak_at=peak_at,
         run_peak_bytes=run_peak_bytes,

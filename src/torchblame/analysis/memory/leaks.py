@@ -16,7 +16,7 @@ from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 
 _MEANT_TO_STAY = [Role.PARAMETER, Role.OPTIMIZER_STATE, Role.BUFFER]
 _MIN_STEPS = 3  # with survivors, before it counts as a pattern
-_RESIDENT_NOISE_BYTES = 32 * 2**20  # malloc's free lists can hide this much growth
+_RESIDENT_NOISE_BYTES = 2**20  # malloc's free lists can hide this much growth
 
 
 def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
@@ -43,6 +43,10 @@ def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]
             rows.append(leak)
     schema = {"stack": pl.Int64, "owner": pl.Int64, "growth_bytes": pl.Int64}
     leaks = pl.DataFrame(rows, {**schema, "confirmed": pl.Boolean}, orient="row")
+    # One true leak would otherwise vouch for every full buffer beside it.
+    if not whole and leaks.height > 1:
+        together = _grows(steps.slice(1), int(leaks["growth_bytes"].sum()), share=0.8)
+        leaks = leaks.with_columns(pl.col("confirmed") & bool(together))
     return leaks.sort("growth_bytes", "stack", descending=[True, False]), can_tell
 
 
@@ -108,8 +112,8 @@ def _leak(
     return stack, owner, max(1, round(growth)), bool(confirmed)
 
 
-def _grows(steps: pl.DataFrame, growth: float) -> bool | None:
-    """Whether the device's own figure keeps rising at about this rate; None if it can't tell."""
+def _grows(steps: pl.DataFrame, growth: float, share: float = 0.5) -> bool | None:
+    """Whether the device's figure keeps rising by this share of `growth`; None if it can't tell."""
     for column, noise in (("live_bytes", 0), ("resident_bytes", _RESIDENT_NOISE_BYTES)):
         known = steps.drop_nulls(column)
         if known.height < _MIN_STEPS or known["index"][-1] != steps["index"][-1]:
@@ -117,7 +121,7 @@ def _grows(steps: pl.DataFrame, growth: float) -> bool | None:
         # The floor that memory never returns below, which a list cleared each epoch doesn't raise.
         floor, index = known[column].cum_min(reverse=True), known["index"]
         marks = sorted({round(part * (known.height - 1) / 3) for part in range(4)})
-        expected = [growth * (index[b] - index[a]) / 2 for a, b in pairwise(marks)]
+        expected = [share * growth * (index[b] - index[a]) for a, b in pairwise(marks)]
         if min(expected) >= noise:
             rises = [floor[b] - floor[a] for a, b in pairwise(marks)]
             return all(rise >= least for rise, least in zip(rises, expected, strict=True))

@@ -7,8 +7,10 @@ import polars as pl
 # Below these, the scheduler's noise would name a rank in a balanced run.
 _MIN_SHARE_OF_STEP = 0.1
 _MIN_LOSS_MS = 1.0
-_MIN_SHARE_OF_STEPS = 0.8
+_MIN_SHARE_OF_STEPS = 0.9
 _MIN_SHARE_ON_LINE = 0.3
+# Noise doesn't repeat to within a quarter in each of five steps, so such a loss may be smaller.
+_STEADY_SHARE_OF_STEP, _STEADY_LOSS_MS, _STEADY_STEPS, _STEADY_FLOOR = 0.03, 5.0, 5, 0.75
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,14 @@ def find_straggler(stalls: pl.DataFrame, step_ms: float, costs: pl.DataFrame) ->
         .join(others, on=step)
         .select(loss=pl.col("others") - pl.col("stall_ms"))
     )
+    loss_ms, smallest = losses.select(pl.median("loss"), smallest=pl.min("loss")).row(0)
+    if loss_ms is None:
+        return None
     least = max(_MIN_LOSS_MS, _MIN_SHARE_OF_STEP * step_ms)
-    loss_ms, late = losses.select(pl.median("loss"), late=(pl.col("loss") > least / 2).sum()).row(0)
-    if loss_ms is None or loss_ms < least or late < _MIN_SHARE_OF_STEPS * losses.height:
+    if losses.height >= _STEADY_STEPS and smallest >= _STEADY_FLOOR * loss_ms:
+        least = min(least, max(_STEADY_LOSS_MS, _STEADY_SHARE_OF_STEP * step_ms))
+    late = int((losses["loss"] > least / 2).sum())
+    if loss_ms < least or late < _MIN_SHARE_OF_STEPS * losses.height:
         return None
     # A host line that waits for a slow kernel takes longer too, but the kernel's line is the cause.
     for column in ("kernel_ms", "total_ms"):
