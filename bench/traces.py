@@ -5,6 +5,7 @@ ones repeated end to end, with their clocks and ids moved on.
 """
 
 import argparse
+import compileall
 import gzip
 import importlib.util
 import json
@@ -151,6 +152,7 @@ def main() -> None:
     if not corpus:
         print("Skipping the trace benchmark: TORCHBLAME_TRACE_CORPUS is not set.")
         return
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as an installed package is, and HTA
     with tempfile.TemporaryDirectory() as work:
         for name, part in parts.items():
             if options.only in (None, name):
