@@ -56,7 +56,9 @@ def _signed(delta: float | None, clear: bool | None, show: Callable[[float], str
     if delta is None:
         return plain(text.UNKNOWN)
     size = show(abs(delta))
-    signed = size if size.split()[0] == "0" else f"{'+' if delta > 0 else '−'}{size}"
+    signed = (
+        size if not float(size.rstrip("%").split()[0]) else f"{'+' if delta > 0 else '−'}{size}"
+    )
     if clear is False:
         return plain(f"({signed})", "dim")
     return plain(signed, "red" if delta > 0 else "green" if delta else "")

@@ -108,7 +108,7 @@ def _keep_workers_fed(facts: Facts) -> str:
 
 
 def _more_workers(facts: Facts, workers: int | None, batches_behind: float) -> str:
-    needed = max(math.ceil(batches_behind), (workers or 0) + 1, 2)
+    needed = max(math.ceil(round(batches_behind, 1)), (workers or 0) + 1, 2)
     cores = facts.run.metas[0].cpu_count
     cheaper = "make the line cheaper, or compute it once and cache it."
     if workers is None:
