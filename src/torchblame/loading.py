@@ -1,5 +1,6 @@
 """Finds what a path holds, a recording or traces, and reads it into a `Run`."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,7 +46,15 @@ def load(
     """
     given = [path] if isinstance(path, str | os.PathLike) else path or []
     packages = (include,) if isinstance(include, str) else tuple(include)
-    return read_run([Path(one) for one in given], Options(packages, stage), rank)
+    run = read_run([Path(one) for one in given], Options(packages, stage), rank)
+    run.as_html = _inline_html
+    return run
+
+
+def _inline_html(run: Run) -> str:
+    from torchblame.report.html import inline_html
+
+    return inline_html(run)
 
 
 def read_run(
@@ -115,14 +124,23 @@ def _process_folders(path: Path) -> list[Path]:
         raise TorchblameError(
             "no-such-path", f"{path} does not exist. Give a recording's folder, or a trace."
         )
-    if path.name == META_FILE or (path / META_FILE).is_file():
-        return [path if path.is_dir() else path.parent]
+    if path.name == META_FILE or os.path.isfile(path / META_FILE):
+        return _with_workers((path if path.is_dir() else path.parent).absolute())
     if folders := process_folders(path):
         return folders
     for depth in range(2, _SEARCH_DEPTH + 2):
         if metas := sorted(path.glob("*/" * depth + META_FILE)):
             return [meta.parent for meta in metas]
     return []
+
+
+def _with_workers(main: Path) -> list[Path]:
+    folders, main_id = [main], read_meta(main).id
+    for folder in process_folders(main.parent):
+        with contextlib.suppress(TorchblameError):  # not asked for, so it may be damaged
+            if read_meta(folder).parent == main_id:
+                folders.append(folder)
+    return folders
 
 
 def _families(folders: list[Path]) -> list[_Family]:

@@ -115,6 +115,7 @@ def test_the_workers_mean_batch_stands_for_each_batch_that_the_loop_fetched(key)
         scene.step(start, start + 10, recorded=start > 0)
     run = scene.run([worker("a", key, batches=3, ms=10), worker("b", key, batches=1, ms=30)])
     assert by_line(run, "inclusive_ms", "worker") == {30: 2 * 15}
+    assert run.verdict.endswith("the workers' costliest line is train.py:30.")
     assert run.regions.rows() == [("decode", 2, 4)]
     assert run.warnings.is_empty()
     assert scene.run().warnings["id"].to_list() == ["workers-silent"]

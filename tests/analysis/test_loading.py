@@ -32,7 +32,8 @@ def test_ranks_give_their_mean_and_their_maximum(two_hosts):
 
 def test_a_parent_folder_a_process_folder_and_a_repeated_path(two_hosts):
     assert load(two_hosts[0].parent).ranks["rank"].to_list() == [0, 1]
-    assert load(str(two_hosts[1] / "r1")).ranks["rank"].to_list() == [1]
+    Scene(id="w", role="worker", parent="r1").save(two_hosts[1])
+    assert [meta.id for meta in load(str(two_hosts[1] / "r1")).metas] == ["r1", "w"]
     assert load([two_hosts[0], two_hosts[0] / "r0"]).summary.seen == 2
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.compiled import share_out
 from torchblame.analysis.events import ints
 from torchblame.analysis.flops import op_flops
 from torchblame.analysis.intervals import Flags, Ints, at
@@ -48,7 +49,7 @@ def find_costs(
     costs = costs.with_columns(pl.col(sums).cast(pl.Float64), pl.col(_KEYS).fill_null(NONE))
     if step_weights is not None:
         costs = costs.with_columns(pl.col(sums) * at(step_weights, ints(costs, "step"), 0.0))
-    costs = _share_out(linked, costs, sums)
+    costs = share_out(linked, costs, sums)
     costs = costs.with_columns(estimated_ns=pl.col("blamed_ns") * pl.col("share").is_not_null())
     costs = costs.group_by(_KEYS).agg(total([*sums, "estimated_ns"]))
     return _in_words(linked, _figures(linked, costs, measured))
@@ -74,21 +75,12 @@ def step_costs(linked: Linked, charges: list[pl.DataFrame]) -> pl.DataFrame:
     rows = sums.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"])).collect()
     rows = rows.with_columns(gather(first, rows["stack"]).fill_null(NONE))
     rows = rows.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"]))
-    rows = _share_out(linked, rows, ["total_ns", "device_ns"])
+    rows = share_out(linked, rows, ["total_ns", "device_ns"])
     return rows.select(
         "total_ns",
         "device_ns",
         *_place(linked),
         step=gather(linked.steps.select("step"), rows["step"]).to_series(),
-    )
-
-
-def _share_out(linked: Linked, rows: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
-    """A fused kernel's row becomes one for each line that it covers; these have a `share`."""
-    rows = rows.with_columns(pl.col("stack").cast(pl.Int64))
-    return rows.join(linked.shares(), on="stack", how="left").with_columns(
-        *((pl.col(key) * pl.col("share").fill_null(1)).cast(rows.schema[key]) for key in sums),
-        stack=pl.coalesce("part", "stack"),
     )
 
 

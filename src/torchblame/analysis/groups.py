@@ -25,7 +25,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
 def key_columns(by: Sequence[str], depth: int | None = None) -> list[str]:
     """The columns that hold the first `depth` keys."""
     columns = COLUMNS | {"line": PLACE} if "kernel" in by else COLUMNS
-    return [column for key in by[:depth] for column in columns[key]]
+    return list(dict.fromkeys(column for key in by[:depth] for column in columns[key]))
 
 
 def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame:

@@ -1,6 +1,7 @@
 """The result of reading a recording or a trace."""
 
-import importlib
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -103,18 +104,18 @@ class Run:
     metas: list[ProcessMeta]  # the main processes by rank, then the workers
 
     # The merged results of the further analyses; None where there was nothing to analyse.
-    device: Any
-    memory: Any
-    rank_comparison: Any
+    device: Any  # `device.Device`
+    memory: Any  # `memory.Memory`
+    rank_comparison: Any  # `ranks.Ranks`
 
     # Reads and links the processes again, one at a time: each main process, then its workers.
     processes: Callable[[], Iterator[Linked]]
 
     verdict: str = ""  # one sentence
+    as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
 
     def __repr__(self) -> str:
         return f"<torchblame.Run: {self.summary.recorded} recorded {self.stage} steps>"
 
-    def _repr_html_(self) -> str:
-        # A notebook asks the object itself, and `analysis` may not import `report`.
-        return str(importlib.import_module("torchblame.report.html").inline_html(self))
+    def _repr_html_(self) -> str | None:
+        return self.as_html(self) if self.as_html else None

@@ -1,10 +1,7 @@
 """The sentence that opens a report."""
 
-from pathlib import PureWindowsPath
-
-import polars as pl
-
 from torchblame.analysis.run import Run
+from torchblame.analysis.wording import place
 
 _PHASES = {
     "data": "Waiting for data",
@@ -24,10 +21,15 @@ def verdict(run: Run) -> str:
     phase = run.phases.sort("total_ms", descending=True, maintain_order=True).row(0, named=True)
     span = "the step" if run.summary.recorded else "the trace"
     sentence = f"{_PHASES[phase['name']]} takes {phase['total_ms'] / whole:.0%} of {span}"
-    lines = run.lines.filter("loop", pl.col("process") == "main").drop_nulls("file")
+    lines = run.lines.filter("loop").drop_nulls("file")
+    in_workers = lines.filter(process="worker")
+    if phase["name"] == "data" and in_workers.height:
+        slowest = place(*in_workers["file", "line"].row(0))
+        return f"{sentence}; the workers' costliest line is {slowest}."
+    lines = lines.filter(process="main")
     if lines.is_empty():
         return f"{sentence}."
-    top = lines.row(0, named=True)
-    # A Windows path splits at both kinds of slash.
-    place = f"{PureWindowsPath(top['file']).name}:{top['line']}"
-    return f"{sentence}; the costliest line is {place} ({top['total_ms'] / whole:.0%})."
+    share = lines["total_ms"][0] / whole
+    return (
+        f"{sentence}; the costliest line is {place(*lines['file', 'line'].row(0))} ({share:.0%})."
+    )

@@ -92,7 +92,7 @@ def _step(run: Run, width: int) -> Section:
         "compiling": summary.compile_ms,
     }
     facts = " · ".join(f"{name} {ms(value)}" for name, value in apart.items() if value)
-    out = [Text.assemble(title, plain(f"   {facts}", "dim"))]
+    out = [Text.assemble(title, plain(f"   {facts}", "dim")) if facts else title]
     if out[0].cell_len > width:
         out = [title, plain(f"  {facts}", "dim")]
     if not summary.recorded_ms:
