@@ -17,19 +17,17 @@ _MODULE_CALL = Module._call_impl.__code__
 
 def open_nvtx(rows: Rows, recorder: str) -> "Nvtx | None":
     if not has_gpu():
-        rows.note(
+        rows.warn(
             "nvtx-unavailable",
             "NVTX ranges need a CUDA device and a torch built for it, and this process has none. "
             "Recording goes on without them.",
-            aloud=True,
         )
         return None
     if recorder != "native":
-        rows.note(
+        rows.warn(
             "nvtx-partial",
             "the portable recorder gives NVTX ranges to modules and regions, but not to "
             "operators. The native recorder does: see `torchblame doctor`.",
-            aloud=True,
         )
     return Nvtx()
 

@@ -1,6 +1,5 @@
 """What a session needs of a recorder, and the choice between the two."""
 
-import multiprocessing
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -104,7 +103,7 @@ def open_observer(settings: Settings, rows: Rows, meta: ProcessMeta) -> Observer
 
 
 def _note_fallback(reason: str, rows: Rows, meta: ProcessMeta) -> None:
-    """Aloud once for a whole job: not by every rank, child process or profiler."""
-    aloud = not meta.rank and not multiprocessing.parent_process() and not _told
+    """Aloud once for a whole job: not by every rank or profiler."""
+    tell = rows.note if meta.rank or _told else rows.warn
     _told.append(reason)
-    rows.note("portable-recorder", f"using the portable recorder, which is slower: {reason}", aloud)
+    tell("portable-recorder", f"using the portable recorder, which is slower: {reason}")

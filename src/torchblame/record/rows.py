@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 from torchblame.errors import say
+from torchblame.record.settings import Settings
 from torchblame.store.schema import TABLES
 
 
@@ -24,6 +25,10 @@ class Rows:
             self["notes"].append((id, message))
             if aloud:
                 say(f"warning [{id}]: {message}")
+
+    def warn(self, id: str, message: str) -> None:
+        """A note that is seen once: in the launcher's summary, or now if none will follow."""
+        self.note(id, message, aloud=Settings.inherited() is None)
 
     def take(self, table: str) -> list[tuple[Any, ...]]:
         queue = self._queues[table]

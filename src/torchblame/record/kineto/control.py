@@ -13,7 +13,7 @@ autograd: Any = torch._C._autograd
 def configure(
     state: ProfilerState, shapes: bool = False, memory: bool = False, stacks: bool = False
 ) -> ProfilerConfig:
-    return ProfilerConfig(state, shapes, memory, stacks, False, False, _ExperimentalConfig())
+    return ProfilerConfig(state, shapes, memory, stacks, False, stacks, _ExperimentalConfig())
 
 
 def start_kineto(config: ProfilerConfig, activities: set[ProfilerActivity]) -> None:

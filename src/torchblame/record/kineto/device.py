@@ -69,11 +69,10 @@ def wait_for_kernels() -> None:
 
 
 def note_device_failure(rows: Rows, cause: object) -> None:
-    rows.note(
+    rows.warn(
         "device-failed",
         f"device activity could not be collected ({cause}), so only the host is in this profile. "
         "--no-device stops the attempt.",
-        aloud=True,
     )
 
 

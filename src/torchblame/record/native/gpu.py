@@ -110,11 +110,10 @@ class Gpu:
         self.stop()
 
     def _note_rival(self) -> None:
-        self._rows.note(
+        self._rows.warn(
             "other-profiler",
             "the program runs torch.profiler, which has the GPU's kernels and allocations to "
             "itself, so from then on this profile lacks some or all of them. Turn it off for them.",
-            aloud=True,
         )
 
     def _meet_threads(self) -> None:

@@ -36,6 +36,7 @@ class Catalog:
         self.names = _Ids()
         self._frames = _Ids()
         self._stacks = _Ids()
+        self._modules: dict[int, int] = {}
 
     def child(
         self,
@@ -46,7 +47,12 @@ class Catalog:
         kind: FrameKind = FrameKind.PYTHON,
         module: int = NONE,
     ) -> int:
-        return self._stacks[parent, self._frames[file, function, line, kind], module]
+        stack = self._stacks[parent, self._frames[file, function, line, kind], module]
+        self._modules[stack] = self.innermost_module(parent) if module == NONE else module
+        return stack
+
+    def innermost_module(self, stack: int) -> int:
+        return self._modules.get(stack, NONE)
 
     def take(self) -> dict[str, Sequence[Column]]:
         """The new rows. Stacks come first, so that their frames are among those taken."""

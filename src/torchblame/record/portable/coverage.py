@@ -10,9 +10,8 @@ _FOREVER = 2**63
 
 
 class Coverage:
-    def __init__(self, rows: Rows, speaks: bool) -> None:
+    def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._speaks = speaks
         self._gaps: deque[tuple[int, int]] = deque(maxlen=16)
         self._blind_since_ns: int | None = None
 
@@ -31,12 +30,11 @@ class Coverage:
         return all(until_ns <= start_ns or since_ns >= end_ns for since_ns, until_ns in gaps)
 
     def other_profiler(self) -> None:
-        self._rows.note(
+        self._rows.warn(
             "other-profiler",
             "the program runs torch.profiler, which the portable recorder cannot run beside, so "
             "those steps are timed but not recorded. The native recorder can: see "
             "`torchblame doctor`.",
-            aloud=self._speaks,
         )
 
     def other_tracer(self) -> None:
@@ -45,11 +43,10 @@ class Coverage:
             if hasattr(sys, "monitoring")
             else "a debugger or coverage tool holds this Python's one trace function"
         )
-        self._rows.note(
+        self._rows.warn(
             "other-tracer",
             f"{cause}, so the portable recorder has operators but no lines while that lasts. "
             "The native recorder needs neither: see `torchblame doctor`.",
-            aloud=self._speaks,
         )
 
     def uncovered_thread(self, name: str) -> None:
@@ -69,9 +66,8 @@ class Coverage:
         )
 
     def fault(self, error: Exception) -> None:
-        self._rows.note(
+        self._rows.warn(
             "recorder-failed",
             f"recording has stopped after a fault in torchblame ({error!r}). Training goes on, "
             "and what was recorded can be read.",
-            aloud=self._speaks,
         )

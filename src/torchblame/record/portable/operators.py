@@ -2,16 +2,15 @@
 
 import bisect
 import json
-import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._C._profiler import RecordScope
 
 from torchblame.record.kineto.columns import Columns
 from torchblame.record.portable.catalog import Catalog
-from torchblame.store.schema import NONE, FrameKind, OpKind, SpanKind
+from torchblame.store.schema import NONE, OpKind, SpanKind
 
 BACKWARD_SCOPE = int(RecordScope.BACKWARD_FUNCTION.value)
 SCRIPT_SCOPE = int(RecordScope.TORCHSCRIPT_FUNCTION.value)
@@ -19,8 +18,12 @@ USER_SCOPE = int(RecordScope.USER_SCOPE.value)
 
 _TASK = "autograd::engine::evaluate_function"
 _SCRIPT_NODE = "DifferentiableGraphBackward"
-_SCRIPT_FRAME = re.compile(r"(.+)\((\d+)\): (.*)")
 _LONGEST_VALUE_LIST = 16
+
+
+class ScriptPlace(NamedTuple):
+    frames: tuple[str, ...]  # innermost first
+    hierarchy: str
 
 
 @dataclass(slots=True)
@@ -34,7 +37,7 @@ class Event:
     seq_thread: int  # of a backward node, its forward's; else its own
     shapes: Sequence[Sequence[int]] | None = None
     values: Sequence[Any] | None = None
-    script_frames: Sequence[str] = ()  # innermost first
+    script: ScriptPlace | None = None
     seq_count: int = 0
     stack: int = NONE
 
@@ -117,48 +120,3 @@ def count_nodes(events: list[Event], thread: int, next_seq: int) -> None:
         latest[event.thread] = event
     for owner, last in latest.items():
         last.seq_count = max(next_seq - last.seq, 0) if owner == thread else 1
-
-
-def add_script_stacks(
-    events: list[Event], catalog: Catalog, python_stack_at: Callable[[int], int]
-) -> None:
-    """Hang the TorchScript frames of one thread's events below the Python that called them."""
-    known: dict[tuple[int, tuple[str, ...]], int] = {}
-    for event in events:
-        if event.script_frames and event.scope != SCRIPT_SCOPE:
-            key = python_stack_at(event.start_ns), tuple(event.script_frames)
-            if key not in known:
-                known[key] = _script_stack(catalog, *key)
-            event.stack = known[key]
-
-
-def _script_stack(catalog: Catalog, stack: int, frames: tuple[str, ...]) -> int:
-    for text in reversed(frames):
-        if frame := _SCRIPT_FRAME.fullmatch(text):
-            # The optimised graph of a function has no name of its own.
-            function = "forward" if frame[3] == "<forward op>" else frame[3]
-            stack = catalog.child(stack, frame[1], function, int(frame[2]), FrameKind.SCRIPT)
-    return stack
-
-
-def realign_script_frames(events: list[Event]) -> None:
-    """For one thread's events, in order of start.
-
-    Kineto stores no frames for a backward node but hands one set out for it, so every later event
-    gets another's. Of that reading and the plain one, take the one with frames only in TorchScript.
-    """
-    given = [event.script_frames for event in events]
-    following = iter(given)
-    shifted = [() if event.scope == BACKWARD_SCOPE else next(following) for event in events]
-    inside, end_ns = [], 0
-    for event in events:
-        inside.append(event.start_ns < end_ns)
-        if event.scope == SCRIPT_SCOPE:
-            end_ns = max(end_ns, event.end_ns)
-    chosen: list[Sequence[str]] = [()] * len(events)
-    for reading in (shifted, given):
-        if all(within or not frames for within, frames in zip(inside, reading, strict=True)):
-            chosen = reading
-            break
-    for event, frames in zip(events, chosen, strict=True):
-        event.script_frames = frames

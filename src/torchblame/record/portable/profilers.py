@@ -15,7 +15,8 @@ from torch._C._profiler import ProfilerActivity, ProfilerState, _EventType, _Rec
 from torchblame.record.kineto import control, device
 from torchblame.record.kineto.clock import PROBE, Clock, send_probes
 from torchblame.record.kineto.memory import allocation_events
-from torchblame.record.portable.operators import BACKWARD_SCOPE, Event, realign_script_frames
+from torchblame.record.portable.operators import BACKWARD_SCOPE, SCRIPT_SCOPE, Event, ScriptPlace
+from torchblame.record.portable.script import module_hierarchies, realign
 
 HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
 _ROOT = "torchblame::run"
@@ -107,16 +108,21 @@ class KinetoRun:
         clock = Clock.from_probes(probes, self._readings)
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
         harvest.with_device = given if self.with_device else []
+        in_script = self._script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
+        hierarchies = module_hierarchies(result) if in_script else {}
         for event in given:
             if self.with_device and not device.is_from_torch(event):
                 continue
             thread = harvest.threads[event.start_thread_id()] = event.device_resource_id()
             if event.correlation_id():  # not memory, nor Python
-                harvest.events.append(self._event(event, thread, clock))
+                harvest.events.append(made := self._event(event, thread, clock))
+                if in_script:
+                    hierarchy = hierarchies.get(event.correlation_id(), "")
+                    made.script = ScriptPlace(tuple(event.stack()), hierarchy)
         harvest.events.sort(key=_start)
-        if self._script_frames:
+        if in_script:
             for thread in set(harvest.threads.values()):
-                realign_script_frames([e for e in harvest.events if e.thread == thread])
+                realign([e for e in harvest.events if e.thread == thread])
         harvest.events = [event for event in harvest.events if event.name not in (PROBE, _ROOT)]
         harvest.allocations = allocation_events(result) if self._memory else []
         return harvest
@@ -128,8 +134,6 @@ class KinetoRun:
         event = Event(given.name(), scope, thread, *when, given.sequence_nr(), numbering)
         if self._shapes:
             event.shapes, event.values = given.shapes(), given.concrete_inputs()
-        if self._script_frames:
-            event.script_frames = given.stack()
         return event
 
 

@@ -9,11 +9,13 @@ from torchblame.record.kineto import control, device
 from torchblame.record.kineto.columns import Columns
 from torchblame.record.kineto.memory import Allocations
 from torchblame.record.kineto.quiet import UnknownBlockWarning
+from torchblame.record.module_names import ModuleNames
 from torchblame.record.portable import operators
 from torchblame.record.portable.catalog import Catalog
 from torchblame.record.portable.older import OlderStorages
 from torchblame.record.portable.profilers import Harvest, KinetoRun, LegacyRun
 from torchblame.record.portable.ranges import Ranges, end_unfollowed_ranges
+from torchblame.record.portable.script import ScriptStacks
 from torchblame.record.portable.threads import Lane
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
@@ -32,7 +34,9 @@ def kind_of(run: KinetoRun | LegacyRun) -> Kind:
 
 
 class Runs:
-    def __init__(self, settings: Settings, rows: Rows, catalog: Catalog, columns: Columns) -> None:
+    def __init__(
+        self, settings: Settings, rows: Rows, catalog: Catalog, columns: Columns, names: ModuleNames
+    ) -> None:
         self.device_works = settings.device
         self.ranges = Ranges(rows, catalog.names.__getitem__)
         self.older = OlderStorages(rows, catalog.names["cpu"])
@@ -41,6 +45,7 @@ class Runs:
         self._catalog = catalog
         self._columns = columns
         self._allocations = Allocations(catalog.names.__getitem__, with_cpu=True)
+        self._script_stacks = ScriptStacks(catalog, names)
         self._warning = UnknownBlockWarning()
         self._many_older_blocks = False
         self._kineto_runs = 0
@@ -108,7 +113,7 @@ class Runs:
         if any(event.scope == operators.SCRIPT_SCOPE for event in events):
             self._has_seen_script = True
             own = [event for event in events if event.thread == lane.thread]
-            operators.add_script_stacks(own, self._catalog, stretch.stack_at)
+            self._script_stacks.add_to(own, stretch.stack_at)
         followed = self.ranges.names if ranges_followed else ()
         operators.add_events(events, followed, self._catalog, self._columns)
         allocs = self._allocations.rows(caught.allocations, caught.threads, caught.clock)

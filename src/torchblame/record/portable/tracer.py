@@ -6,6 +6,7 @@ So they are never compiled, and call other Python only through `outside_compiler
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from time import perf_counter_ns
 from types import CodeType, FrameType
@@ -23,14 +24,16 @@ from torchblame.store.schema import NONE, FrameKind
 _MODULE_CALL = Module._call_impl.__code__
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NEVER_BLAMED = ("torch", "stdlib", "torchblame")
+# A worker has no other line to blame than torch's while it fetches and collates.
+_EXCEPTIONS = re.compile(r"/torchblame/demo/|/torch/utils/data/_utils/(fetch|collate)\.py$")
 _MOST_SITES = 100_000  # they keep code objects alive
 
 _package_of = functools.cache(package_of)
 
 
 def is_blamable(code: CodeType) -> bool:
-    file = code.co_filename
-    return _package_of(file) not in _NEVER_BLAMED or "/torchblame/demo/" in file.replace("\\", "/")
+    path = code.co_filename.replace("\\", "/")
+    return _package_of(code.co_filename) not in _NEVER_BLAMED or bool(_EXCEPTIONS.search(path))
 
 
 def _enters_compiler(code: CodeType) -> bool:

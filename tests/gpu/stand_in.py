@@ -21,6 +21,7 @@ _report.argtypes = [*[ctypes.c_int64] * 4, ctypes.c_int16]
 _events = []
 calls = {"synchronize": 0, "start": 0}
 allocated = 0
+by_pthread = False  # how CUPTI names a thread that Kineto has not met
 
 
 class Event:
@@ -41,20 +42,41 @@ class Event:
         vars(self).update({key: (lambda value=value: value) for key, value in values.items()})
 
 
-def allocate(address, size):
+def _allocate(address, size):
     """A negative size frees."""
     global allocated
     allocated += size
     _report(address, size, allocated, 256 << 20, CUDA_0)
 
 
-def launch(name, duration_ns, by_pthread=False):
+def _launch(name, duration_ns):
     now_ns, correlation = time.time_ns(), len(_events) + 1
-    thread = threading.get_native_id()
-    if by_pthread:
-        thread = ctypes.c_int32(threading.get_ident()).value
+    thread = (
+        ctypes.c_int32(threading.get_ident()).value if by_pthread else threading.get_native_id()
+    )
     _events.append(Event("cudaLaunchKernel", "CPU", (1, thread), now_ns, 100, correlation))
     _events.append(Event(name, "CUDA", (0, 7), now_ns + 5000, duration_ns, correlation))
+    time.sleep(duration_ns / 1e9)
+
+
+class Kernel(torch.autograd.Function):
+    """An operator with a kernel each way, which leaves 64 MiB for `free`."""
+
+    @staticmethod
+    def forward(ctx, x):
+        _allocate(4096, 64 << 20)
+        _launch("forward_kernel", 1_000_000)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        _launch("backward_kernel", 3_000_000)
+        return gradient
+
+
+def free():
+    """Outside any operator, as when a tensor's last reference goes."""
+    _allocate(4096, -64 << 20)
 
 
 def plug_in(broken=False):

@@ -1,0 +1,78 @@
+"""The cost of a recorded step on a GPU, beside torch.profiler without stacks."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+
+import torch
+from torch import nn
+
+import torchblame
+from bench.common import print_table
+
+ROUNDS, WARMUP, STEPS = 7, 3, 10
+
+
+def transformer(width, length):
+    layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True)
+    model = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False).cuda()
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(16, length, width).cuda()
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def median_step_s(step, profiler):
+    """The device is drained around each step, so that its time counts."""
+    times = []
+    with profiler:
+        for _ in range(WARMUP + STEPS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times[WARMUP:])
+
+
+def compare(step, folder):
+    def ours(**options):
+        return lambda: torchblame.profile(folder, schedule="all", recorder="native", **options)
+
+    ways = {
+        "torchblame": ours(),
+        "host only": ours(device=False),
+        "torch.profiler": torch.profiler.profile,
+        # CUPTI stays attached once it has been used.
+        "afterwards": contextlib.nullcontext,
+    }
+    untouched = [median_step_s(step, contextlib.nullcontext()) for _ in range(ROUNDS)]
+    rounds = [
+        {name: median_step_s(step, make()) for name, make in ways.items()} for _ in range(ROUNDS)
+    ]
+    base = statistics.median(untouched)
+    ratios = {name: statistics.median(r[name] for r in rounds) / base for name in rounds[0]}
+    return base, ratios
+
+
+def main():
+    if not torch.cuda.is_available():
+        print("bench.gpu: skipped, since there is no GPU")
+        return
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 512))]:
+            base, ratios = compare(transformer(*size), folder)
+            met = "yes" if ratios["torchblame"] <= ratios["torch.profiler"] else "no"
+            rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), met])
+    header = ["transformer", "step ms", *ratios, "no dearer than torch.profiler"]
+    print_table(f"Step time over unprofiled, on {torch.cuda.get_device_name()}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
