@@ -97,7 +97,7 @@ struct Ledger {
 };
 
 inline Ledger& ledger = *new Ledger;
-inline std::mutex ledger_lock;  // no other lock is taken under it
+inline SpinLock ledger_lock;  // only the chunk pool's lock is taken under it
 inline std::atomic<bool> following_memory{false};
 
 class FollowingAllocator final : public c10::Allocator {

@@ -12,7 +12,7 @@ inline void start_observing() {
     std::lock_guard lock(ledger_lock);
     ledger.catch_up();
   }
-  add_callbacks();
+  add_callback();
   watch_module_calls(options.stacks);
   if (sampler) sampler->resume();
 }
@@ -21,7 +21,7 @@ inline void stop_observing() {
   if (!observing.exchange(false)) return;
   if (sampler) sampler->pause();
   watch_module_calls(false);
-  remove_callbacks();
+  remove_callback();
   stop_nvtx();
 }
 
@@ -58,11 +58,13 @@ inline void open_recording(const Options& chosen, bool sample_through_pipe) {
 }
 
 inline void lock_everything() {
-  for (auto* lock : {&drain_lock, &threads_lock, &catalog_lock, &ledger_lock}) lock->lock();
+  for (auto* lock : {&drain_lock, &threads_lock, &catalog_lock}) lock->lock();
+  for (auto* lock : {&ledger_lock, &chunk_pool.lock}) lock->lock();
 }
 
 inline void unlock_everything() {
-  for (auto* lock : {&drain_lock, &threads_lock, &catalog_lock, &ledger_lock}) lock->unlock();
+  for (auto* lock : {&drain_lock, &threads_lock, &catalog_lock}) lock->unlock();
+  for (auto* lock : {&ledger_lock, &chunk_pool.lock}) lock->unlock();
 }
 
 // The child has none of the other threads, whose buffers may be half written: they are leaked.
@@ -70,7 +72,7 @@ inline void forget_parent() {
   sampler = nullptr;
   threads.clear();
   own_thread = nullptr;
-  live_chunks = 0;
+  chunk_pool.in_use = 0;
   ++generation;
   unlock_everything();
 }

@@ -3,18 +3,53 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
+#include <iterator>
+#include <mutex>
 #include <new>
+
+#include "spin_lock.h"
 
 namespace torchblame {
 
 constexpr int32_t kNone = -1;
 
-// Below malloc's mmap threshold, so drained chunks are reused without page faults.
 constexpr size_t kChunkBytes = 32 * 1024;
-// If the disk stalls, events are dropped rather than held without bound.
-constexpr int64_t kMostChunks = (256 << 20) / kChunkBytes;
 
-inline std::atomic<int64_t> live_chunks{0};
+// Drained chunks are used again, since fresh memory would cost a page fault every few operators.
+class ChunkPool {
+ public:
+  SpinLock lock;
+  int64_t in_use = 0;
+
+  void* take() {
+    std::unique_lock taking(lock);
+    if (in_use >= kMostInUse) return nullptr;
+    ++in_use;
+    if (spare_count_ > 0) return spares_[--spare_count_];
+    taking.unlock();
+    return std::malloc(kChunkBytes);
+  }
+
+  void give_back(void* chunk) {
+    std::unique_lock giving(lock);
+    --in_use;
+    if (spare_count_ < std::size(spares_)) {
+      spares_[spare_count_++] = chunk;
+    } else {
+      giving.unlock();
+      std::free(chunk);
+    }
+  }
+
+ private:
+  // If the disk stalls, events are dropped rather than held without bound.
+  static constexpr int64_t kMostInUse = (256 << 20) / kChunkBytes;
+  void* spares_[(8 << 20) / kChunkBytes] = {};
+  size_t spare_count_ = 0;
+};
+
+inline ChunkPool chunk_pool;
 inline std::atomic<int64_t> filled_chunks{0};
 inline std::atomic<bool> events_lost{false};
 
@@ -31,6 +66,7 @@ class Log {
   void append(const Event& event) {
     if (used_ == kCapacity && !grow()) return;
     tail_->events[used_] = event;
+    __builtin_prefetch(reinterpret_cast<const char*>(&tail_->events[used_]) + 256, 1, 0);
     tail_->size.store(++used_, std::memory_order_release);
   }
 
@@ -48,7 +84,7 @@ class Log {
   }
 
  private:
-  static constexpr size_t kCapacity = kChunkBytes / sizeof(Event);
+  static constexpr size_t kCapacity = (kChunkBytes - 2 * sizeof(size_t)) / sizeof(Event);
 
   struct Chunk {
     std::atomic<size_t> size{0};
@@ -57,12 +93,13 @@ class Log {
   };
 
   [[gnu::noinline]] bool grow() {
-    Chunk* chunk = live_chunks < kMostChunks ? new (std::nothrow) Chunk : nullptr;
-    if (!chunk) {
+    static_assert(sizeof(Chunk) <= kChunkBytes);
+    void* memory = chunk_pool.take();
+    if (!memory) {
       events_lost = true;
       return false;
     }
-    ++live_chunks;
+    Chunk* chunk = new (memory) Chunk;
     if (tail_) ++filled_chunks;
     (tail_ ? tail_->next : first_).store(chunk, std::memory_order_release);
     tail_ = chunk;
@@ -72,8 +109,7 @@ class Log {
 
   static Chunk* release(Chunk* chunk) {
     Chunk* next = chunk->next.load();
-    delete chunk;
-    --live_chunks;
+    chunk_pool.give_back(chunk);
     return next;
   }
 

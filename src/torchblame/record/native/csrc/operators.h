@@ -24,9 +24,9 @@ inline void open_op(const at::RecordFunction& function) {
   Thread& thread = this_thread();
   const Name& name = thread.names->find(function.name());
   const Frame* frame = own_top_frame();
-  const OpenOp* parent = thread.op_running_under(frame);
-
-  OpenOp op;
+  const bool nested = thread.op_running_under(frame);
+  OpenOp& op = thread.open.emplace_back();
+  const OpenOp* parent = nested ? &op - 1 : nullptr;
   OpEvent& event = op.event;
   event = {0, 0, kNone, name.id, kNone, 0, kNone, kNone, kNone, kind_of(function, name)};
   op.owner = &function;
@@ -61,9 +61,9 @@ inline void open_op(const at::RecordFunction& function) {
     event.shapes = thread.names->by_content(input_shapes(function.inputs())).id;
     event.values = thread.names->by_content(input_values(function.inputs())).id;
   }
-  thread.open.push_back(op);
   thread.waiting_frame.store(frame, std::memory_order_relaxed);
-  thread.open.back().event.start = ticks();
+  event.start = ticks();
+  op.whole = true;
 }
 
 inline void close_op(const at::RecordFunction& function) {
@@ -75,7 +75,7 @@ inline void close_op(const at::RecordFunction& function) {
     if (op == thread.open.begin()) return;
   } while ((--op)->owner != &function);
 
-  if (!op->skipped) {
+  if (op->whole && !op->skipped) {
     OpEvent& event = op->event;
     event.end = end;
     if (op->counts_nodes) {
@@ -135,38 +135,38 @@ void quietly(Work work) noexcept {
   }
 }
 
-inline std::vector<at::CallbackHandle>& callback_handles = *new std::vector<at::CallbackHandle>;
+inline at::CallbackHandle callback_handle = 0;
 
-inline void add_callbacks() {
-  using Context = std::unique_ptr<at::ObserverContext>;
+// One callback for all scopes: autograd copies the list of callbacks for each node that it runs.
+inline void add_callback() {
   using at::RecordScope;
-  at::RecordFunctionCallback operators(
-      [](const at::RecordFunction& function) -> Context {
-        quietly([&] { open_op(function); });
-        return nullptr;
-      },
-      [](const at::RecordFunction& function, at::ObserverContext*) {
-        quietly([&] { close_op(function); });
-      });
-  operators.needsInputs(options.shapes)
-      .scopes({RecordScope::FUNCTION, RecordScope::BACKWARD_FUNCTION,
-               RecordScope::TORCHSCRIPT_FUNCTION});
-  at::RecordFunctionCallback ranges(
+  at::RecordFunctionCallback callback(
       [](const at::RecordFunction& function) {
-        Context range;
-        quietly([&] { range = open_range(function); });
+        std::unique_ptr<at::ObserverContext> range;
+        quietly([&] {
+          if (function.scope() == RecordScope::USER_SCOPE) {
+            range = open_range(function);
+          } else {
+            open_op(function);
+          }
+        });
         return range;
       },
-      [](const at::RecordFunction&, at::ObserverContext* range) {
-        if (range) quietly([&] { close_range(*static_cast<Range*>(range)); });
+      [](const at::RecordFunction& function, at::ObserverContext* range) {
+        quietly([&] {
+          if (range) {
+            close_range(*static_cast<Range*>(range));
+          } else if (function.scope() != RecordScope::USER_SCOPE) {
+            close_op(function);
+          }
+        });
       });
-  ranges.scopes({RecordScope::USER_SCOPE});
-  callback_handles = {at::addGlobalCallback(operators), at::addGlobalCallback(ranges)};
+  callback.needsInputs(options.shapes)
+      .scopes({RecordScope::FUNCTION, RecordScope::BACKWARD_FUNCTION,
+               RecordScope::TORCHSCRIPT_FUNCTION, RecordScope::USER_SCOPE});
+  callback_handle = at::addGlobalCallback(callback);
 }
 
-inline void remove_callbacks() {
-  for (const auto handle : callback_handles) at::removeCallback(handle);
-  callback_handles.clear();
-}
+inline void remove_callback() { at::removeCallback(callback_handle); }
 
 }  // namespace torchblame

@@ -43,6 +43,9 @@ struct OpenOp {
   Stack python_stack;
   bool counts_nodes;
   bool skipped;
+  bool whole = false;  // no exception cut its start short
+
+  OpenOp() {}  // leaves the rest unset, which `= default` would zero
 };
 
 struct Options {
@@ -136,7 +139,7 @@ inline const pthread_key_t thread_exit_key = [] {
   return *own_thread;
 }
 
-inline Thread& this_thread() {
+[[gnu::always_inline]] inline Thread& this_thread() {
   Thread* thread = own_thread;
   if (thread && thread->born_in == generation.load(std::memory_order_relaxed)) return *thread;
   return prepare_thread();
