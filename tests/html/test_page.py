@@ -194,8 +194,8 @@ def test_the_flame_graph_hangs_backward_under_its_forward_line(show):
     expect(page.locator("output")).to_have_text("Matches: 6.00 ms, 30%")
 
 
-def test_the_timeline_leads_from_backward_to_its_forward(show):
-    page = show(training().run(), "timeline")
+def test_the_timeline_leads_from_backward_to_its_forward(show, tmp_path):
+    page = show(torchblame.load(training().save(tmp_path / "run")), "timeline")
     canvas, selection = page.locator("canvas"), page.get_by_role("status")
     box = canvas.bounding_box()
     canvas.click(position={"x": box["width"] * 10 / 20, "y": box["height"] - 18})
@@ -206,7 +206,7 @@ def test_the_timeline_leads_from_backward_to_its_forward(show):
     expect(page.locator(".selected")).to_contain_text("line_4()")
 
 
-def test_users_text_stays_text(show):
+def test_users_text_stays_text(show, tmp_path):
     scene = Scene(argv=["train.py", HOSTILE], error=HOSTILE)
     frame = scene._intern("frames", HOSTILE, HOSTILE, 1, 0)
     module = scene._intern("modules", HOSTILE, HOSTILE, HOSTILE)
@@ -218,12 +218,17 @@ def test_users_text_stays_text(show):
     scene.span(HOSTILE, 0, 9, SpanKind.REGION)
     scene.rows["notes"].append(("odd", HOSTILE))
     scene.step(0, 10)
-    page = show(scene.run(include=("<",)))
+    page = show(torchblame.load(scene.save(tmp_path / "run"), include="<"))
     for title in VIEWS:
         view = open_view(page, title)
         if title in VIEWS[:4]:
             expect(view).to_contain_text(HOSTILE)
         assert page.locator("img").count() == 0
+    open_view(page, "Timeline")
+    for _ in range(4):  # down through the phases, the line and the region to the operator
+        page.keyboard.press("ArrowDown")
+    expect(page.get_by_role("status")).to_contain_text(HOSTILE)
+    assert page.locator("img").count() == 0
     assert HOSTILE in page.title()
     assert page.locator("script").count() == 2
 
@@ -238,13 +243,13 @@ def test_views_without_data_say_how_to_get_it(show):
         expect(open_view(page, title).locator(".empty")).to_contain_text(hint)
 
 
-def test_eight_ranks_mark_their_straggler(show, corpus):
-    run = torchblame.load(corpus / "dlrm_8rank_nccl")
+def test_ranks_mark_their_straggler(show, corpus):
+    run = torchblame.load(corpus.glob("dlrm_8rank_nccl/rank[137]*"))
     page = show(run, "ranks")
     rows = page.locator(".card", has_text="Rank against phase").locator("tbody tr")
-    expect(rows).to_have_count(8)
-    expect(rows.nth(run.rank_comparison.straggler.rank)).to_contain_text("straggler")
-    expect(open_view(page, "Timeline").get_by_role("button", name="Rank")).to_have_count(8)
+    expect(rows).to_have_count(3)
+    expect(rows.filter(has_text="straggler").locator("td").first).to_have_text("7 straggler")
+    expect(open_view(page, "Timeline").get_by_role("button", name="Rank")).to_have_count(3)
 
 
 def test_a_gpu_trace_shows_kernels_on_their_lines(show, corpus):

@@ -76,6 +76,8 @@ export interface Line {
   python_ms: Measure;
   total_ms: Measure;
   inclusive_ms: Measure;
+  /** The part of `total_ms` that is an estimated share of fused kernels. */
+  estimated_ms: Measure;
   device_ms: Measure;
   alloc_bytes: Measure;
   peak_bytes: Measure;

@@ -22,3 +22,8 @@ export function labelOf(report: Report, line: Line): string {
 export function perStep(report: Report): string {
   return report.per === "step" ? "per step" : "over the whole trace";
 }
+
+/** Marks a line's time where part of it is an estimate. */
+export function about(line: Line): string {
+  return line.estimated_ms ? "~" : "";
+}

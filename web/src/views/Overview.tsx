@@ -7,7 +7,7 @@ import { figure, heat, Table, type Column } from "../components/Table";
 import { bytes, count, percent, time } from "../lib/format";
 import { largest, measured } from "../lib/math";
 import type { Line, Measure, Named } from "../payload";
-import { perStep, placeOf, useReport } from "../report";
+import { about, perStep, placeOf, useReport } from "../report";
 import { MemoryHistory, StepHistory } from "./History";
 import { Failure } from "./Memory";
 
@@ -90,11 +90,11 @@ function TopLines() {
       class: "bars",
       cell: (line) => <Stack parts={hostParts(line)} max={max} format={time} />,
     },
-    figure(
-      measured(lines, (line) => line.device_ms) ? "Host" : "Time",
-      (line) => line.total_ms,
-      time,
-    ),
+    {
+      title: measured(lines, (line) => line.device_ms) ? "Host" : "Time",
+      class: "figure",
+      cell: (line) => about(line) + time(line.total_ms),
+    },
     heat("Device", lines, (line) => line.device_ms, time, "device"),
     { title: "Share", class: "figure quiet", cell: share },
   ];

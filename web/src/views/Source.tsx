@@ -7,7 +7,7 @@ import { bytes, plural, time } from "../lib/format";
 import { highlight, type Piece } from "../lib/highlight";
 import { largest, measured } from "../lib/math";
 import type { Line, Measure, Report, SourceFile } from "../payload";
-import { lineAt, perStep, useReport } from "../report";
+import { about, lineAt, perStep, useReport } from "../report";
 
 const CONTEXT = 4;
 const SHORT_FILE = 200;
@@ -18,6 +18,8 @@ interface Gutter {
   hint: string;
   tone: Tone;
   value: (line: Line) => Measure;
+  /** Whether fused kernels count in it. */
+  fused?: boolean;
 }
 
 const inCallees = ({ callees, inclusive_ms, total_ms }: Line) =>
@@ -29,12 +31,14 @@ const HOST: Gutter[] = [
     tone: "forward",
     hint: "Operators that the line calls",
     value: (line) => line.op_ms,
+    fused: true,
   },
   {
     title: "Backward",
     tone: "backward",
     hint: "Backward work that it causes",
     value: (line) => line.backward_ms,
+    fused: true,
   },
   {
     title: "Python",
@@ -133,9 +137,15 @@ export function Source({ lines, selected, onSelect }: Props) {
           class={line === selected ? "blamed selected" : line && "blamed"}
           onClick={line && (() => onSelect(line))}
         >
-          {gutters.map(({ value, ...rest }) => (
+          {gutters.map(({ value, format, fused, ...rest }) => (
             <td class="gutter">
-              {line && value(line) !== null && <Heat value={value(line)} {...rest} />}
+              {line && value(line) !== null && (
+                <Heat
+                  value={value(line)}
+                  format={(ms) => (fused ? about(line) : "") + format(ms)}
+                  {...rest}
+                />
+              )}
             </td>
           ))}
           <td class="number">

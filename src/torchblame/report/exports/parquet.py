@@ -15,8 +15,8 @@ _MEMORY = "alloc_bytes peak_bytes growth_bytes"
 _COLUMNS = {
     "steps": "rank step start_ms total_ms warmup recorded",
     "phases": "name total_ms device_ms",
-    "lines": f"file line function source process thread {_COST} inclusive_ms {_MEMORY} "
-    "max_ms max_rank modules callers",
+    "lines": f"file line function source process thread {_COST} inclusive_ms estimated_ms "
+    f"{_MEMORY} max_ms max_rank modules callers",
     "modules": "root path class calls forward_ms backward_ms device_ms peak_bytes max_ms max_rank",
     "ops": "name calls self_ms total_ms device_ms flops shapes lines",
     "regions": "name calls total_ms",

@@ -10,12 +10,21 @@ from torchblame.analysis.costs import total
 from torchblame.analysis.lines import source_of
 from torchblame.analysis.run import Run
 from torchblame.analysis.stacks import gather
+from torchblame.analysis.timeline import TASK_PREFIX
 from torchblame.report.html.figures import Row, brief, rounded, rows, shortened
 
 PLACE = ["file", "line"]
 DEVICE_MS = pl.col("device_ms") + pl.col("device_backward_ms")
 
-_PER_STEP = ["op_ms", "backward_ms", "python_ms", "total_ms", "inclusive_ms", "alloc_bytes"]
+_PER_STEP = [
+    "op_ms",
+    "backward_ms",
+    "python_ms",
+    "total_ms",
+    "inclusive_ms",
+    "estimated_ms",
+    "alloc_bytes",
+]
 _ENTRIES = 10  # in each of a line's lists
 _CONTEXT = 12  # lines kept around a blamed one, where the whole file doesn't fit
 
@@ -104,7 +113,8 @@ class LineIndex:
         kernels = pl.DataFrame(schema=costs.select(*PLACE, name="op", calls="ms", ms="ms").schema)
         if run.device:
             kernels = run.device.work.select(*PLACE, "name", "calls", ms="total_ms")
-        ops = costs.drop_nulls("op")
+        # The panel is narrow, and the engine's long prefix would hide which node it is.
+        ops = costs.drop_nulls("op").with_columns(pl.col("op").str.replace(TASK_PREFIX, "engine: "))
         return {
             "ops": ops.select(*PLACE, "calls", name="op", backward=backward, ms="self_ms"),
             "shapes": ops.drop_nulls("shapes").select(
