@@ -138,7 +138,7 @@ def test_folders_of_hosts_whose_clocks_differ_give_the_same_result(slow_forward,
 def test_a_sharded_model_has_its_straggler_and_half_of_its_parameters(project):
     report = run_job(project, "sharded")
     assert_straggler(load(project.out), 0, "pause", "forward")
-    assert report["memory"]["cpu"]["parameters_bytes"] >= 4 * 64 * 65
+    assert report["memory"]["cpu"]["parameters_bytes"] == 4 * 64 * 65
 
 
 def test_a_balanced_job_names_nobody_and_survives_a_dead_rank(project):
@@ -171,5 +171,5 @@ def test_eight_imported_ranks(corpus):
     assert run.ranks["wait_ms"].to_list() == pytest.approx(waits, abs=0.001)
     assert run.rank_comparison.straggler.rank == 7
     # They ran on one host, so their clocks agree.
-    offsets = run.rank_comparison.clock_offsets_ns.values()
-    assert max(offsets) - min(offsets) < 10_000
+    offsets = run.rank_comparison.clock_offsets_ns
+    assert max(abs(offsets[meta.id] - meta.epoch_offset_ns) for meta in run.metas) < 10_000

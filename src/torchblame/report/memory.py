@@ -9,7 +9,18 @@ from torchblame.analysis.lines import source_of
 from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory, Snapshot
 from torchblame.analysis.run import Run
 from torchblame.errors import printable
-from torchblame.report.text import PLAIN, Column, bar, grid, heading, place, plain, share, size
+from torchblame.report.text import (
+    PLAIN,
+    Column,
+    bar,
+    grid,
+    heading,
+    place,
+    plain,
+    share,
+    shorten,
+    size,
+)
 
 _TOP_LINES = 5
 _BAR_WIDTH = 24
@@ -50,7 +61,9 @@ def out_of_memory_section(run: Run, width: int) -> list[Text]:
         Text.assemble(
             ("Out of memory", "bold red"), plain(f"  on {failure.device}, {_when(run, at)}")
         ),
-        *sentence(f"{place(at.file, at.line)}{asked}  {source(run, at.file, at.line)}", width),
+        shorten(
+            plain(f"  {place(at.file, at.line)}{asked}  {source(run, at.file, at.line)}"), width
+        ),
     ]
     if failure.count > 1:
         lines += sentence(f"This is the last of {failure.count} failed allocations.", width)
@@ -160,7 +173,7 @@ def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
             size(peak),
             size(allocated / run.summary.divisor),
             place(file, line),
-            text if file or allocated else plain(_NO_LINE, "dim"),
+            text if file else plain("no stack is known" if allocated else _NO_LINE, "dim"),
         )
         for file, line, peak, allocated, text in shown.iter_rows()
     ]

@@ -23,8 +23,7 @@ _TABLES = ("allocs", "storages", "step_memory", "ooms")
 
 def reduce_memory(linked: Linked) -> Part | None:
     """`detail` is a list of `DeviceMemory`, or None for a worker, whose peak is its own affair."""
-    tables = linked.process.tables
-    ids = {id for name in _TABLES for id in tables[name]["device"].unique().to_pylist()}
+    ids = {id for name in _TABLES for id in linked.table(name)["device"].unique()}
     devices = linked.text(pl.Series(list(ids), dtype=pl.Int64)).drop_nulls().unique().sort()
     has_ledger = linked.meta.ledger != "none"
     if devices.is_empty():
