@@ -6,14 +6,12 @@ from collections import Counter, defaultdict
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.events import Events
+from torchblame.analysis.events import REGION_NAME, Events
 from torchblame.analysis.frames import Author
 from torchblame.analysis.intervals import Ints, at
-from torchblame.analysis.model import Notice
+from torchblame.analysis.model import Linked, Notice
 from torchblame.store.schema import COMPILED_MODULE_MARKER, NONE
 from torchblame.store.tables import Process
-
-REGION_NAME = "Torch-Compiled Region"
 
 _SELF = "L['self']"
 _CALL_SITES = Notice(
@@ -45,7 +43,7 @@ class Compiled:
         for file, line, stack, weight in rows.filter(pl.col("stack") >= 0).iter_rows():
             self._paths[file, line][stack] += max(weight, 1)
         self._shares: dict[int, dict[int, float]] = {}
-        self._modules = {
+        self._modules: dict[int, tuple[str, str, str]] = {
             number: (root, path, kind)
             for number, root, path, kind in pl.DataFrame(process.tables["modules"]).iter_rows()
         }
@@ -84,10 +82,15 @@ class Compiled:
         events = self._events
         site = np.full(len(self._region), NONE)
         outers = at(self._region, events.parent[regions])
+        entries = set(events.ops.stack[regions].tolist())
         for region, outer in zip(regions.tolist(), outers.tolist(), strict=True):
-            stack = int(events.ops.stack[region])
-            goes_on = outer >= 0 and self._stacks.frame(stack).author is not Author.TORCH
-            site[region] = site[outer] if goes_on else stack
+            site[region] = stack = int(events.ops.stack[region])
+            if self._stacks.frame(stack).author is Author.TORCH:
+                continue
+            if outer >= 0:
+                site[region] = site[outer]
+            elif self._stacks.parent[stack] in entries:  # it began in the step before
+                site[region] = self._stacks.parent[stack]
         return site
 
     def _stack_in_region(self, site: int, own: int) -> int:
@@ -150,6 +153,18 @@ class Compiled:
             if other == kind and (tail == "." or not path or _same_end(tail, f".{path}"))
         ]
         return fitting[0] if len(fitting) == 1 else NONE
+
+
+def share_out(linked: Linked, rows: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
+    """A fused kernel's row becomes one for each line that it covers; these have a `share`."""
+    shares = linked.shares()
+    if shares.is_empty():
+        return rows.with_columns(share=pl.lit(None, pl.Float64))
+    rows = rows.with_columns(pl.col("stack").cast(pl.Int64))
+    return rows.join(shares, on="stack", how="left", maintain_order="left").with_columns(
+        *((pl.col(key) * pl.col("share").fill_null(1)).cast(rows.schema[key]) for key in sums),
+        stack=pl.coalesce("part", "stack"),
+    )
 
 
 def _same_end(first: str, second: str) -> bool:

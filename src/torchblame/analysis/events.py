@@ -20,6 +20,8 @@ from torchblame.analysis.stacks import Stacks, gather
 from torchblame.store.schema import NONE, OpKind, SpanKind
 from torchblame.store.tables import Process
 
+REGION_NAME = "Torch-Compiled Region"
+
 
 def ints(frame: pl.DataFrame, column: str) -> Ints:
     return frame[column].to_numpy().astype(np.int64, copy=False)
@@ -53,6 +55,7 @@ class Events:
         # Compiling and our own work nest like operators, which takes them out of the self time.
         apart = spans.filter(pl.col("kind").is_in([SpanKind.COMPILE, SpanKind.OWN]))
         apart = apart.rename({"kind": "span_kind"}).drop("key")
+        ops = _regions_cut_at_steps(ops, steps, names)
         self.ops = self._timed(pl.concat([apart, ops], how="diagonal").fill_null(NONE))
         self.op_kind = self.ops.rows["kind"].to_numpy()
         self.parent, self.ops.when = nest(self.ops.when)
@@ -129,6 +132,23 @@ class Events:
         if (np.diff(order) != 1).any():
             rows, start, length = rows[order], start[order], length[order]
         return Timed(rows, Intervals(start, start + length), self.stacks.known(ints(rows, "stack")))
+
+
+def _regions_cut_at_steps(
+    ops: pl.DataFrame, steps: pl.DataFrame, names: pl.DataFrame
+) -> pl.DataFrame:
+    """A step can end inside a compiled function. What follows belongs to the next step."""
+    regions = names.filter(pl.col("text").str.starts_with(REGION_NAME))["id"]
+    if regions.is_empty() or steps.is_empty():
+        return ops
+    ends = np.sort(ints(steps, "end_ns"))
+    rows = np.flatnonzero(
+        ops["name"].is_in(regions.implode()) & ops["thread"].is_in(steps["thread"].implode())
+    )
+    start, length = ints(ops, "start_ns")[rows], ints(ops, "dur_ns").copy()
+    step_end = np.r_[ends, np.iinfo(np.int64).max][np.searchsorted(ends, start, "right")]
+    length[rows] = np.minimum(start + length[rows], step_end) - start
+    return ops.with_columns(dur_ns=length)
 
 
 def _levels(parent: Ints, depth: Ints) -> list[tuple[Ints, Ints]]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchblame.analysis.backward import Backward
-from torchblame.analysis.compiled import REGION_NAME
-from torchblame.analysis.events import Events
+from torchblame.analysis.events import REGION_NAME, Events
 from torchblame.analysis.intervals import (
     Flags,
     Intervals,

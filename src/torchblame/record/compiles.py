@@ -26,11 +26,6 @@ class CompileWatch:
         self._cancel = after_import("torch._dynamo.utils", self._lengthen_log)
         self._lines = GraphLines(observer, rows) if lines else None
 
-    @property
-    def in_use(self) -> bool:
-        """Whether the program has compiled anything, before the recording too."""
-        return self._newest is not None
-
     def remove(self) -> None:
         self._cancel()
         if self._own_length and compilation_log().maxlen == _LOG_LENGTH:

@@ -47,12 +47,14 @@ class InductorMarks:
         try:
             from torch._inductor import codecache, config, graph
             from torch._inductor.codegen import wrapper
+            from torch._inductor.runtime import triton_heuristics
 
             config.trace.provenance_tracking_level  # noqa: B018 - only whether it exists
             replace = self._patches.replace
             replace(wrapper.PythonWrapperCodegen, "write_provenance_debug_handle", self._marking)
             replace(graph.GraphLowering, "compile_to_module", _with_codegen_options)
             replace(codecache.FxGraphHashDetails, "__init__", _keyed_by_lines)
+            replace(triton_heuristics.CachingAutotuner, "run", _as_operator)
             # So that a backward node keeps its module when a pattern replaces it.
             replace(torch.fx.proxy, "_COPY_META_FIELDS", lambda old: [*old, _BACKWARD_MODULES])
             self._on_ready()
@@ -99,6 +101,22 @@ def _with_codegen_options(original: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return compile_to_module
+
+
+def _as_operator(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A Triton launch is no operator, so nothing would note the generated line that it is on."""
+    operator = torch._C._profiler._RecordFunctionFast
+
+    @functools.wraps(original)
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with operator(kernel.inductor_meta.get("kernel_name", "triton kernel")):
+                return original(kernel, *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+
+    return run
 
 
 def _keyed_by_lines(original: Callable[..., None]) -> Callable[..., None]:

@@ -53,7 +53,6 @@ class StepKeeper:
         self._windows: dict[str, tuple[int, int]] = {}  # the open one of each stage
         self._held: list[tuple[Any, ...]] = []  # rows that wait for their events
         self._observed_step_ended = False
-        self._was_observing = True
 
     @property
     def observing(self) -> bool:
@@ -122,12 +121,7 @@ class StepKeeper:
         now_ns = time.perf_counter_ns()
         if self.start_ns >= paused_ns:
             self.start_ns = now_ns
-            # Between two steps, but a compiled step's region is still open around us.
-            noted = self._compiles.in_use and self._was_observing
-        else:
-            noted = self.observing_since_ns is not None
-        self._was_observing = self.observing_since_ns is not None
-        if noted and now_ns - paused_ns > _OWN_WORK_NOTED_NS:
+        elif self.observing_since_ns is not None and now_ns - paused_ns > _OWN_WORK_NOTED_NS:
             name = self._observer.name("torchblame")
             span = (self.thread, SpanKind.OWN, name, paused_ns, now_ns - paused_ns, NONE, NONE)
             self._rows["spans"].append(span)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.compiled import share_out
 from torchblame.analysis.device.coverage import covered, total, union_of
 from torchblame.analysis.device.join import (
     BLAME,
@@ -78,7 +79,7 @@ def reduce_device(linked: Linked) -> Part:
         devices=devices,
         extents=extents,
         median_delay_ns=kernels.select(_delay().median()).item(),
-        work=_scaled(_work(linked, kernels), scale),
+        work=_work(linked, kernels).with_columns(pl.col(WORK_SUMS) * scale),
         idle=_scaled(idle_by_place(linked, starved), scale),
         syncs=_scaled(syncs_by_place(linked, everything, starved, windows), scale),
         **{key: round(ns * scale) for key, ns in totals.items()},
@@ -129,6 +130,7 @@ def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
         launch_ns=pl.when(launches).then(pl.col("launched_ns") - pl.col("launch_ns")).otherwise(0),
         delay_ns=_delay().fill_null(0),
     )
+    rows = share_out(linked, rows.with_columns(pl.col(WORK_SUMS).cast(pl.Float64)), WORK_SUMS)
     work = sum_by_place(linked, rows, ["name", "activity", "comm", "attributed"], WORK_SUMS)
     types = pl.Series(["compute", "copy", "fill"]).gather(work["activity"])
     return work.with_columns(
