@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
+from torchblame.analysis.contention import uncontended
 
 RULES = (
     "data-starved",
@@ -55,7 +56,7 @@ def saving_applied(rule, slow, fixed):
         return curves[0].diff().median() - curves[1].diff().median()
 
     def mean_ms(run):
-        steps = run.steps.filter(run.steps["step"] >= 2)
+        steps = uncontended(run).steps.filter(run.steps["step"] >= 2)
         if rule not in ("recompiles", "step-spikes"):
             steps = steps.filter(~steps["observed"])
         return steps["total_ms"].mean()

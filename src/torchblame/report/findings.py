@@ -35,7 +35,7 @@ def section(run: Run, width: int) -> Section:
 def _title(number: int, finding: dict[str, Any], width: int) -> Text:
     places = [
         finding["file"] and text.place(finding["file"], finding["line"]),
-        finding["rank"] is not None and f"rank {finding['rank']}",
+        None if finding["rank"] is None else f"rank {finding['rank']}",
         finding["module"],
     ]
     saving = text.ms(finding["saving_ms"])
@@ -57,8 +57,7 @@ def _source(run: Run, finding: dict[str, Any]) -> str:
 
 
 def _paragraph(label: str, words: str, width: int, style: str = "") -> Text:
-    indents = {"initial_indent": _INDENT, "subsequent_indent": _INDENT}
-    filled = textwrap.fill(label + plain(words).plain, width, break_on_hyphens=False, **indents)
-    paragraph = Text(filled, style)
+    filled = textwrap.fill(label + plain(words).plain, width - len(_INDENT), break_on_hyphens=False)
+    paragraph = Text(textwrap.indent(filled, _INDENT), style)
     paragraph.stylize("bold", 0, len(_INDENT + label))
     return paragraph

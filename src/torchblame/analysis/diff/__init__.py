@@ -5,8 +5,7 @@ import dataclasses
 import polars as pl
 
 from torchblame.analysis.diff import tables
-from torchblame.analysis.diff.conditions import differences
-from torchblame.analysis.diff.contention import on_equal_terms
+from torchblame.analysis.diff.conditions import differences, on_equal_terms
 from torchblame.analysis.diff.noise import FEWEST_STEPS
 from torchblame.analysis.diff.results import Diff, StepChange
 from torchblame.analysis.diff.sameness import is_same_work

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from torchblame.analysis.contention import queued_share, uncontended
 from torchblame.analysis.model import Notice
 from torchblame.analysis.run import Run
 from torchblame.store.meta import ProcessMeta
 
+_BUSY = 0.05
 _SAME_MACHINE = "Record both on one machine."
 _SAME_OPTIONS = "Record both with the same options."
 
@@ -57,3 +59,24 @@ def differences(before: Run, after: Run) -> Iterator[Notice]:
         if error or not run.complete:
             cause = f"ended with {error}" if error else "was cut short, or is still being written"
             yield Notice("incomplete", f"{side} {cause}; this covers the steps that it has.")
+
+
+def on_equal_terms(before: Run, after: Run) -> tuple[Run, Run, list[Notice]]:
+    """Leaves out the wait for a core, unless a run may be its own rival by starting more."""
+    shares = {"BEFORE": queued_share(before), "AFTER": queued_share(after)}
+    is_left_out = None not in shares.values() and _demand(before) == _demand(after)
+    if is_left_out:
+        before, after = uncontended(before), uncontended(after)
+    busy = [f"{share:.0%} of {side}" for side, share in shares.items() if (share or 0) >= _BUSY]
+    treatment = "left out" if is_left_out else "part"
+    message = (
+        f"the loop waited for a free core during {' and '.join(busy)}. That is {treatment} of the "
+        "figures; a quiet machine gives better ones."
+    )
+    return before, after, [Notice("machine-busy", message)] if busy else []
+
+
+def _demand(run: Run) -> tuple[object, ...]:
+    meta = run.metas[0]
+    workers = sum(int(loader["num_workers"] or 0) for loader in meta.loaders)
+    return meta.world_size, meta.torch_threads, meta.cpu_count, workers

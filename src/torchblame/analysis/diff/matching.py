@@ -61,8 +61,8 @@ def _parts(file: str) -> list[str]:
 def _by_text(old: list[str], new: list[str], costly: Functions, now: Functions) -> dict[int, int]:
     if old == new:
         return {line: line for line in {*costly, *now}}
-    pairs = {}
-    edits = []
+    pairs: dict[int, int] = {}
+    edits: list[tuple[int, int]] = []
     for kind, i, i_end, j, j_end in SequenceMatcher(None, old, new, False).get_opcodes():
         before, after = range(i + 1, i_end + 1), range(j + 1, j_end + 1)
         if kind == "equal":

@@ -41,8 +41,12 @@ def line_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
         before_source=_source_before(rows, before),
         function=pl.coalesce("function_after", "function"),
     )
-    status = pl.when(pl.col("before_file").is_null() & pl.col("file").is_not_null())
-    status = status.then(pl.lit("added")).when(pl.col("source") != pl.col("before_source"))
+    status = (
+        pl.when(pl.col("before_file").is_null() & pl.col("file").is_not_null())
+        .then(pl.lit("added"))
+        .when(pl.col("source") != pl.col("before_source"))
+        .then(pl.lit("edited"))
+    )
     gone = gone.with_columns(
         file="before_file",
         line="before_line",
@@ -50,9 +54,7 @@ def line_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
         before_source=_source_before(gone, before),
         status=pl.lit("removed"),
     )
-    rows = pl.concat(
-        [rows.with_columns(status=status.then(pl.lit("edited"))), gone], how="diagonal"
-    )
+    rows = pl.concat([rows.with_columns(status=status), gone], how="diagonal")
     named = ["file", "line", "function", "source", "process", "status"]
     return _judged(rows, before, [*named, "before_file", "before_line", "before_source"])
 
@@ -106,8 +108,8 @@ def _lines(run: Run, on_device: bool) -> pl.DataFrame:
     ms = pl.col("device_ms") + pl.col("device_backward_ms") if on_device else pl.col("total_ms")
     label = pl.when(pl.col("file").is_null()).then("function").alias("label")
     line = pl.col("line").cast(pl.Int64)
-    sums = run.lines.with_columns(line, label, ms=ms).group_by(*_LINE, "label")
-    sums = sums.agg(pl.first("function"), pl.sum("ms")).filter(pl.col("ms") > 0)
+    lines = run.lines.with_columns(line, label, ms=ms).group_by(*_LINE, "label")
+    sums = lines.agg(pl.first("function"), pl.sum("ms")).filter(pl.col("ms") > 0)
     by_step = run.step_lines.with_columns(line, label)
     return _per_step(run, sums, by_step, "device_ms" if on_device else "total_ms")
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
-from torchblame.analysis.stacks import gather
 from torchblame.analysis.wording import duration
 
 ID = "data-starved"
 
 # Even indexing and stacking tensors in memory is a good part of a small model's step.
 _LEAST_SHARE, _LEAST_MS = 0.2, 3.0
-_LEAST_SHARE_IN_TORCH, _LEAST_MS_IN_TORCH = 0.5, 5.0
+_LEAST_PLAIN_SHARE, _LEAST_PLAIN_MS = 0.5, 5.0
+_PLAIN_SAMPLE_MS = 0.04
 _MOST_WORKERS = 16
 
 
@@ -31,12 +31,10 @@ def find(facts: Facts) -> Iterator[Finding]:
     if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
         return
 
-    is_users = gather(run.stacks.select("user"), loading["stack"])["user"]
-    lines = loading.with_columns(is_users).drop_nulls("file").group_by(LINE)
-    own_ms = pl.col("total_ms").filter("user").sum()
-    slowest = largest(lines.agg(pl.sum("total_ms"), own_ms=own_ms).sort(LINE), "total_ms")[:1]
-    only_torch = not workers and slowest and _is_all_torch(facts, load_ms)
-    if only_torch and not facts.matters(saving_ms, _LEAST_SHARE_IN_TORCH, _LEAST_MS_IN_TORCH):
+    lines = loading.drop_nulls("file").group_by(LINE).agg(pl.sum("total_ms")).sort(LINE)
+    slowest = largest(lines, "total_ms")[:1]
+    is_plain = not workers and slowest and _only_assembles(facts, wait_ms)
+    if is_plain and not facts.matters(saving_ms, _LEAST_PLAIN_SHARE, _LEAST_PLAIN_MS):
         return
 
     evidence = f"The loop waits {duration(wait_ms)} a step for its batch"
@@ -46,7 +44,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         )
         evidence += " in the workers" if in_workers.height else ""
     busy_ms = max(facts.recorded_ms - _usual(waits), 0) * facts.share_kept
-    if only_torch:
+    if is_plain:
         fix = "Fetch a batch at once: give the dataset a `__getitems__`, or slice the tensors."
     elif workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
         fix = _keep_workers_fed(facts)
@@ -72,7 +70,7 @@ def _workers(facts: Facts) -> int | None:
 
 def _every_step(facts: Facts, waits: pl.Series) -> float:
     """The usual wait, less the recorder's part in it."""
-    as_recorded = facts.per_step(facts.run.phases.filter(name="data")["total_ms"].item())
+    as_recorded = float(waits.sum()) / len(waits)
     own = facts.costs.filter(phase="data").select((pl.col("op_ms") + pl.col("python_ms")).sum())
     return _usual(waits) * min(float(own.item()) / as_recorded, 1.0)
 
@@ -81,18 +79,22 @@ def _bursts(facts: Facts, waits: pl.Series, load_ms: float, workers: int) -> flo
     """Workers deliver together, so one step in several waits. A few recorded ones may miss it."""
     steps = facts.steady.filter("recorded").group_by("step").agg(pl.mean("total_ms")).sort("step")
     busy_ms = _usual(steps["total_ms"] - waits)
-    seen_ms = float(waits.clip(upper_bound=waits.top_k(2).min()).sum()) / len(waits)
+    seen_ms = float(waits.clip(upper_bound=min(waits.top_k(2))).sum()) / len(waits)
     mean_ms = float(facts.steady["total_ms"].sum()) / facts.steady.height
     return max(0.0, min(mean_ms - busy_ms, max(seen_ms, load_ms / workers - busy_ms)))
 
 
-def _is_all_torch(facts: Facts, load_ms: float) -> bool:
+def _only_assembles(facts: Facts, wait_ms: float) -> bool:
     """Whether batches are only put together from tensors, one tiny operator a sample."""
+    sizes = [int(loader.get("batch_size") or 1) for loader in facts.run.metas[0].loaders]
     data = facts.costs.filter(phase="data")
+    # A quick batch with few operators in it has some other cost, such as a slow `collate_fn`.
+    if wait_ms <= _PLAIN_SAMPLE_MS * min(max(sizes, default=1), float(data["ops"].sum())):
+        return True
     is_indexing = pl.col("op").is_in(["aten::select", "aten::as_strided"])
     plain = data.filter(pl.col("in_torch").is_not_null() | is_indexing)
     times = pl.sum_horizontal("op_ms", "python_ms").sum()
-    return bool(load_ms) and plain.select(times).item() >= 0.75 * data.select(times).item()
+    return bool(plain.select(times).item() >= 0.75 * data.select(times).item())
 
 
 def _keep_workers_fed(facts: Facts) -> str:

@@ -1,10 +1,11 @@
-"""What the rules work from: the cost of a typical step, as it runs without the recorder."""
+"""What the rules work from: the cost of a typical step, on a free core with no recorder."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import polars as pl
 
+from torchblame.analysis.contention import uncontended
 from torchblame.analysis.findings.loops import Loops
 from torchblame.analysis.run import Run
 from torchblame.analysis.stacks import gather
@@ -44,7 +45,8 @@ def typical(times: pl.Expr) -> pl.Expr:
 
 class Facts:
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.wall_steps = run.steps
+        self.run = run = uncontended(run)
         self.loops = Loops(run.sources)
         self.found: dict[str, list[Finding]] = {}
         self.steady = run.steps.filter(~pl.col("warmup"))
@@ -106,8 +108,11 @@ class Facts:
         ms = pl.col("total_ms").fill_null(0)
         usual = every.join(times, on=["step", *LINE], how="left").group_by(LINE).agg(ms=typical(ms))
         means = times.group_by(LINE).agg(mean=pl.sum("total_ms") / self.run.summary.divisor)
-        stray_ms = (pl.col("mean") - pl.col("ms")).clip(0) * self.share_kept
-        return means.join(usual, on=LINE).select(*LINE, stray_ms=stray_ms)
+        totals = self.costs.group_by(LINE).agg(
+            total=pl.sum_horizontal("op_ms", "backward_ms", "python_ms").sum()
+        )
+        stray_ms = (1 - pl.col("ms") / pl.col("mean")).fill_nan(0).clip(0) * pl.col("total")
+        return means.join(usual, on=LINE).join(totals, on=LINE).select(*LINE, stray_ms=stray_ms)
 
     @property
     def share_kept(self) -> float:

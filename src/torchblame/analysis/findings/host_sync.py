@@ -18,7 +18,7 @@ _MASKS = "The result's size depends on the data: use `torch.where` or a mask of 
 _FIXES = {
     **dict.fromkeys(["aten::to", "aten::copy_", "aten::_to_copy"], _COPIES),
     **dict.fromkeys(["aten::index", "aten::nonzero", "aten::masked_select"], _MASKS),
-    None: "Remove the synchronisation; to time the GPU, use events.",
+    "": "Remove the synchronisation; to time the GPU, use events.",
 }
 
 
@@ -42,7 +42,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             f"{call} stops the host for {duration(row['wait_ms'])} a step, in "
             f"{number(row['calls'])} waits for the GPU, which then has nothing queued.",
-            _FIXES.get(row["op"], _READS),
+            _FIXES.get(row["op"] or "", _READS),
             row["file"],
             row["line"],
             facts.module_of(row["file"], row["line"]),

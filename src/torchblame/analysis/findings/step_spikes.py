@@ -85,7 +85,8 @@ def _steps(facts: Facts) -> pl.DataFrame:
     total = pl.col("total_ms")
     usual = total.rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=1, center=True)
     steps = (
-        facts.steady.group_by("step")
+        facts.wall_steps.filter(~pl.col("warmup"))
+        .group_by("step")
         .agg(total.max(), pl.col("observed", "recorded").any())
         .join(pauses, on="step", how="left")
         .with_columns(
