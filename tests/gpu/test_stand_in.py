@@ -42,10 +42,9 @@ def report(tmp_path_factory, recorder):
 
 
 def test_kernels_get_their_line_forward_and_backward(report):
-    assert report.named("kernels", "forward_kernel")["calls"] == 5
-    line = report.line("kernel")
-    assert line["device_backward_ms"] == pytest.approx(3 * line["device_ms"], rel=0.01)
-    assert line["device_ms"] >= 5
+    assert report.named("kernels", "forward_kernel")["calls"] == report["steps"]["recorded"]
+    assert report.per_step("kernel", "device_ms") == pytest.approx(1)
+    assert report.per_step("kernel", "device_backward_ms") == pytest.approx(3)
 
 
 def test_only_the_first_window_traces_the_device_and_synchronises_once(report):

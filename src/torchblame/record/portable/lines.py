@@ -48,8 +48,11 @@ class Lines:
     def check(self) -> None:
         """A debugger takes the trace function without a word, and the trail is then stale."""
         if self.on and not self.hooks.intact():
-            self._coverage.add_gap(self._intact_ns)
-            self._coverage.other_tracer()
+            # Python also drops a trace function that raises, and Ctrl-C is often raised there.
+            ending = sys.exception() or getattr(sys, "last_value", None)
+            if not isinstance(ending, KeyboardInterrupt):
+                self._coverage.add_gap(self._intact_ns)
+                self._coverage.other_tracer()
             self.stop()
 
     def stop(self) -> None:

@@ -74,8 +74,9 @@ class PortableObserver:
         self._observing = False
         self._settle(self._lanes.own())
         for lane in list(self._lanes.values()):
-            if isinstance(lane.run, KinetoRun) and lane.ident != threading.get_ident():
-                self._lines.watch(lane.ident)  # the loop has moved to another thread
+            if lane.run and lane.ident != threading.get_ident():
+                lane.due_ns = 0
+                self._lines.watch(lane.ident)
 
     def halt(self) -> None:
         self._observing = False
@@ -176,12 +177,13 @@ class PortableObserver:
     def _rest(self) -> None:
         """Another thread than the loop's is about to wait or end, perhaps for good."""
         lane = self._lanes.own()
-        if lane.run and lane is not self._loop and not in_backward() and os.getpid() == self._pid:
+        if not lane.run or lane is self._loop or os.getpid() != self._pid:
+            return
+        if not in_backward() and not inside_operator():
             try:
                 self._runs.harvest(lane, ranges_followed=True)
             except Exception as error:
                 self._fail(error)
-            lane.unhook()
             lane.due_ns = 0
 
     def _make_way(self) -> None:
@@ -211,6 +213,8 @@ class PortableObserver:
     def _settle(self, lane: Lane, restart: bool = False) -> None:
         """Bring this thread's profiler in line with what is wanted, now or as soon as is safe."""
         if not lane.busy:
+            if lane is self._loop:
+                self._lines.check()
             lane.busy = True
             try:
                 self._lines.hooks.untraced(lambda: self._switch(lane, restart))
@@ -236,7 +240,7 @@ class PortableObserver:
             self._cut_trails()
         if settled and wanted and not lane.run:
             self._begin(lane, wanted)
-        if paused and not lane.run:
+        if paused and not self._loop.run:
             self._cut_trails()
             self._runs.ranges.close_all()
         if lane is self._loop:

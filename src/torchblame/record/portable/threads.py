@@ -84,6 +84,8 @@ class Lane(Trail):
                     rest()
                 elif perf_counter_ns() >= self.due_ns:
                     attend()
+            elif event == "c_return" and not self.due_ns:
+                attend()
             elif rest and event == "return" and frame.f_back is None:
                 rest()
 
