@@ -119,3 +119,12 @@ def test_the_wait_for_autograds_own_thread_is_not_python_time(lines):
     assert by_line(run) == {1: 8.5, 2: 5.5, 20: 6}
     assert run.lines["loop"].all()
     assert by_key(run.phases, "name", "total_ms") == {"forward": 3, "backward": 17}
+
+
+def test_autograds_own_thread_is_idle_during_the_next_forward():
+    scene = Scene(recorder="kineto", lines="none")
+    for seq in (0, 1):
+        scene.op("aten::mm", 2 * seq, 2 * seq + 1, makes=seq)
+        scene.node("MmBackward0", 2 * seq + 1, 2 * seq + 2, seq=seq, thread=ENGINE)
+    scene.step(0, 4, found_by="run")
+    assert by_key(scene.run().phases, "name", "total_ms") == {"forward": 2, "backward": 2}

@@ -71,6 +71,14 @@ def test_other_threads_count_while_they_live_and_idle_helpers_not_at_all():
     assert rows == [(1, "MainThread", True, 50), (2, "writer", False, 10)]
 
 
+def test_a_short_lived_thread_is_not_charged_for_the_rest_of_the_step():
+    scene = Scene()
+    scene.span("work", 1, 2.5, SpanKind.REGION, thread=5)
+    scene.sample(1.5, "2", thread=5)
+    scene.step(0, 100)
+    assert scene.run().lines.filter(loop=False)["line", "total_ms"].rows() == [(2, 1.5)]
+
+
 def test_threads_that_are_made_anew_share_their_rows():
     scene = Scene()
     for thread in (5, 6):

@@ -56,6 +56,10 @@ class Backward:
         )
         for side in (ints(events.ops.rows, "thread"), events.ops.stack, step_of_op):
             same_pass &= side[task] == side[following]
+        # Autograd's own thread sees no end of a pass, but for the next forward on the loop's.
+        forwards = np.sort(events.axis.time(start[self.builds_graph & (self.task < 0)]))
+        edges = (events.axis.time(end[task]), events.axis.time(start[following]))
+        same_pass &= ~self.on_engine[task] | np.equal(*np.searchsorted(forwards, edges))
         handover_ns = np.zeros(len(start), dtype=np.int64)
         handover_ns[task] = gap * (same_pass & (gap < LONG_NS))
         return handover_ns

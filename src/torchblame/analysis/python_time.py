@@ -57,7 +57,8 @@ class Gaps:
         busy = union(backward.busy, engine_work(events, backward, self._loop))
         # A fetch or a region begins and ends at a known moment, so no sample reaches across it.
         marks = events.spans.when.pick(~events.spans_of(SpanKind.GC)).edges()
-        windows = cut(self._windows(steps, backward), marks)
+        steps_seen = self._windows(steps, backward)
+        windows = cut(steps_seen, marks)
         gaps, samples = subtract(windows, busy), events.samples.when
         if events.meta.lines == "traced":
             pieces = cut(gaps, samples.edges())
@@ -68,6 +69,10 @@ class Gaps:
         in_long = at(gaps.length >= LONG_NS, gap, False)
         self._exact = self._divide(gaps, gap[in_long], np.flatnonzero(in_long))
         pooled = np.ones(len(gaps.start), dtype=bool)
+        # Another thread may not have existed in a gap that is long, or at the edge of a step.
+        doubtful = (gaps.length >= LONG_NS) | np.isin(gaps, steps_seen.edges()).any(axis=0)
+        pooled[doubtful & (events.axis.thread(gaps.start) != self._loop)] = False
+        pooled[gap[gap >= 0]] = True
         pooled[gap[in_long]] = False
         self._pooled, self._in_short = gaps.pick(pooled), np.flatnonzero((gap >= 0) & ~in_long)
 
