@@ -119,6 +119,8 @@ class profile:
             try:
                 session = current.open_for_program(settings, self._plan, self._window_ended)
             except TorchblameError:
+                if not self._running:  # an earlier run's must not pass for this one's
+                    self._session = None
                 raise
             except Exception as error:
                 say(f"warning [recorder-failed]: not recording: {error}")

@@ -68,7 +68,7 @@ def abandon() -> None:
     """Stop without writing: in a forked child, what is buffered is the parent's."""
     global _lock, _session, _opened_by_program
     session, _session, _opened_by_program, _lock = _session, None, False, threading.Lock()
-    regions.send_to(None)
+    regions.stop_sending()
     if session:
         session.abandon()
 

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 
 _target: Target | None = None  # set while steps are observed
-_latest: Target | None = None
+_latest: Target | None = None  # set until the recording ends
 _windows = 0  # a count, so that a region can tell whether one began while it ran
 
 
@@ -37,6 +37,11 @@ def send_to(target: Target | None) -> None:
         _latest = target
         _windows += 1
     _target = target
+
+
+def stop_sending() -> None:
+    global _target, _latest
+    _target = _latest = None
 
 
 # When a region began, the count of windows then, and, inside one: the target, thread, stack and
@@ -104,14 +109,14 @@ class Region:
 
     @never_compile
     def __enter__(self) -> None:
-        if not is_dynamo_compiling():
+        # In this order, or compiled code would be guarded on `_latest`.
+        if not is_dynamo_compiling() and _latest:
             _entered.set((*_entered.get(), (self, _begin(self._name))))
 
     @never_compile
     def __exit__(self, *_exception: object) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or not (entered := _entered.get()):
             return
-        entered = _entered.get()
         index = len(entered) - 1
         # Not always the last: a generator may be suspended inside another region.
         while index >= 0 and entered[index][0] is not self:
@@ -150,7 +155,7 @@ def _wrapper(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Of the same kind as `function`, since callers ask `inspect` what that is."""
 
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or not _latest:
             return function(*args, **kwargs)
         beginning = _begin(name)
         try:

@@ -201,7 +201,7 @@ class Session:
 
     def abandon(self) -> None:
         self.active = False
-        regions.send_to(None)
+        regions.stop_sending()
         if self._nvtx:
             self._nvtx.switch(False)
         self._upkeep.end()

@@ -63,7 +63,9 @@ class ReportStyle:
     def text(self, profiler: profile, stage: str) -> str:
         options = ("--stage", stage, "--top", str(self._limit or 0))
         views = [()] if self._modules else [("--by", "phase"), ("--by", "line")]
-        parts = [profiler.summary(*options, *view).rstrip() for view in views]
+        texts = (profiler.summary(*options, *view).rstrip() for view in views)
+        # Each view repeats the title and the warnings.
+        parts = dict.fromkeys(part for text in texts for part in text.split("\n\n"))
         data = json.loads(profiler.summary("--stage", stage, "--json"))
         table = self._memory_table if self._order in _MEMORY_ORDERS else self._operator_table
         header = [str(self._table["header"])] if self._table["header"] else []
