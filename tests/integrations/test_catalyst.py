@@ -129,10 +129,15 @@ def test_a_wrong_or_started_profiler_is_refused_before_training(ran):
     assert [text.startswith("profiler is already started") for text in started] == [True] * 3
 
 
-def test_an_unchanged_script_under_the_launcher(project):
-    project.write(MODEL + "train(Plain, valid=True, num_epochs=2)")
+def test_under_the_launcher_steps_count_once_with_or_without_the_callback(project):
+    project.write(
+        MODEL + "train(Plain, valid=True, num_epochs=2)\n"
+        "from torchblame.integrations.catalyst import BlameCallback\n"
+        "train(Plain, [BlameCallback('own')])"
+    )
     launcher = [ROOT / PYTHON, "-m", "torchblame", "run", "--out", "out", "--all-steps"]
     project.call(*launcher, "train.py")
     run = torchblame.load(project.out)
-    assert (run.summary.seen, calls(run, "aten::tanh"), cost(run, "slow fetch")) == (16, 16, 0)
+    assert (run.summary.seen, calls(run, "aten::tanh"), cost(run, "slow fetch")) == (24, 24, 0)
+    check_training(torchblame.load(project.folder / "own"), steps=8, batches=8)
     assert torchblame.load(project.out, stage="validate").summary.seen == 4

@@ -129,10 +129,12 @@ def test_a_failed_run_does_not_block_the_next(ran):
     check_training(ran.load("retry"), steps=3, batches=3)
 
 
-def test_an_unchanged_script_under_accelerate_launch(project):
+def test_under_accelerate_launch_steps_count_once_with_or_without_the_callback(project):
     project.write(
         MODEL + "trainer([], rows=16, evaluation=Rows(4, slow=True), eval_strategy='steps', "
-        "eval_steps=2, gradient_accumulation_steps=2, ddp_backend='gloo').train()"
+        "eval_steps=2, gradient_accumulation_steps=2, ddp_backend='gloo').train()\n"
+        "from torchblame.integrations.transformers import BlameCallback\n"
+        "trainer([BlameCallback('own')], rows=6, ddp_backend='gloo').train()"
     )
     place = loopback()
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
@@ -141,4 +143,5 @@ def test_an_unchanged_script_under_accelerate_launch(project):
     done = project.torchblame("run", "--out", "out", "--all-steps", "--", *launch)
     assert "mean of 2 ranks" in done.stderr
     run = torchblame.load(project.out)
-    assert (run.summary.seen, calls(run, "aten::tanh"), cost(run, "slow fetch")) == (4, 8, 0)
+    assert (run.summary.seen, calls(run, "aten::tanh"), cost(run, "slow fetch")) == (7, 11, 0)
+    check_training(torchblame.load(project.folder / "own"), steps=3, batches=3)
