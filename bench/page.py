@@ -1,7 +1,8 @@
 """The HTML report's size and drawing time: `python -m bench.page`. Targets: 5 MB and 2 s.
 
 Each view is opened in a new tab, and timed from the navigation's start to the frame after its
-first paint. The row for the largest trace needs TORCHBLAME_TRACE_CORPUS.
+first paint. The page's own CPU time is given too, which a busy machine hardly changes.
+The row for the largest trace needs TORCHBLAME_TRACE_CORPUS.
 """
 
 import argparse
@@ -44,28 +45,33 @@ def inputs(folder):
         yield "ddp_v100_memory (54 MB trace)", Path(corpus) / "ddp_v100_memory"
 
 
-def draw_ms(browser, url):
+def draw(browser, url):
+    """Milliseconds on the clock, and of the page's main thread on a core."""
     page = browser.new_page(viewport={"width": 1400, "height": 900}, offline=True)
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
     page.goto(url)
     painted = page.evaluate(PAINTED)
+    metrics = {m["name"]: m["value"] for m in devtools.send("Performance.getMetrics")["metrics"]}
     page.context.close()
-    return painted
+    return painted, metrics["ThreadTime"] * 1000
 
 
 def measure(browser, source, page, repeats):
     start = time.perf_counter()
     run(*TORCHBLAME, "report", source, "--html", page)
     seconds = time.perf_counter() - start
-    drawn = {
-        view: statistics.median(draw_ms(browser, f"{page.as_uri()}#{view}") for _ in range(repeats))
-        for view in VIEWS
-    }
+    drawn, cpu = {}, {}
+    for view in VIEWS:
+        times = [draw(browser, f"{page.as_uri()}#{view}") for _ in range(repeats)]
+        drawn[view], cpu[view] = map(statistics.median, zip(*times, strict=True))
     slowest = max(drawn, key=drawn.get)
     return [
         f"{page.stat().st_size / 1e6:.2f} MB",
         f"{seconds:.1f} s",
         f"{drawn['overview']:.0f} ms",
         f"{drawn[slowest]:.0f} ms ({slowest})",
+        f"{max(cpu.values()):.0f} ms",
     ]
 
 
@@ -88,7 +94,7 @@ def main():
             [name, *measure(browser, source, folder / "report.html", args.repeats)]
             for name, source in sources
         ]
-    header = ["input", "page", "`report --html`", "overview drawn", "slowest view drawn"]
+    header = ["input", "page", "`report --html`", "overview drawn", "slowest view", "most CPU"]
     print_table("The HTML report", header, rows)
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+import kineto_events as kineto
 import pytest
 from scenes import Scene, training, training_step
 
@@ -72,6 +73,22 @@ def test_a_callee_counts_all_below_it_once():
         for line in lines
     }
     assert callees == {1: {2: 7}, 2: {3: 6, 2: 2}, 3: {}}
+
+
+def test_an_idle_helper_thread_is_not_the_first_line():
+    scene = training()
+    scene.python(0, 40, "50", thread=2)
+    lines = report_payload(scene.run())["lines"]
+    assert lines[0]["line"] == 4
+    [idle] = [line for line in lines if line["line"] == 50]
+    assert idle["beside"] and idle["python_ms"] > lines[0]["total_ms"]
+
+
+def test_a_page_never_replaces_the_trace_that_it_is_of(project):
+    trace = kineto.write(project.folder / "trace.json", [kineto.op("aten::mm", 0, 50)])
+    done = project.torchblame("report", trace, "--html", "trace.json", status=2)
+    assert "[output-is-input]" in done.stderr
+    assert "traceEvents" in trace.read_text()
 
 
 def test_the_timeline_is_of_the_median_step_on_every_rank(tmp_path):

@@ -67,7 +67,9 @@ def command(
         console.show(view.sections(diff, console.width_of(sys.stdout)), sys.stdout)
     if html:
         from torchblame.report.html import write_diff_html
+        from torchblame.report.output import refuse_to_replace
 
+        refuse_to_replace([before, after], html)
         write_diff_html(diff, html)
         say(f"wrote {html}")
     if limit is None:

@@ -70,7 +70,7 @@ def command(
         raise TorchblameError("no-device-time", "there are no kernels here. Leave out --device.")
     _write(run, form, out, device)
     if not run.summary.recorded_ms:
-        say("warning [nothing-recorded]: no step was recorded, so there are no events to export.")
+        say("warning [no-recorded-step]: no step was recorded, so there are no events to export.")
     elif not run.complete:
         say("warning [incomplete]: the input is cut short; this covers what it holds.")
     if not process:

@@ -102,6 +102,8 @@ def command(
         console.show(terminal.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
     if html:
         from torchblame.report.html import write_html
+        from torchblame.report.output import refuse_to_replace
 
+        refuse_to_replace(paths, html)
         write_html(run, html)
         say(f"wrote {html}")

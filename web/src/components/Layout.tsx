@@ -1,4 +1,5 @@
 import type { ComponentChildren } from "preact";
+import { plural } from "../lib/format";
 
 interface CardProps {
   title: ComponentChildren;
@@ -43,13 +44,17 @@ export function Stat({ label, value, note }: { label: string; value: string; not
 export function Warnings({ warnings }: { warnings: { id: string; message: string }[] }) {
   if (!warnings.length) return null;
   return (
-    <ul class="warnings" aria-label="Warnings">
-      {warnings.map(({ id, message }) => (
-        <li>
-          <code>{id}</code> {message}
-        </li>
-      ))}
-    </ul>
+    <details class="warnings" open={warnings.length <= 2}>
+      <summary>{plural(warnings.length, "warning")}</summary>
+      <ul>
+        {warnings.map(({ id, message }) => (
+          <li>
+            <span class="badge">{id}</span>
+            <Prose text={message} />
+          </li>
+        ))}
+      </ul>
+    </details>
   );
 }
 

@@ -27,16 +27,3 @@ export function LineText({ line }: { line: Line }) {
     </>
   );
 }
-
-export function LineTip({ line }: { line: Line | null }) {
-  const report = useReport();
-  if (!line) return null;
-  return (
-    <>
-      <div class="note">{labelOf(report, line)}</div>
-      <div class="clip">
-        <LineText line={line} />
-      </div>
-    </>
-  );
-}

@@ -1,16 +1,17 @@
 import type { ComponentChildren } from "preact";
 import type { Line } from "../payload";
+import { labelOf, useReport } from "../report";
 import { LineLink, LineText } from "./LineLink";
+import { Tooltip, type Pointer } from "./Tooltip";
 
 interface Props {
   name: string | undefined;
   line: Line | null;
-  hint: string;
   children?: ComponentChildren;
 }
 
 /** The bar under a canvas. It says in text what is selected, for screen readers too. */
-export function Selection({ name, line, hint, children }: Props) {
+export function Selection({ name, line, hint, children }: Props & { hint: string }) {
   return (
     <div class="selection" role="status">
       {name === undefined ? (
@@ -34,5 +35,22 @@ export function Selection({ name, line, hint, children }: Props) {
         </>
       )}
     </div>
+  );
+}
+
+/** The same, for what the pointer is over. */
+export function Hovered({ at, name, line, children }: Props & { at: Pointer }) {
+  const report = useReport();
+  return (
+    <Tooltip at={at}>
+      <code class="name">{name}</code>
+      <div>{children}</div>
+      {line && <div class="note">{labelOf(report, line)}</div>}
+      {line && (
+        <div class="clip">
+          <LineText line={line} />
+        </div>
+      )}
+    </Tooltip>
   );
 }

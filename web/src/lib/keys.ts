@@ -6,7 +6,7 @@ type Actions = Record<string, (() => void) | undefined>;
 function press(event: KeyboardEvent, actions: Actions): void {
   const action = actions[event.key];
   // Enter belongs to the link or button that has the focus.
-  const owners = event.key === "Enter" ? "input, a, button, dialog" : "input, dialog";
+  const owners = event.key === "Enter" ? "input, a, button, summary, dialog" : "input, dialog";
   const taken = event.target instanceof Element && event.target.closest(owners);
   if (!action || taken || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();

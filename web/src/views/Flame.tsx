@@ -2,9 +2,8 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Legend } from "../components/Bars";
 import { Choice, Search } from "../components/Controls";
 import { Empty } from "../components/Layout";
-import { LineTip } from "../components/LineLink";
-import { Selection } from "../components/Selection";
-import { Tooltip, type Pointer } from "../components/Tooltip";
+import { Hovered, Selection } from "../components/Selection";
+import type { Pointer } from "../components/Tooltip";
 import { blank, boxPainter, outline, ROW, type Box } from "../lib/canvas";
 import { percent, time } from "../lib/format";
 import { useKeys } from "../lib/keys";
@@ -153,11 +152,9 @@ function Graph() {
         />
       </div>
       {hover && (
-        <Tooltip at={hover}>
-          <code class="name">{hover.frame.name}</code>
-          <div>{figures(hover.frame)}</div>
-          <LineTip line={lineOf(hover.frame)} />
-        </Tooltip>
+        <Hovered at={hover} name={hover.frame.name} line={lineOf(hover.frame)}>
+          {figures(hover.frame)}
+        </Hovered>
       )}
       <Selection
         name={selected?.name}

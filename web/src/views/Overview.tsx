@@ -49,7 +49,7 @@ function Phases() {
   const { imported, per } = report;
   const remark = per === "trace" ? "" : imported ? ", with the time around steps" : ", as recorded";
   const onDevice = report.phases.some((phase) => phase.device_ms);
-  if (!report.phases.some((phase) => phase.ms)) return null;
+  if (!report.phases.some(({ name, ms }) => ms && name !== "other")) return null;
   return (
     <Card title="Phases" note={`${time(report.steps.mean_ms)} ${perStep(report)}${remark}`}>
       {onDevice && <h3>Host</h3>}
@@ -73,8 +73,7 @@ function TopLines() {
   const costly = report.lines.filter((line) => line.total_ms || line.device_ms);
   // Workers and other threads run beside the step, so their time is no share of it.
   const inLoop = costly.filter((line) => !line.beside).slice(0, TOP);
-  const notable = (line: Line) => (line.total_ms ?? 0) >= (inLoop.at(-1)?.total_ms ?? 0);
-  const beside = costly.filter((line) => line.beside && notable(line));
+  const beside = costly.slice(0, TOP + TOP_BESIDE).filter((line) => line.beside);
   const lines = [...inLoop, ...beside.slice(0, TOP_BESIDE)];
   if (!lines.length) return <TopNames />;
   const max = largest(lines, (line) => line.total_ms);
@@ -152,6 +151,7 @@ export function Overview() {
       {report.memory.map((memory) => (
         <Failure memory={memory} />
       ))}
+      <Warnings warnings={report.warnings} />
       <Phases />
       {report.findings.length > 0 && (
         <Card title="Findings" note="largest saving first">
@@ -165,7 +165,6 @@ export function Overview() {
         <StepHistory />
         <MemoryHistory />
       </div>
-      <Warnings warnings={report.warnings} />
     </div>
   );
 }

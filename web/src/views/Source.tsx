@@ -166,7 +166,7 @@ export function Source({ lines, selected, onSelect }: Props) {
   };
 
   return (
-    <div class="source" ref={scroller}>
+    <div class="source" ref={scroller} style={{ "--gutters": gutters.length }}>
       <table>
         <thead>
           <tr>

@@ -2,9 +2,8 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Legend } from "../components/Bars";
 import { Search } from "../components/Controls";
 import { Empty } from "../components/Layout";
-import { LineTip } from "../components/LineLink";
-import { Selection } from "../components/Selection";
-import { Tooltip, type Pointer } from "../components/Tooltip";
+import { Hovered, Selection } from "../components/Selection";
+import type { Pointer } from "../components/Tooltip";
 import { blank, ROW } from "../lib/canvas";
 import { count, time } from "../lib/format";
 import { useKeys } from "../lib/keys";
@@ -206,11 +205,9 @@ function Tracks({ timeline }: { timeline: Timeline }) {
         </div>
       </div>
       {hover && (
-        <Tooltip at={hover}>
-          <code class="name">{nameOf(hover.id)}</code>
-          <div>{figures(hover.id)}</div>
-          <LineTip line={lineAt(report, events.line[hover.id])} />
-        </Tooltip>
+        <Hovered at={hover} name={nameOf(hover.id)} line={lineAt(report, events.line[hover.id])}>
+          {figures(hover.id)}
+        </Hovered>
       )}
       <Selection
         name={selected === undefined ? undefined : nameOf(selected)}

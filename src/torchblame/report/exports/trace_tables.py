@@ -15,6 +15,11 @@ from torchblame.report.exports.trace_json import event
 from torchblame.store.schema import TABLES
 
 _WHOLE = ("names", "sources", "frames", "modules", "stacks", "threads", "notes", "graph_lines")
+_PARTIAL_MEMORY = (
+    "memory-partial",
+    "this trace lacks what was allocated before its steps, so the true peak may be higher. "
+    "The recording that it was exported from has all of it.",
+)
 _ROWS_AN_EVENT = {"sources": 1, "names": 200}
 
 
@@ -36,13 +41,14 @@ def table_events(linked: Linked, pids: list[int], shift_ns: int) -> Iterator[byt
     ledger = "none" if linked.meta.ledger == "none" else "windows"
     meta = msgspec.structs.replace(linked.meta, recorder="kineto", ledger=ledger)
     yield note(meta=meta, pids=pids, shift_ns=shift_ns)
+    if linked.meta.ledger == "whole" and linked.meta.role == "main":
+        yield note(table="notes", rows=[_PARTIAL_MEMORY])
     tables = {name: linked.table(name) for name in _WHOLE}
     for name in ("samples", "spans", "module_calls", "compiles", "ooms"):
         tables[name] = in_windows(linked, linked.table(name))
     steps = tables["steps"] = _steps(linked)
-    tables["step_memory"] = linked.table("step_memory").filter(
-        pl.col("time_ns").is_in(steps["end_ns"].implode())
-    )
+    for name in ("step_memory", "step_cpu"):
+        tables[name] = linked.table(name).filter(pl.col("time_ns").is_in(steps["end_ns"].implode()))
     tables["storages"] = _censuses(linked)
     for name, table in tables.items():
         for part in table.iter_slices(_ROWS_AN_EVENT.get(name, 2_000)):

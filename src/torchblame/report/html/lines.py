@@ -35,9 +35,11 @@ class LineIndex:
     def __init__(self, run: Run, limit: int, pointed_at: Iterable[tuple[str, int]]) -> None:
         self._run = run
         self.cost = DEVICE_MS if is_device_bound(run) else pl.col("total_ms")
-        lines = _merged(run).sort(
-            self.cost, "total_ms", "inclusive_ms", *PLACE, descending=True, nulls_last=True
-        )
+        # A helper thread that waits for work has all of the step as its Python time.
+        helper = ~pl.col("beside").str.contains(r"(^| )(loop|worker)( |$)").fill_null(True)
+        working = pl.col("total_ms") - pl.col("python_ms") * helper
+        order = [self.cost, working] if is_device_bound(run) else [working]
+        lines = _merged(run).sort(*order, "inclusive_ms", *PLACE, descending=True, nulls_last=True)
         schema = {key: lines.schema[key] for key in PLACE}
         wanted = pl.DataFrame(list(pointed_at), schema, orient="row").drop_nulls()
         leading = pl.any_horizontal(
