@@ -1,6 +1,7 @@
 """`torchblame diff`: matching, noise, the gate and its views."""
 
 import random
+from pathlib import Path
 
 import pytest
 from harness import line_of, strict_json
@@ -263,5 +264,9 @@ def test_a_planted_slowdown_fails_the_gate_with_its_line_first(project):
     assert diff["memory"][0]["delta_bytes"] == pytest.approx(4 * 2**20, rel=0.05)
     assert "past the limit of 5%" in done.stderr
     assert "planted" in (project.folder / "diff.html").read_text()
+
+    if Path("/proc/self/schedstat").exists():
+        pauses = torchblame.load(project.folder / "a").pauses
+        assert 30 < pauses.filter(cause="asleep")["ms"].median() < 50
 
     assert "less time" in project.torchblame("diff", "b", "a", *gate).stdout

@@ -130,6 +130,9 @@ def test_the_slow_rank_is_named_with_its_line(project):
     assert 40 < first["saving_ms"] < 160
     assert "python-hot-line" not in [finding["id"] for finding in others]
 
+    project.torchblame("run", "--out", "fixed", "--", *torchrun, script, "--fixed")
+    assert "straggler" not in project.report(path="fixed").ids("findings")
+
 
 def test_slow_collation_comes_first_live_and_imported(project):
     source = """

@@ -7,6 +7,8 @@ from kineto_events import kernel, launch, op, step, write
 from scenes import BACKWARD, Scene, ns, training, training_step
 
 import torchblame
+from torchblame.analysis.merge import merge
+from torchblame.analysis.reduce import reduce
 from torchblame.report.terminal import as_text
 from torchblame.store.schema import SpanKind
 
@@ -66,6 +68,37 @@ def test_a_line_that_is_slow_in_every_step_is_hot():
 def test_a_line_that_stalled_twice_is_not():
     scene = Scene()
     assert steps_of(scene, with_python(scene, [1, 40, 1, 1, 30])).is_empty()
+
+
+def test_a_wait_is_not_hidden_by_a_busy_machine():
+    scene = Scene()
+
+    def body(start, _):
+        scene.op("aten::mm", start, start + 200, "11")
+        scene.python(start + 200, start + 210, "14")
+        scene.rows["step_cpu"].append((ns(start + 210), ns(20), ns(180)))
+        return 210
+
+    found = only(steps_of(scene, body, count=20))
+    assert (found["line"], found["saving_ms"]) == (14, pytest.approx(10, rel=0.1))
+
+
+@pytest.mark.parametrize(("sending_ms", "expected"), [(20, ["exposed-comm"]), (2, [])])
+def test_a_blocking_collective_on_the_cpu(sending_ms, expected):
+    def rank(number):
+        scene = Scene(id=f"rank{number}", rank=number, world_size=2)
+        stack, length = "12 torch/distributed/distributed_c10d.py:9:all_reduce", 21 + sending_ms
+        for start in range(0, 5 * length, length):
+            scene.op("aten::mm", start, start + 20, "11")
+            scene.op("c10d::allreduce_", start + 20, start + 21, stack)
+            scene.span("gloo:all_reduce", start + 20.5, start + length - 0.1, thread=2)
+            scene.python(start + 21, start + length, stack)
+            scene.step(start, start + length)
+        return reduce(scene.process())
+
+    found = merge([rank(0), rank(1)]).findings
+    assert found["id"].to_list() == expected
+    assert not expected or (only(found)["line"], round(only(found)["saving_ms"])) == (12, 21)
 
 
 def test_warm_up_steps_are_not_judged():

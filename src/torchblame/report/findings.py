@@ -5,12 +5,14 @@ from typing import Any
 
 from rich.text import Text
 
+from torchblame.analysis.contention import queued_share
 from torchblame.analysis.run import Run
 from torchblame.report import text
 from torchblame.report.console import Section
 from torchblame.report.text import heading, plain
 
 _SHOWN = 5
+_BUSY = 0.2
 _INDENT = " " * 5
 
 
@@ -18,6 +20,9 @@ def section(run: Run, width: int) -> Section:
     if run.findings.is_empty():
         return []
     out = [heading("Findings", "with the estimated saving a step")]
+    if (queued := queued_share(run) or 0) >= _BUSY:
+        note = f"These leave out the {queued:.0%} of the time that the loop waited for a core."
+        out.append(plain(f"  {note}", "dim"))
     for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
         out.append(_title(number, finding, width))
         if source := _source(run, finding):

@@ -38,8 +38,12 @@ def match_lines(before: Side, after: Side) -> dict[tuple[str, int], tuple[str, i
 
 def _match_files(before: Side, after: Side) -> list[tuple[str, str]]:
     """Alike in text, or of one name; the longer the shared end of their paths, the better."""
+    same = {file for file, text in before.sources.items() if after.sources.get(file) == text}
     sides = [
-        {file: (_parts(file), set(side.text(file)) - {""}) for file in {*side.lines, *side.sources}}
+        {
+            file: (_parts(file), set(side.text(file)) - {""})
+            for file in {*side.lines, *side.sources} - same
+        }
         for side in (before, after)
     ]
     scored = []
@@ -51,7 +55,7 @@ def _match_files(before: Side, after: Side) -> list[tuple[str, str]]:
         is_alike = likeness >= _LEAST_FILE_LIKENESS
         if is_alike or shared:
             scored.append(((is_alike, shared, likeness), old, new))
-    return _best_pairs(scored)
+    return [*((file, file) for file in same), *_best_pairs(scored)]
 
 
 def _parts(file: str) -> list[str]:

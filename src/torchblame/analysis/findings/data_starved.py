@@ -33,7 +33,7 @@ def find(facts: Facts) -> Iterator[Finding]:
 
     lines = loading.drop_nulls("file").group_by(LINE).agg(pl.sum("total_ms")).sort(LINE)
     slowest = largest(lines, "total_ms")[:1]
-    is_plain = not workers and slowest and _only_assembles(facts, wait_ms)
+    is_plain = not workers and _only_assembles(facts, wait_ms)
     if is_plain and not facts.matters(saving_ms, _LEAST_PLAIN_SHARE, _LEAST_PLAIN_MS):
         return
 
