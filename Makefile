@@ -5,7 +5,7 @@ JOBS ?= 2
 
 BIN := .venv/bin
 CATALYST := .venv-catalyst
-DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt traces.txt web.txt)
+DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt portable.txt traces.txt web.txt)
 
 .PHONY: demo test lint unit web bench matrix asan
 

@@ -47,8 +47,6 @@ def read_process(folder: Path) -> Process:
     log = _read(folder / WRITES_FILE).split(b"\n")[:-1]
     files = {table: memoryview(_read(folder / f"{table}{TABLE_SUFFIX}")) for table in TABLES}
     sizes, sound_writes = _sound_sizes(log, files)
-    if not log and not meta.writes:  # TEMPORARY
-        sizes = {table: len(data) for table, data in files.items()}
     damaged = sound_writes < max(len(log), meta.writes)
     if damaged and not sizes["steps"] and meta.role == "main":
         raise TorchblameError(
