@@ -4,9 +4,12 @@ import json
 import textwrap
 
 import pytest
+import torch
 from harness import Project, Report, line_of
 
 import torchblame
+
+IS_OLD_TORCH = torch.__version__ < "2.10"
 
 MODEL = """\
 import json, sys, time
@@ -191,6 +194,7 @@ def test_compiling_is_shown_apart_from_steady_time(ways):
     assert "compiling" in ways.process.stderr
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="old Dynamo logs neither backward nor the guard")
 def test_each_compilation_is_listed_with_its_function_and_failed_guard(ways):
     compiles = torchblame.load(ways.project.out).compiles
     first, backward, again, _ = compiles.head(4).iter_rows(named=True)
@@ -224,7 +228,9 @@ def test_modules_inside_a_region_are_not_shown_as_free(ways):
 def test_a_whole_compiled_step_keeps_its_phases_and_eager_lines(whole_step):
     phases = {row["name"]: row["total_ms"] for row in whole_step["phases"]}
     assert whole_step.line("call")["backward_ms"] > 0.5 * phases["backward"] > 0
-    assert phases["optimizer"] > 0.8 * whole_step.line("optimizer")["op_ms"] > 0
+    assert phases["optimizer"] > 0
+    if not IS_OLD_TORCH:  # which gives a call at a graph break the line before
+        assert phases["optimizer"] > 0.8 * whole_step.line("optimizer")["op_ms"] > 0
     assert 15 < whole_step.per_step("eager", "python_ms") < 60
     total_ms = sum(row["total_ms"] for row in whole_step["lines"])
     assert total_ms == pytest.approx(whole_step["steps"]["recorded_ms"], rel=0.1)
@@ -245,6 +251,7 @@ class Block(nn.Module):
 
     def forward(self, x, small):
         y = self.big(x)  # big
+        y = y + x
         z = y.sin()  # sin
         return z + (small @ small)  # small
 
@@ -284,13 +291,7 @@ print(counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
-def has_provenance():
-    import torch
-
-    return torch.__version__ >= "2.10"
-
-
-needs_provenance = pytest.mark.skipif(not has_provenance(), reason="needs torch 2.10")
+needs_provenance = pytest.mark.skipif(IS_OLD_TORCH, reason="needs torch 2.10")
 
 
 @pytest.fixture(scope="module")
@@ -312,9 +313,11 @@ def assert_lines_inside(report: Report):
     assert big["op_ms"] > 2 * small["op_ms"] > 0
     assert big["backward_ms"] > 2 * report.line("sin")["backward_ms"] > 0
     assert call["inclusive_ms"] > big["total_ms"] > 2 * call["total_ms"]
-    # Two matmuls forward and three backward in each step: the input needs no gradient.
-    [row] = [r for r in report.named("ops", "aten::mm")["lines"] if r["line"] == big["line"]]
-    assert (row["calls"], row["estimated_ms"]) == (5 * report["steps"]["recorded"], 0)
+    # Two products forward and three backward. Some have swallowed the next line's addition.
+    products = [op for op in report["ops"] if op["name"] in ("aten::mm", "aten::addmm")]
+    rows = [row for op in products for row in op["lines"] if row["line"] == big["line"]]
+    assert sum(row["calls"] for row in rows) == 5 * report["steps"]["recorded"]
+    assert not any(row["estimated_ms"] for row in rows)
 
 
 @needs_provenance
@@ -335,7 +338,7 @@ def test_time_inside_a_region_goes_to_its_modules(lines):
 @needs_provenance
 def test_a_fused_kernel_names_its_lines_and_the_split_is_labelled(lines):
     covered = {line_of(LINES, "sin"), line_of(LINES, "small")}
-    fused = [op for op in lines["ops"] if {row["line"] for row in op["lines"]} == covered]
+    fused = [op for op in lines["ops"] if {row["line"] for row in op["lines"]} >= covered]
     assert fused
     for kernel in fused:
         assert "cpp_fused" in kernel["name"]

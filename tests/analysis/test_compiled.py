@@ -99,3 +99,12 @@ def test_a_step_that_ends_inside_a_region_takes_only_its_own_part(recorded, expe
     scene.step(0, 10)
     scene.step(10, 30, recorded=recorded, observed=recorded)
     assert by_line(scene.run()) == expected
+
+
+def test_a_function_called_at_a_break_is_blamed_on_that_call():
+    scene = Scene()
+    scene.op(REGION, 0, 10, f"3 {ENTRY}")
+    scene.op(REGION, 1, 10, f"3 {ENTRY} 12")
+    scene.op("aten::mm", 2, 5, f"3 {ENTRY} 12 train.py:30:helper {GENERATED}:5:call")
+    scene.step(0, 10)
+    assert by_line(scene.run()) == {3: 1, 12: 9}

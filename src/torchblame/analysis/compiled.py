@@ -85,7 +85,7 @@ class Compiled:
         entries = set(events.ops.stack[regions].tolist())
         for region, outer in zip(regions.tolist(), outers.tolist(), strict=True):
             site[region] = stack = int(events.ops.stack[region])
-            if self._stacks.frame(stack).author is Author.TORCH:
+            if self._stacks.frame(stack).author is Author.TORCH or self._is_called(region):
                 continue
             if outer >= 0:
                 site[region] = site[outer]
@@ -93,13 +93,22 @@ class Compiled:
                 site[region] = self._stacks.parent[stack]
         return site
 
+    def _is_called(self, region: int) -> bool:
+        """A callee's frames hang below the region's stack; a function's rest replaces its top."""
+        events, first = self._events, region + 1
+        if first == len(events.parent) or events.parent[first] != region:
+            return False
+        return int(events.ops.stack[region]) in self._stacks.path(int(events.ops.stack[first]))[:-1]
+
     def _stack_in_region(self, site: int, own: int) -> int:
         """A compiled graph is blamed on its call site; what runs eagerly at a break, on itself."""
-        for stack in reversed(self._stacks.below(site, own)):
+        branch = self._stacks.below(site, own)
+        eager = not any(self._stacks.frame(stack).runs_graph for stack in branch)
+        for stack in reversed(branch):
             frame = self._stacks.frame(stack)
             if frame.runs_graph:
                 break
-            if frame.author is Author.USER:
+            if frame.author is Author.USER or (eager and frame.author is Author.LIBRARY):
                 is_header = self._stacks.source(stack).lstrip().startswith(("def ", "@"))
                 return site if is_header else own
         return site

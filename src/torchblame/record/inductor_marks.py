@@ -29,6 +29,7 @@ Frame = tuple[str, str, int]  # file, function, line
 _FRAME = re.compile(r'^ {0,2}File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _CODEGEN_OPTIONS = {"cpp.enable_kernel_profile": True, "trace.provenance_tracking_level": 1}
 _BACKWARD_MODULES = "fwd_nn_module_stack"
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
 
 
 class InductorMarks:
@@ -45,7 +46,7 @@ class InductorMarks:
 
     def _install(self) -> None:
         try:
-            from torch._inductor import codecache, config, graph
+            from torch._inductor import codecache, config, graph, pattern_matcher
             from torch._inductor.codegen import wrapper
             from torch._inductor.runtime import triton_heuristics
 
@@ -55,6 +56,7 @@ class InductorMarks:
             replace(graph.GraphLowering, "compile_to_module", _with_codegen_options)
             replace(codecache.FxGraphHashDetails, "__init__", _keyed_by_lines)
             replace(triton_heuristics.CachingAutotuner, "run", _as_operator)
+            replace(pattern_matcher.Match, "replace_by_example", _keeping_the_product_line)
             # So that a backward node keeps its module when a pattern replaces it.
             replace(torch.fx.proxy, "_COPY_META_FIELDS", lambda old: [*old, _BACKWARD_MODULES])
             self._on_ready()
@@ -119,6 +121,28 @@ def _as_operator(original: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _keeping_the_product_line(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A replacement takes its last node's source, so `addmm` would be blamed on the addition."""
+
+    @functools.wraps(original)
+    def replace_by_example(match: Any, *args: Any, **kwargs: Any) -> Any:
+        products = [node for node in match.nodes if _operator_name(node) in _PRODUCTS]
+        if len(products) == 1 and products[0].stack_trace:
+            for output in filter(None, match.output_nodes()):
+                for key in ("stack_trace", "nn_module_stack", _BACKWARD_MODULES):
+                    if key in products[0].meta:
+                        output.meta[key] = products[0].meta[key]
+                    else:
+                        output.meta.pop(key, None)
+        return original(match, *args, **kwargs)
+
+    return replace_by_example
+
+
+def _operator_name(node: Any) -> str:
+    return str(getattr(node.target, "_opname", ""))
+
+
 def _keyed_by_lines(original: Callable[..., None]) -> Callable[..., None]:
     """torch's caches ignore where a graph came from, and would return an older edit's lines."""
 
@@ -157,7 +181,7 @@ def _nodes_by_name(lowering: Any) -> dict[str, Any]:
 
 def _streamed_inputs(node: Any) -> list[Any]:
     """A lookup reads only as much of its table as it returns."""
-    name = getattr(node.target, "_opname", "")
+    name = _operator_name(node)
     return [] if name in ("embedding", "gather", "index", "index_select") else node.all_input_nodes
 
 

@@ -88,6 +88,9 @@ class LoopHooks:
             arrived(site, iterator, start_ns)
             return batch
 
+        # Dynamo never traces into torch's own `__next__`, and must not into this one.
+        __next__._torchdynamo_disable = True  # type: ignore[attr-defined]
+        __next__._torchdynamo_disable_msg = None  # type: ignore[attr-defined]
         return functools.update_wrapper(__next__, original)
 
     def _wrap_get_iterator(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -16,6 +16,7 @@ _DEVICE = {"fwd": ("device_ms", FORWARD), "bwd": ("device_backward_ms", BACKWARD
 _NAMES = {FORWARD: "forward", BACKWARD: "backward", PYTHON: "Python, I/O, waiting"}
 _CELL = 6
 _SMALLEST_SHARE = 0.005
+_SMALLEST_ESTIMATE = 0.02  # of a line's time, to be marked
 _NO_LINE = {
     UNEXPLAINED: "no stack is known for this time",
     UNATTRIBUTED: "kernels whose launch was not captured",
@@ -135,7 +136,7 @@ def _describe(
         notes.append(f"[{row['thread']}]")
     if row["recompute_ms"]:
         notes.append(f"recomputed {figure(row['recompute_ms'] / run.summary.divisor)}")
-    if row["estimated_ms"]:
+    if row["estimated_ms"] > _SMALLEST_ESTIMATE * row["total_ms"]:
         notes.append(f"fused ~{figure(row['estimated_ms'] / run.summary.divisor)}")
     if row["max_ms"] and row["max_ms"] > 1.25 * row["total_ms"]:
         notes.append(f"rank {row['max_rank']}: {figure(row['max_ms'] / run.summary.divisor)}")
