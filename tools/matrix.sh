@@ -1,13 +1,15 @@
 #!/bin/sh
 # Runs the core tests on both recorders, on each pair of Python and torch. Needs micromamba, mamba
 # or conda. Arguments go to pytest in place of the core tests.
-#   MATRIX      the pairs, as "python:torch ..."
-#   MATRIX_DIR  where the environments are kept
+#   MATRIX        the pairs, as "python:torch ..."
+#   MATRIX_DIR    where the environments are kept
+#   MATRIX_CLANG  a second compiler to build the observer with, if it is installed
 set -eu
 cd "$(dirname "$0")/.."
 
 pairs=${MATRIX:-3.12:2.4 3.13:2.14 3.14:2.10}
 folder=${MATRIX_DIR:-$PWD/.venv-matrix}
+clang=${MATRIX_CLANG:-clang++}
 if [ $# -eq 0 ]; then
     set -- tests/test_lines.py tests/test_autograd.py tests/test_python_time.py \
         tests/test_torchscript.py tests/test_steps.py tests/test_workers.py tests/test_memory.py \
@@ -20,7 +22,7 @@ create() {
         exit 2
     }
     "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-        "python=$2" "pytorch-cpu=$3" numpy pip
+        "python=$2" "pytorch=$3.*=cpu*" numpy pip
 }
 
 # The observer is built as a user's would be, except that a warning fails the build.
@@ -34,8 +36,8 @@ for pair in $pairs; do
     [ -x "$python" ] || create "$prefix" "$version" "${pair#*:}"
     "$python" -m pip install --quiet --editable . pytest hypothesis coverage "torch==${pair#*:}.*"
 
-    if command -v clang++ >/dev/null; then
-        CXX=clang++ TORCHBLAME_CACHE=$prefix/clang-cache "$python" -m torchblame doctor |
+    if command -v "$clang" >/dev/null; then
+        CXX=$clang TORCHBLAME_CACHE=$prefix/clang-cache "$python" -m torchblame doctor |
             grep "recorder *native" || failed="$failed $pair(clang)"
     fi
     "$python" -m pytest --quiet "$@" || failed="$failed $pair"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import ProfilerActivity
+from torch._C._profiler import ProfilerActivity, RecordScope
 
 from torchblame.record.kineto.clock import Clock
 from torchblame.record.rows import Rows
@@ -19,6 +19,7 @@ Row = tuple[int, ...]
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
+_USER_SCOPE = RecordScope.USER_SCOPE.value
 _MEMORY_EVENTS = ("[memory]", "[OutOfMemory]")
 _COPY_PREFIXES = ("Memcpy", "CopyHostTo", "CopyDeviceTo")
 _FILL_PREFIXES = ("Memset", "FillBuffer")
@@ -103,7 +104,8 @@ def device_rows(
     ids = {(handle + 2**31) % 2**32 - 2**31: thread for handle, thread in threads.items()}
     for event in events:
         if is_from_torch(event):
-            ranges.add(event.name())
+            if event.scope() == _USER_SCOPE:  # a Triton kernel's operator has its name too
+                ranges.add(event.name())
         elif event.start_ns() <= 0:  # a record that CUPTI could not complete
             continue
         elif event.device_type().name != "CPU":

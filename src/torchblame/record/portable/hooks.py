@@ -79,7 +79,7 @@ class SettraceHooks:
             if not self._on:
                 frame.f_trace_lines = True
                 if sys.gettrace() is on_call:
-                    on_call(frame, event, None)
+                    on_call(frame, "call", None)
                 return None
             try:
                 if event == "line":
@@ -190,17 +190,20 @@ class MonitoringHooks:
                 on_fault(error)
 
         @never_compile
-        def on_return(code: CodeType, _offset: int, _value: object) -> Any:
-            frame = get_frame(1)
+        def on_leaving(frame: FrameType) -> Any:
             if opaque and (top := opaque.get(get_ident())):
                 if top is not frame:
-                    return None if top.f_code is code else disable
+                    return None if top.f_code is frame.f_code else disable
                 del opaque[get_ident()]
                 monitoring.restart_events()
             try:
                 leave(frame)
             except Exception as error:
                 on_fault(error)
+
+        @never_compile
+        def on_return(code: CodeType, _offset: int, _value: object) -> Any:
+            return on_leaving(get_frame(1))
 
         # These two events cannot be disabled.
         @never_compile
@@ -213,16 +216,7 @@ class MonitoringHooks:
 
         @never_compile
         def on_unwind(code: CodeType, _offset: int, _error: object) -> None:
-            frame = get_frame(1)
-            if opaque and (top := opaque.get(get_ident())):
-                if top is not frame:
-                    return
-                del opaque[get_ident()]
-                monitoring.restart_events()
-            try:
-                leave(frame)
-            except Exception as error:
-                on_fault(error)
+            on_leaving(get_frame(1))
 
         events = monitoring.events
         self._callbacks = {
