@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchblame
+from torchblame.record.schedule import parse_schedule, schedule_from_torch
 
 SMALL = st.integers(0, 6)
 ARGUMENTS = st.fixed_dictionaries(
@@ -37,8 +38,8 @@ def test_every_step_means_what_it_does_to_torch(arguments):
 @given(ARGUMENTS)
 def test_torchs_object_text_and_pickle_all_give_the_same_schedule(arguments):
     theirs, ours = torchs(arguments), torchblame.schedule(**arguments)
-    assert torchblame.schedule.from_torch(theirs) == ours
-    assert torchblame.schedule.parse(str(ours)) == ours
+    assert schedule_from_torch(theirs) == ours
+    assert parse_schedule(str(ours)) == ours
     assert pickle.loads(pickle.dumps(ours)) == ours
 
 

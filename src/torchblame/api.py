@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torchblame.errors import TorchblameError, say
 from torchblame.record.job import rank_from_environment
 from torchblame.record.launcher import choose_place
-from torchblame.record.schedule import Action, Plan, Schedule
+from torchblame.record.schedule import Action, Plan, Schedule, schedule_from_torch
 from torchblame.record.settings import RECORDERS, Settings
 from torchblame.record.summary import failure_cause, run_torchblame
 
@@ -64,7 +64,7 @@ class profile:
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
-        schedule = Schedule.from_torch(schedule) or schedule
+        schedule = schedule_from_torch(schedule) or schedule
         folder, launch = choose_place(out)
         self._settings = Settings(
             out=folder,

@@ -9,7 +9,7 @@ import click
 
 from torchblame.errors import TorchblameError
 from torchblame.record import launcher
-from torchblame.record.schedule import Schedule
+from torchblame.record.schedule import parse_schedule
 from torchblame.record.settings import DEFAULT_MAX_BYTES, RECORDERS, Settings
 
 _SIZE_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
@@ -71,7 +71,7 @@ def _parse_size(text: str) -> int:
 @click.option(
     "--schedule",
     metavar="SPEC",
-    callback=_parsed_by(Schedule.parse, "wait=2,warmup=2,active=6,repeat=1"),
+    callback=_parsed_by(parse_schedule, "wait=2,warmup=2,active=6,repeat=1"),
     help="The steps to record: wait=2,warmup=2,active=6,repeat=1[,skip_first=N].",
 )
 @click.option("--all-steps", is_flag=True, help="Record every step.")

@@ -61,30 +61,30 @@ class Schedule:
     def __str__(self) -> str:
         return ",".join(f"{name}={int(value)}" for name, value in vars(self).items())
 
-    @classmethod
-    def parse(cls, text: str) -> "Schedule":
-        names = [field.name for field in dataclasses.fields(cls)]
-        values = {}
-        for part in text.split(","):
-            name, _, number = (word.strip() for word in part.partition("="))
-            if name not in names:
-                raise ValueError(f"{name!r} is not one of {', '.join(names)}")
-            try:
-                values[name] = int(number)
-            except ValueError:
-                raise ValueError(f"{name} must be a whole number, not {number!r}") from None
-        if "active" not in values:
-            raise ValueError("active is missing")
-        return cls(**values)
 
-    @classmethod
-    def from_torch(cls, plan: object) -> "Schedule | None":
-        """The equal of `torch.profiler.schedule`'s closure, which cannot be pickled."""
-        if not inspect.isfunction(plan) or plan.__module__ != "torch.profiler.profiler":
-            return None
-        values = inspect.getclosurevars(plan).nonlocals
-        known = {field.name for field in dataclasses.fields(cls)}
-        return cls(**values) if {"active"} <= values.keys() <= known else None
+def parse_schedule(text: str) -> Schedule:
+    names = [field.name for field in dataclasses.fields(Schedule)]
+    values = {}
+    for part in text.split(","):
+        name, _, number = (word.strip() for word in part.partition("="))
+        if name not in names:
+            raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+        try:
+            values[name] = int(number)
+        except ValueError:
+            raise ValueError(f"{name} must be a whole number, not {number!r}") from None
+    if "active" not in values:
+        raise ValueError("active is missing")
+    return Schedule(**values)
+
+
+def schedule_from_torch(plan: object) -> Schedule | None:
+    """The equal of `torch.profiler.schedule`'s closure, which cannot be pickled."""
+    if not inspect.isfunction(plan) or plan.__module__ != "torch.profiler.profiler":
+        return None
+    values = inspect.getclosurevars(plan).nonlocals
+    known = {field.name for field in dataclasses.fields(Schedule)}
+    return Schedule(**values) if {"active"} <= values.keys() <= known else None
 
 
 def later_windows(step: int) -> Action:

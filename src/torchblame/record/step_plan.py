@@ -6,8 +6,8 @@ from torchblame.record.schedule import (
     WARMUP_STEPS,
     Action,
     Plan,
-    Schedule,
     later_windows,
+    parse_schedule,
 )
 
 # A program that never stops recompiling is recorded as it is from here on.
@@ -22,7 +22,7 @@ class StepPlan:
         self._schedule = schedule
         self._custom = custom
         if custom is None and schedule not in ("default", "all"):
-            self._custom = Schedule.parse(schedule)
+            self._custom = parse_schedule(schedule)
         self._first_window_left = FIRST_WINDOW_STEPS
         self._capture = range(0)
         self._thin_window: range | None = None
