@@ -13,17 +13,6 @@ import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
 from torchblame.analysis.contention import uncontended
 
-RULES = (
-    "data-starved",
-    "python-hot-line",
-    "many-small-ops",
-    "slow-backward",
-    "memory-leak",
-    "recompiles",
-    "unfused-optimizer",
-    "step-spikes",
-    "straggler",
-)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 # Ten equal products a step, so two more are a fifth.
@@ -66,8 +55,8 @@ def saving_applied(rule, slow, fixed):
 
 def estimates(folder, repeats):
     rows, all_within = [], True
-    for rule in RULES:
-        script = ROOT / "examples" / "findings" / f"{rule.replace('-', '_')}.py"
+    for script in sorted((ROOT / "examples" / "findings").glob("*.py")):
+        rule = script.stem.replace("_", "-")
         program = ["--", *TORCHRUN, script] if rule == "straggler" else [script]
         column, unit, scale = "saving_ms", "ms", 1
         if rule == "memory-leak":

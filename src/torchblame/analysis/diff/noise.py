@@ -10,7 +10,8 @@ Times = NDArray[np.float64]
 
 FEWEST_STEPS = 3
 _STRETCHES = 6
-_STANDARD_ERRORS = 3.5
+# In standard errors. Of many rows, some would pass the bar that suits the one step time.
+STEP_BAR, ROW_BAR = 2.5, 3.5
 
 
 class Estimate(NamedTuple):
@@ -48,6 +49,6 @@ def mean_error(times: Times) -> float | None:
     return float(times.std(ddof=1)) / math.sqrt(len(times))
 
 
-def margin(before: float | None, after: float | None) -> float | None:
+def margin(before: float | None, after: float | None, bar: float) -> float | None:
     """How far apart two figures with these errors may be by chance."""
-    return None if before is None or after is None else _STANDARD_ERRORS * math.hypot(before, after)
+    return None if before is None or after is None else bar * math.hypot(before, after)

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.diff.noise import Times, estimate, margin
+from torchblame.analysis.diff.noise import STEP_BAR, Times, estimate, margin
 from torchblame.analysis.diff.results import StepChange
 from torchblame.analysis.run import Run
 
@@ -14,7 +14,7 @@ _FASTEST = 0.1
 def step_change(before: Run, after: Run) -> StepChange:
     sides = _like_for_like(before, after)
     old, new = map(estimate, sides)
-    change, by_chance = new.ms / old.ms - 1, margin(old.error, new.error)
+    change, by_chance = new.ms / old.ms - 1, margin(old.error, new.error, STEP_BAR)
     if by_chance is None:
         return StepChange(old.ms, new.ms, change, None, None)
     noise = max(by_chance / old.ms, _LEAST_CHANGE)

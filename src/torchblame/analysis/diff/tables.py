@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.diff.matching import Side, match_lines
-from torchblame.analysis.diff.noise import FEWEST_STEPS, estimate, margin, mean_error
+from torchblame.analysis.diff.noise import FEWEST_STEPS, ROW_BAR, estimate, margin, mean_error
 from torchblame.analysis.lines import source_of
 from torchblame.analysis.run import Run
 
@@ -172,7 +172,9 @@ def _judged(rows: pl.DataFrame, before: Run, named: Sequence[str]) -> pl.DataFra
         pl.when(pl.col(f"ms{side}").is_null()).then(0).otherwise(f"error{side}").alias(f"e{side}")
         for side in ("", "_after")
     )
-    by_chance = pl.lit(pl.Series([margin(*pair) for pair in errors.rows()], dtype=pl.Float64))
+    by_chance = pl.lit(
+        pl.Series([margin(old, new, ROW_BAR) for old, new in errors.rows()], dtype=pl.Float64)
+    )
     old, new = pl.col("ms").fill_null(0), pl.col("ms_after").fill_null(0)
     step_ms = before.summary.recorded_ms / before.summary.divisor
     least = (_LEAST_SHARE_OF_ROW * old).clip(_LEAST_SHARE_OF_STEP * step_ms)
