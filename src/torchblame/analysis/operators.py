@@ -13,6 +13,8 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     costs = costs.filter(pl.col("process") == "main").drop_nulls("op")
     ops = sum_operators(costs, ["op"], ranks).filter(pl.col("calls") + pl.col("self_ms") > 0)
     lines = sum_operators(costs.drop_nulls("file"), ["op", *PLACE], ranks)
+    # A compiled graph allocates on behalf of lines that did not call it.
+    lines = lines.filter(pl.sum_horizontal("calls", "self_ms", "device_ms") > 0)
     ops = attach(ops, "lines", lines, ["op"], [*PLACE, *_FIGURES, "estimated_ms"])
     shapes = sum_operators(costs.drop_nulls("shapes"), ["op", "shapes"], ranks)
     fields: list[str | pl.Expr] = [
