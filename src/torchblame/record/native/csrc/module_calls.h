@@ -61,8 +61,23 @@ inline PyCFunction detour_for(const PyMethodDef& method) {
   return nullptr;
 }
 
+// A C function's hash is made from its entry point, and Dynamo finds this one in dicts.
+inline hashfunc c_function_hash = nullptr;
+
+inline Py_hash_t hash_as_without_detour(PyObject* object) {
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(object);
+  if (function->m_ml != tracing_state_method) return c_function_hash(object);
+  PyMethodDef method = *tracing_state_method;
+  method.ml_meth = tracing_state_entry;
+  PyCFunctionObject original = *function;
+  original.m_ml = &method;
+  return c_function_hash(reinterpret_cast<PyObject*>(&original));
+}
+
 inline void watch_module_calls(bool watch) {
   if (!tracing_state_method) return;
+  if (!c_function_hash) c_function_hash = PyCFunction_Type.tp_hash;
+  PyCFunction_Type.tp_hash = watch ? hash_as_without_detour : c_function_hash;
   tracing_state_method->ml_meth = watch ? detour_for(*tracing_state_method) : tracing_state_entry;
 }
 
