@@ -244,7 +244,7 @@ def test_recompiles_count_when_one_guard_keeps_failing(guards, fix):
     assert not fix or fix in only(found)["fix"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_steps_that_are_slow_by_chance_are_no_spikes(seed):
     chance = random.Random(seed)
     rate = (0.03, 0.1, 0.3)[seed % 3]

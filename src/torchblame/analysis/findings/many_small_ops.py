@@ -48,6 +48,10 @@ def _judge(facts: Facts, loop: Loop | None, lines: pl.DataFrame) -> Finding | No
     small = lines.filter(forward > 0, forward * steady <= ops * _SMALL_MS)
     small = small.with_columns(overhead=overhead)
     count, saving_ms = float(small["ops"].sum()), float(small["overhead"].sum()) * (1 - _KEPT)
+    if count >= _FEWEST_OPS and small["backward_ms"].sum():
+        # Autograd's own time between nodes is on the `.backward()` line, and goes with the nodes.
+        engine_ms = float(facts.costs.filter(phase="backward")["python_ms"].sum())
+        saving_ms += min(engine_ms * count / float(facts.costs["ops"].sum()), saving_ms / 2)
     if count < _FEWEST_OPS or not facts.matters(saving_ms, _LEAST_SHARE):
         return None
     top = largest(small, "ops")[0]
