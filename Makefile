@@ -12,7 +12,9 @@ DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt portable.tx
 demo: .venv/installed
 	$(BIN)/torchblame demo
 
-test: lint web unit
+test:
+	$(MAKE) --jobs=$(JOBS) --output-sync lint web $(CATALYST)/installed
+	$(MAKE) unit
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

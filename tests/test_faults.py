@@ -46,7 +46,8 @@ for number in range(50):
             while True:
                 step()
                 time.sleep(0.001)
-    while not any("steps" in open(log).read() for log in glob.glob(f"killed/{number}/*/writes.jsonl")):
+    logs = f"killed/{number}/*/writes.jsonl"
+    while not any("steps" in open(log).read() for log in glob.glob(logs)):
         time.sleep(0.005)
     time.sleep(random.uniform(0.02, 0.1))
     os.kill(child, signal.SIGKILL)

@@ -48,7 +48,7 @@ if __name__ == "__main__":
         loss.backward()
         optimizer.step()
         print(loss.item().hex(), model.first.weight.grad.sum().item().hex())
-    print([len(m._forward_hooks) + len(m._forward_pre_hooks) + len(vars(m)) for m in model.modules()])
+    print([(m._forward_hooks, m._forward_pre_hooks, len(vars(m))) for m in model.modules()])
     print("polars" in sys.modules, torch.cuda.is_initialized())
     sys.exit(7)
 """

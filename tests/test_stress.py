@@ -26,8 +26,7 @@ for step in range(4):
     recurse(900).backward()
     for number in range(600):
         # Each takes the address that the one before has just given up.
-        padding = "\\n" * (number % 2)
-        exec(compile(f"{padding}w.{'sin' if number % 2 else 'cos'}()", f"made{number % 2}.py", "exec"))
+        exec(compile("\\nw.sin()" if number % 2 else "w.cos()", f"made{number % 2}.py", "exec"))
         (nn.Tanh() if number % 2 else nn.Sigmoid())(w)  # short-lived modules
     for _ in range(5):
         child = os.fork()
@@ -41,7 +40,7 @@ for step in range(4):
         thread.join()
     layer = nn.Linear(8, 8)
     activation = layer(w)
-    references = weakref.ref(layer), weakref.ref(activation), weakref.ref(activation.untyped_storage())
+    references = list(map(weakref.ref, [layer, activation, activation.untyped_storage()]))
     del layer, activation
     assert [reference() for reference in references] == [None] * 3
     optimizer.step()

@@ -36,7 +36,8 @@ def collate(items):
 
 if __name__ == "__main__":
     method, dataset, persistent = sys.argv[1:]
-    workers = dict(num_workers=2, multiprocessing_context=method, persistent_workers=persistent == "1")
+    workers = dict(num_workers=2, multiprocessing_context=method)
+    workers["persistent_workers"] = persistent == "1"
     loader = DataLoader(globals()[dataset](), 4, collate_fn=collate, **(workers if method else {}))
     w = torch.ones(4, requires_grad=True)
     optimizer = torch.optim.SGD([w], lr=0)
