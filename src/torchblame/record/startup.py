@@ -11,11 +11,15 @@ from torchblame.record.import_watch import after_import
 from torchblame.record.job import rank_from_environment
 from torchblame.record.settings import Settings
 
+# Newer Pythons clear atexit in a forked child, and multiprocessing keeps only a weak reference.
+_launches: list["_Launch"] = []
+
 
 def arm() -> None:
     settings = Settings.inherited()
     if settings and not any("compile_worker" in word for word in sys.orig_argv):
         launch = _Launch(settings)
+        _launches.append(launch)
         # The first handler registered runs last, after the program's own.
         atexit.register(launch.exit)
         after_import("torch", launch.begin)
