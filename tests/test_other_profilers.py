@@ -86,6 +86,28 @@ print(sum(event.count for event in theirs.key_averages() if event.key == "MmBack
     assert either.report().per_step("product", "ops") == 2
 
 
+def test_a_profiler_started_on_another_thread(either):
+    source = """
+import threading
+
+def profile():
+    with torch.profiler.profile() as theirs:
+        w.detach().neg()
+    print([event.name for event in theirs.events()].count("aten::neg"))
+
+for number in range(8):
+    if number == 3:
+        thread = threading.Thread(target=profile)
+        thread.start()
+        thread.join()
+    step()
+"""
+    report = either.record(HEAD + source, "--all-steps")
+    assert report.process.stdout == "1\n"
+    assert report["steps"]["recorded"] >= 7
+    assert report.per_step("product", "ops") == 2
+
+
 def test_pdb_stops_steps_and_continues(either):
     source = (
         HEAD + "for number in range(12):\n    if number == 4:\n        breakpoint()\n    step()"
@@ -96,7 +118,8 @@ def test_pdb_stops_steps_and_continues(either):
     displaced = either.recorder == "portable" and not HAS_MONITORING
     assert ("other-tracer" in report.ids("warnings")) == displaced
     assert report["steps"]["recorded"] == 12 - displaced
-    assert report.per_step("product", "ops") == 2
+    assert report.named("ops", "MmBackward0")["calls"] == 12 - displaced
+    assert report.line("product")["backward_ms"] > 0
 
 
 def test_coverage_measures_every_line(either):

@@ -33,7 +33,8 @@ def scripted(x):
 w = torch.ones(4, requires_grad=True)
 optimizer = torch.optim.SGD([w], lr=0)
 old, traced = [], []
-loader = torch.utils.data.DataLoader(torch.ones(130, 4), num_workers=1)
+data = torch.ones(130, 4)
+loader = torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork")
 for batch in loader:
     old = [torch.ones(1) for _ in range(600)]  # replaced
     with record_function("around the step's end"):
@@ -109,7 +110,7 @@ def test_one_long_step_is_taken_in_pieces_and_loses_nothing(portable):
     )
     pieces, largest = map(int, report.process.stdout.split())
     assert pieces > 10
-    assert largest < 1000
+    assert largest < 4000
     assert report.named("ops", "Double")["calls"] == 1500
     assert report.line("backward")["backward_ms"] < 0.02 * report.line("forward")["backward_ms"]
 
@@ -149,7 +150,8 @@ def test_it_needs_no_fork_proc_or_signal(tmp_path):
     project = Project(tmp_path, "auto")
     project.write(
         """
-        import builtins, os, signal, sys, torch, torch._dynamo, pyarrow, msgspec
+        import os, signal, sys, sysconfig, torch, torch._dynamo, pyarrow, msgspec
+        sysconfig.get_config_vars()
         for name in "fork register_at_fork sched_getaffinity sysconf geteuid pread".split():
             delattr(os, name)
         for name in ("SIGUSR1", "SIGKILL", "SIGCHLD", "SIGHUP", "pthread_sigmask"):

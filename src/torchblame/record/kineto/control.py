@@ -18,8 +18,20 @@ def configure(
 
 def start_kineto(config: ProfilerConfig, activities: set[ProfilerActivity]) -> None:
     with kineto_silenced():
-        autograd._prepare_profiler(config, activities)
+        try:
+            autograd._prepare_profiler(config, activities)
+        except RuntimeError as error:
+            if "not running" not in str(error):
+                raise
+            end_stray_trace()
+            autograd._prepare_profiler(config, activities)
     autograd._enable_profiler(config, activities)
+
+
+def end_stray_trace() -> None:
+    """One left by a fork's parent or another thread, on which older versions of torch trip."""
+    autograd._enable_profiler(configure(ProfilerState.KINETO), {ProfilerActivity.CPU})
+    autograd._disable_profiler()
 
 
 def stop_kineto() -> Any:

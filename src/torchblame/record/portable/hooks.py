@@ -149,6 +149,11 @@ class SettraceHooks:
         self.stop()
 
 
+@never_compile
+def _doorway() -> None:
+    pass
+
+
 class MonitoringHooks:
     def __init__(
         self, tracer: Tracer, on_wake: Callable[[], None], on_fault: Callable[[Exception], None]
@@ -156,6 +161,7 @@ class MonitoringHooks:
         self._monitoring = monitoring = vars(sys)["monitoring"]
         self._tool: int | None = None
         self._on = False
+        self._waiting: dict[int, Callable[[], None]] = {}
         self._watched: list[CodeType] = []
         self._watched_threads: set[int] = set()
         # For each thread in an import or the compiler: the frame under which nothing is traced.
@@ -166,6 +172,8 @@ class MonitoringHooks:
 
         @never_compile
         def on_start(code: CodeType, _offset: int) -> Any:
+            if code is _doorway.__code__:
+                return self._do_waiting_work()
             if opaque and get_ident() in opaque:
                 return disable
             try:
@@ -258,7 +266,15 @@ class MonitoringHooks:
         return True
 
     def untraced(self, work: Callable[[], None]) -> None:
-        work()
+        """Inside a callback, which no tool sees: pybind's methods unbalance cProfile's stack."""
+        self._waiting[threading.get_ident()] = work
+        _doorway()
+        self._do_waiting_work()  # if no event came
+
+    @outside_compiler
+    def _do_waiting_work(self) -> None:
+        if work := self._waiting.pop(threading.get_ident(), None):
+            work()
 
     def watch_thread(self, frame: FrameType, thread: int) -> None:
         if self._tool is not None and thread not in self._watched_threads:

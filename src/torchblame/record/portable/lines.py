@@ -37,7 +37,7 @@ class Lines:
         if not self.hooks.start():
             self._coverage.other_tracer()
             return
-        if not self.on:
+        if not self.on and self.hooks.intact():
             self.on = True
             self._tracer.join(sys._getframe(), self._lanes.own())
             for thread, frame in _other_threads():

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from torchblame.record.kineto import device
 from torchblame.record.kineto.columns import Columns
-from torchblame.record.kineto.control import in_backward, slot_is_taken
+from torchblame.record.kineto.control import end_stray_trace, in_backward, slot_is_taken
 from torchblame.record.kineto.rivals import Rivals
 from torchblame.record.module_names import ModuleNames
 from torchblame.record.portable.catalog import Catalog
@@ -192,10 +192,15 @@ class PortableObserver:
             self._coverage.other_profiler()
         self._displaced = True
         for other in list(self._lanes.values()):
-            other.robbed = other is not lane and isinstance(other.run, KinetoRun)
             other.due_ns = 0
         try:
             self._settle(lane)
+            for other in list(self._lanes.values()):
+                if other is not lane and isinstance(other.run, KinetoRun) and not other.robbed:
+                    other.robbed = True
+                    self._coverage.add_gap(other.run.start_ns)
+                    self._coverage.set_blind(True)
+                    end_stray_trace()
         except Exception as error:
             self._fail(error)
 
@@ -230,7 +235,6 @@ class PortableObserver:
         settled = not in_backward() and not (lane is self._loop and device.is_capturing_graph())
         if settled and lane.robbed:
             lane.robbed = False
-            self._coverage.add_gap(lane.run.start_ns if lane.run else 0)
             self._runs.drop(lane)
         if settled and lane.run and (restart or kind_of(lane.run) is not wanted):
             settled = not (wanted and inside_operator())
@@ -247,6 +251,8 @@ class PortableObserver:
             self._coverage.set_blind(self._failed or (self._observing and not lane.run))
             if (lane.run or wanted) and not self._lines.on:
                 lane.hook_calls(self._attend, None, self._runs.ranges)
+        elif lane.run and not lane.hooked:  # something has taken its hook away
+            lane.hook_calls(self._attend, self._rest, None)
         if not (lane.run or wanted) or (lane is self._loop and self._lines.on):
             lane.unhook()
         lane.due_ns = perf_counter_ns() + (_PULSE_NS if settled else _RETRY_NS)
@@ -282,7 +288,9 @@ class PortableObserver:
 
     def _harvest(self, lane: Lane, ranges_followed: bool, goes_on: bool) -> None:
         followed_memory = isinstance(lane.run, KinetoRun)
-        self._runs.harvest(lane, ranges_followed)
+        since_ns = lane.run.start_ns if lane.run else 0
+        if not self._runs.harvest(lane, ranges_followed):
+            self._coverage.add_gap(since_ns)
         if followed_memory and not goes_on:
             self._runs.lose_sight()
         if lane is self._loop:

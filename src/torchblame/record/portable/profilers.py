@@ -74,14 +74,17 @@ class LegacyRun:
 class KinetoRun:
     def __init__(self, shapes: bool, memory: bool, script_frames: bool, with_device: bool) -> None:
         self.with_device = with_device
-        self._shapes, self._memory, self._script_frames = shapes, memory, script_frames
+        self.script_frames = script_frames
+        self._shapes, self._memory = shapes, memory
         self.start_ns = perf_counter_ns()
         hook = sys.getprofile()
         config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames)
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
         control.start_kineto(config, set(activities[: 1 + with_device]))
         if script_frames:
-            sys.setprofile(hook)  # they come with a tracer of Python calls, which is not wanted
+            # They come with a tracer of Python calls on every thread, which is not wanted.
+            getattr(sys, "_setprofileallthreads", sys.setprofile)(None)
+            sys.setprofile(hook)
         # The tree of events leaves out a device's allocations unless they have a parent.
         self._root = _RecordFunctionFast(_ROOT)
         self._root.__enter__()
@@ -97,7 +100,7 @@ class KinetoRun:
         hook: Any = sys.getprofile()
         self.end_root()
         result = control.stop_kineto()
-        if self._script_frames and hook is not None:
+        if self.script_frames and hook is not None:
             # Stopping that tracer has taken the program's profiler away.
             sys.setprofile(hook) if callable(hook) else hook.enable()
 
@@ -108,7 +111,7 @@ class KinetoRun:
         clock = Clock.from_probes(probes, self._readings)
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
         harvest.with_device = given if self.with_device else []
-        in_script = self._script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
+        in_script = self.script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
         hierarchies = module_hierarchies(result) if in_script else {}
         for event in given:
             if self.with_device and not device.is_from_torch(event):

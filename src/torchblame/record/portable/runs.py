@@ -50,6 +50,7 @@ class Runs:
         self._many_older_blocks = False
         self._kineto_runs = 0
         self._has_seen_script = False
+        self._script_frames_work = True
 
     def expect_older_blocks(self, lane: Lane) -> None:
         self._many_older_blocks = True
@@ -81,7 +82,7 @@ class Runs:
 
     def _begin_kineto(self, with_device: bool) -> KinetoRun:
         settings = self._settings
-        frames = settings.stacks and self._has_seen_script
+        frames = settings.stacks and self._has_seen_script and self._script_frames_work
         if with_device:
             try:
                 device.prepare_device_collection()
@@ -90,7 +91,8 @@ class Runs:
                 self._give_up_device(error)
         return KinetoRun(settings.shapes, settings.memory, frames, with_device=False)
 
-    def harvest(self, lane: Lane, ranges_followed: bool) -> None:
+    def harvest(self, lane: Lane, ranges_followed: bool) -> bool:
+        """Returns False if the run's events are lost."""
         run, lane.run = lane.run, None
         assert run is not None
         if ranges_followed:
@@ -100,6 +102,11 @@ class Runs:
         next_seq = control.autograd._get_sequence_nr()
         try:
             caught = run.finish()
+        except RuntimeError:
+            if not (isinstance(run, KinetoRun) and run.script_frames):
+                raise
+            self._script_frames_work = False  # torch's tracer of calls fails on some threads
+            return False
         finally:
             if isinstance(run, KinetoRun):
                 self._warning.allow()
@@ -120,6 +127,7 @@ class Runs:
         self._columns.add_rows("allocs", allocs)
         if kind_of(run) is Kind.KINETO_WITH_DEVICE:
             self._add_device_rows(caught)
+        return True
 
     def drop(self, lane: Lane) -> None:
         """Its events are lost, for Kineto is no longer ours to ask."""
@@ -127,9 +135,10 @@ class Runs:
             if isinstance(lane.run, KinetoRun):
                 lane.run.end_root()
             lane.run = None
-            self._warning.allow()
+            self._warning.hold_back()  # torch's tracer of calls warns that it was not stopped
             if control.slot_is_taken():
                 control.drop_profiler()
+            self._warning.allow()
 
     def _add_device_rows(self, caught: Harvest) -> None:
         name = self._catalog.names.__getitem__
