@@ -25,11 +25,11 @@ from bench.common import print_table, probe
 
 # rounds, and timed steps in a turn
 SIZES = {
-    "tiny": (21, 100),
+    "tiny": (15, 100),
     "lstm": (21, 10),
-    "scripted": (11, 10),
-    "transformer": (15, 5),
-    "distilgpt2": (5, 1),
+    "scripted": (7, 10),
+    "transformer": (11, 5),
+    "distilgpt2": (3, 1),
 }
 OURS, THEIRS = "torchblame, stacks and memory", "torch.profiler, stacks and memory"
 FLOOR, THEIRS_BARE = "empty callback", "torch.profiler, no stacks"
@@ -51,10 +51,10 @@ def empty_callback(_folder):
     probe().remove_empty_callback()
 
 
-def ours(**options):
+def ours(recorder="native", **options):
     @contextlib.contextmanager
     def contender(folder):
-        with torchblame.profile(folder, schedule="all", recorder="native", **options) as profiler:
+        with torchblame.profile(folder, schedule="all", recorder=recorder, **options) as profiler:
             yield profiler.step
 
     return contender
@@ -98,6 +98,7 @@ CONTENDERS = {
     "torchblame, no stacks": ours(stacks=False, memory=False),
     "torchblame, stacks": ours(memory=False),
     OURS: ours(),
+    "torchblame, portable recorder": ours("portable"),
     THEIRS_BARE: theirs(),
     THEIRS: theirs(with_stack=True, profile_memory=True),
     "py-spy, 1 kHz": py_spy,
@@ -160,6 +161,7 @@ def main():
         for _ in range(3):
             step()
         gc.collect()
+        gc.freeze()  # so that no full collection falls in one contender's turn
         rounds, steps = SIZES[name]
         observing[name] = compare(CONTENDERS, step, rounds, steps, measure=0)
         if name in ("tiny", "lstm", "transformer"):

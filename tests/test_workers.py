@@ -94,7 +94,8 @@ def test_workers_do_nothing_between_windows_and_may_be_killed(either):
 
         w = torch.ones(1, requires_grad=True)
         optimizer = torch.optim.SGD([w], lr=0)
-        batches = iter(torch.utils.data.DataLoader(Items(), num_workers=1))
+        forked = dict(num_workers=1, multiprocessing_context="fork")
+        batches = iter(torch.utils.data.DataLoader(Items(), **forked))
         for step in range(60):
             (next(batches) * w).sum().backward()
             optimizer.step()
