@@ -200,7 +200,7 @@ class Noise(torch.utils.data.Dataset):
 if __name__ == "__main__":
     model, older, kept = nn.Linear(256, 4096), torch.ones(4 * 2**20), []
     with torchblame.profile(out="out", schedule="all"), torch.no_grad():
-        for batch in DataLoader(Noise(), batch_size=4, num_workers=1):
+        for batch in DataLoader(Noise(), 4, num_workers=1, multiprocessing_context="fork"):
             older = None  # frees
             torch.ones(2 * 2**20)  # temporary
             kept.append(model(batch).relu())  # keeps
