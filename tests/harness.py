@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+from click.testing import CliRunner
+
 ROOT = Path(__file__).parent.parent
 TORCHBLAME = [sys.executable, "-m", "torchblame"]
 
@@ -109,8 +111,14 @@ class Project:
         return self.call(*TORCHBLAME, *arguments, **options)
 
     def report(self, *arguments, path=None):
-        done = self.torchblame("report", path or self.out, "--json", *arguments)
-        report = Report(strict_json(done.stdout))
+        """In this process, which saves a second each time. The verb has tests of its own."""
+        from torchblame.cli.report import command
+
+        options = ["--json", *map(str, arguments)]
+        path = self.folder / (path or self.out)
+        result = CliRunner().invoke(command, [str(path), *options], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        report = Report(strict_json(result.stdout))
         report.source, report.project = self.source, self
         return report
 

@@ -56,12 +56,14 @@ def close_for_program(session: Session, error: BaseException | None) -> None:
         _session = Session(_launcher_settings, keep_if_idle=False)
 
 
-def finish(error: BaseException | None) -> None:
+def finish(error: BaseException | None) -> bool:
+    """Returns whether writing had failed, of which the user has been told."""
     global _session, _opened_by_program, _launcher_settings
     only_with_steps = _program_has_recorded and not _opened_by_program
     session, _session, _opened_by_program, _launcher_settings = _session, None, False, None
     if session:
         session.finish(error, only_with_steps)
+    return session is not None and session.sink.failed
 
 
 def abandon() -> None:

@@ -29,7 +29,7 @@ class _Launch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._start_ns = time.perf_counter_ns()
-        self._began = False
+        self._began = self._write_failed = False
         self._place = rank_from_environment()
 
     def begin(self) -> None:
@@ -75,7 +75,9 @@ class _Launch:
     def _finish(self) -> None:
         current = sys.modules.get("torchblame.record.current")
         if self._began and current:
-            current.finish(sys.exception() or getattr(sys, "last_value", None))
+            self._write_failed |= current.finish(
+                sys.exception() or getattr(sys, "last_value", None)
+            )
 
     def exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):
@@ -87,4 +89,4 @@ class _Launch:
                     with contextlib.suppress(Exception):
                         stream.flush()
                 wait_for_other_ranks(self._settings, failed=hasattr(sys, "last_value"))
-                print_summary(self._settings)
+                print_summary(self._settings, self._write_failed)

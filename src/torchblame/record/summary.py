@@ -35,8 +35,10 @@ def failure_cause(done: subprocess.CompletedProcess[str]) -> str:
     return last_line.removeprefix("torchblame: ") or f"exit status {done.returncode}"
 
 
-def print_summary(settings: Settings) -> None:
+def print_summary(settings: Settings, write_failed: bool = False) -> None:
     if not launch_processes(Path(settings.out), settings.launch):
+        if write_failed:
+            return
         say(
             "warning [nothing-recorded]: no process of this run recorded anything. "
             "It must import torch, and be one of --ranks."

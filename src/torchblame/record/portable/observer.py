@@ -92,6 +92,7 @@ class PortableObserver:
         self._runs.ranges.close_optimizer_ranges()
 
     def end_step(self, more_to_come: bool) -> bool:
+        self._lines.note_unseen_threads()  # they may be gone by the window's end
         lane = self._lanes.own()
         lane.blocked = False
         if more_to_come:
