@@ -25,10 +25,10 @@ from bench.common import print_table, probe
 
 # rounds, and timed steps in a turn
 SIZES = {
-    "tiny": (15, 100),
-    "lstm": (21, 10),
-    "scripted": (7, 10),
-    "transformer": (11, 5),
+    "tiny": (15, 60),
+    "lstm": (21, 6),
+    "scripted": (7, 6),
+    "transformer": (9, 3),
     "distilgpt2": (3, 1),
 }
 OURS, THEIRS = "torchblame, stacks and memory", "torch.profiler, stacks and memory"
@@ -98,11 +98,11 @@ CONTENDERS = {
     "torchblame, no stacks": ours(stacks=False, memory=False),
     "torchblame, stacks": ours(memory=False),
     OURS: ours(),
-    "torchblame, portable recorder": ours("portable"),
     THEIRS_BARE: theirs(),
     THEIRS: theirs(with_stack=True, profile_memory=True),
     "py-spy, 1 kHz": py_spy,
 }
+PORTABLE = {"unprofiled": unprofiled, "torchblame, portable recorder": ours("portable")}
 WRITING = {
     "unprofiled": unprofiled,
     OURS: ours(),
@@ -129,6 +129,7 @@ def turn(contender, step, steps):
         return float("nan"), float("nan")
     finally:
         shutil.rmtree(folder)
+        gc.collect()  # torch.profiler leaves its events in cycles
 
 
 def compare(contenders, step, rounds, steps, measure):
@@ -164,8 +165,10 @@ def main():
         gc.freeze()  # so that no full collection falls in one contender's turn
         rounds, steps = SIZES[name]
         observing[name] = compare(CONTENDERS, step, rounds, steps, measure=0)
-        if name in ("tiny", "lstm", "transformer"):
-            writing[name] = compare(WRITING, step, 3, 10 * steps, measure=1)
+        observing[name] |= compare(PORTABLE, step, 1, min(steps, 5), measure=0)
+        print(name, observing[name], file=sys.stderr)
+        if name in ("tiny", "lstm"):
+            writing[name] = compare(WRITING, step, 3, 8 * steps, measure=1)
     show("A recorded step ÷ an unprofiled one", observing, [THEIRS, THEIRS_BARE, FLOOR])
     if writing:
         show("The whole process's CPU time, writing included", writing, [THEIRS, THEIRS_BARE])

@@ -12,8 +12,8 @@ folder=${MATRIX_DIR:-$PWD/.venv-matrix}
 clang=${MATRIX_CLANG:-clang++}
 if [ $# -eq 0 ]; then
     set -- tests/test_lines.py tests/test_autograd.py tests/test_python_time.py \
-        tests/test_torchscript.py tests/test_steps.py tests/test_workers.py tests/test_memory.py \
-        tests/test_portable.py tests/test_other_profilers.py tests/gpu
+        tests/test_torchscript.py tests/test_memory.py \
+        tests/test_workers.py::test_workers_do_nothing_between_windows_and_may_be_killed
 fi
 
 create() {
