@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.common import print_table, probe, run
 
-STEPS = 20
+STEPS = 10
 
 
 def count(step):
@@ -23,7 +23,7 @@ def count(step):
 
 
 def counted_program(out):
-    """One process for both counts, so that they share a heap. All its threads are counted."""
+    """One process for both counts, so that they share a heap."""
     import time
 
     import torchblame
@@ -51,9 +51,12 @@ def main():
         return
     probe()
     with tempfile.TemporaryDirectory() as scratch:
-        flags = ["--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={scratch}/count"]
+        flags = ["--tool=callgrind", "--instr-atstart=no", "--separate-threads=yes"]
+        flags.append(f"--callgrind-out-file={scratch}/count")
         run("valgrind", *flags, sys.executable, "-m", "bench.idle", f"{scratch}/out")
-        dumps = [Path(scratch, f"count.{number}").read_text() for number in (1, 2, 3)]
+        # The writer's thread works by the clock, which callgrind stretches a hundredfold, so only
+        # the training thread is counted. `long_run` has the CPU time of all threads.
+        dumps = [Path(scratch, f"count.{number}-01").read_text() for number in (1, 2, 3)]
     before, loaded, after = (int(re.search(r"^totals: (\d+)", d, re.M)[1]) / STEPS for d in dumps)
     rows = [
         [label, f"{instructions:,.0f}", f"{instructions / before - 1:+.3%}"]
@@ -63,7 +66,7 @@ def main():
             ("after profiling", after),
         ]
     ]
-    print_table("Instructions in an LSTM step", ["", "instructions", "change"], rows)
+    print_table("Instructions in an LSTM step, on the training thread", ["", "instructions", "change"], rows)
 
 
 if __name__ == "__main__":

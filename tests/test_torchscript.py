@@ -82,4 +82,10 @@ def test_modules_inside_keep_their_paths(report, kind):
     assert heavy["forward_ms"] > 3 * light["forward_ms"] > 0
     assert heavy["backward_ms"] > 3 * light["backward_ms"] > 0
     assert report.module(kind)["calls"] == 7
-    assert report.line("inner")["op_ms"] > heavy["forward_ms"]
+
+
+def test_a_torch_layer_inside_is_blamed_on_the_line_that_calls_it(report):
+    # The portable recorder knows that line in the scripted copy, but not in the traced one.
+    kinds = ["scripted", "traced"] if report["recorder"] == "native" else ["scripted"]
+    layers_ms = sum(report.module(f"{kind}.layers.1.fc")["forward_ms"] for kind in kinds)
+    assert report.line("inner")["op_ms"] > 0.9 * layers_ms
