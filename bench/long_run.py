@@ -1,10 +1,12 @@
 """What leaving it on costs: `python -m bench.long_run`.
 
 A profiled and an unprofiled process take turns of a few steps, so that both meet the same noise.
-Two processes differ by their memory layout alone, so each figure is the median of several pairs.
+Two processes differ by their memory layout alone, so each figure is the median of several pairs
+(`PAIRS` in the environment; 3 by default).
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import tempfile
 
 from bench.common import ROOT, TORCHBLAME, print_table, run
 
-STEPS, TURN, PAIRS = 2000, 5, 3
+STEPS, TURN, PAIRS = 2000, 5, int(os.environ.get("PAIRS", 3))
 PROGRAM = ["-m", "bench.program"]
 
 

@@ -11,6 +11,13 @@ from torchblame.errors import say
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
 
+# The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
+# and faulting the next one in costs a fifth of a large report's time. It does no linear algebra.
+_READER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _WAIT_FOR_RANKS_S = 10.0
 # After a failure the others may be stuck in a collective until this rank has gone.
 _WAIT_AFTER_FAILURE_S = 1.5
@@ -21,7 +28,7 @@ def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.Complete
     return subprocess.run(
         # -P: a file of the user's in the working directory must not stand in for a library.
         [sys.executable, "-P", "-m", "torchblame", *arguments],
-        env=environment,
+        env=_READER_ENVIRONMENT | environment,
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=subprocess.PIPE,
