@@ -112,7 +112,7 @@ def test_a_full_or_vanished_disk_costs_one_warning(project):
     for fault in ("gone", "full"):
         done = project.torchblame("run", "--out", "out", "--all-steps", "train.py", fault)
         assert done.stdout == plain.stdout
-        assert done.stderr.count("[write-failed]") == done.stderr.count("warning [") == 1
+        assert done.stderr.count("[write-failed]") == done.stderr.count("torchblame: warn") == 1
         assert "Traceback" not in done.stderr
         if fault == "gone":
             project.out.unlink()

@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 
 export CXX=g++ TORCHBLAME_CXXFLAGS="-fsanitize=address -fno-omit-frame-pointer -g1 -O1"
 export TORCHBLAME_TEST_RECORDERS=native
-.venv/bin/torchblame doctor >/dev/null # builds it; only a process under the sanitizer can load it
+# Built but not loaded: only a process under the sanitizer can load it.
+.venv/bin/python -c "from torchblame.record.native.build import built_library; built_library()"
 
 # libstdc++ must be loaded with the sanitizer, or it cannot intercept C++ exceptions.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
