@@ -30,6 +30,9 @@ def _torchblame() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["report"], ["diff"], ["export"]):
+        # Reading does no linear algebra, and NumPy's pool of threads is slow to start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         _torchblame(prog_name="torchblame")
     except TorchblameError as error:

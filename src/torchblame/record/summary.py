@@ -12,11 +12,10 @@ from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
 
 # The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
-# and faulting the next one in costs a fifth of a large report's time. It does no linear algebra.
+# and faulting the next one in costs a fifth of a large report's time.
 _READER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "OPENBLAS_NUM_THREADS": "1",
 }
 _WAIT_FOR_RANKS_S = 10.0
 # After a failure the others may be stuck in a collective until this rank has gone.
