@@ -66,7 +66,9 @@ def main():
             ("after profiling", after),
         ]
     ]
-    print_table("Instructions in an LSTM step, on the training thread", ["", "instructions", "change"], rows)
+    print_table(
+        "Instructions in an LSTM step, on the training thread", ["", "instructions", "change"], rows
+    )
 
 
 if __name__ == "__main__":
