@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from torchblame.cli._lists import split_commas
 from torchblame.errors import TorchblameError, say
 
 
@@ -57,7 +58,7 @@ def command(
     from torchblame.report import console
     from torchblame.report import diff as view
 
-    options = Options(tuple(name.strip() for names in include for name in names.split(",")), stage)
+    options = Options(split_commas(include), stage)
     old, new = (read_run([path], options, rank, "process") for path in (before, after))
     diff = compare(old, new, (str(before), str(after)))
     if to_json:

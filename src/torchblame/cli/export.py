@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from torchblame.cli._lists import split_commas
 from torchblame.errors import TorchblameError, say
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def command(
     from torchblame.report.output import refuse_to_replace
 
     refuse_to_replace(paths, out)
-    packages = tuple(name.strip() for names in include for name in names.split(","))
+    packages = split_commas(include)
     options = Options(packages, stage)
     if process and between:
         _write_window(paths, options, process, between, form, out)

@@ -9,13 +9,14 @@ from typing import Literal
 
 import click
 
+from torchblame.cli._lists import split_commas
 from torchblame.errors import TorchblameError, say
 
 _GROUPINGS = ("line", "module", "op", "phase", "kernel", "region", "stack")
 
 
 def _keys(by: tuple[str, ...]) -> list[str]:
-    keys = list(dict.fromkeys(key.strip() for keys in by for key in keys.split(",")))
+    keys = list(dict.fromkeys(split_commas(by)))
     for key in keys:
         if key not in _GROUPINGS:
             raise TorchblameError(
@@ -88,7 +89,7 @@ def command(
         from torchblame.analysis.model import Options
         from torchblame.loading import read_run
 
-    packages = tuple(name.strip() for names in include for name in names.split(","))
+    packages = split_commas(include)
     run = read_run(paths, Options(packages, stage), rank, engine, launch, process)
     if to_json:
         from torchblame.report.json_report import as_json

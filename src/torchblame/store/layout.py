@@ -17,10 +17,6 @@ def process_folders(recording: Path) -> list[Path]:
     return sorted(meta.parent for meta in recording.glob(f"*/{META_FILE}"))
 
 
-def is_recording(path: Path) -> bool:
-    return path.is_dir() and bool(process_folders(path))
-
-
 def newest_recording(runs: Path = Path(RUNS_FOLDER)) -> Path | None:
     metas = list(runs.glob(f"*/*/{META_FILE}"))
     return max(metas, key=lambda meta: meta.stat().st_mtime_ns).parent.parent if metas else None
