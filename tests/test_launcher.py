@@ -81,6 +81,22 @@ print("ready", flush=True)
 time.sleep(300)
 """
 
+TIDYING = """
+import atexit, os, socket, subprocess
+try:
+    os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    print("childless")
+listing = subprocess.run("ls -l /proc/self/fd/", shell=True, close_fds=False, capture_output=True)
+print(sum(b"socket:" in line and b" 0 -> " not in line for line in listing.stdout.splitlines()))
+os.closerange(3, 64)
+near, far = socket.socketpair()  # takes the descriptor that the launcher had
+far.send(b"mine")
+atexit.register(lambda: print(near.recv(99)))
+import torch
+torch.ones(2)
+"""
+
 ARGUMENTS = ["--out", "x", "-m", "--", "a b", "--help"]
 
 
@@ -135,6 +151,21 @@ def test_ctrl_c_ends_the_program_and_gives_the_report(project, through):
     assert job.returncode == -signal.SIGINT
     assert "train.py:6" in errors.partition("KeyboardInterrupt\n")[2]
     assert project.report()["steps"]["seen"] == 9
+
+
+def test_the_summarys_reader_is_no_child_of_the_program_and_may_be_lost(project):
+    report = project.record(TIDYING)
+    assert report.process.stdout.split() == ["childless", "0", "b'mine'"]
+    assert "train.py:" in report.process.stderr
+    assert "warning [summary" not in report.process.stderr
+
+
+def test_the_waiting_reader_prints_the_summary(project):
+    # With this Python gone, no other reader can be started.
+    project.write("import sys, torch\nsys.executable = 'gone'\ntorch.ones(2)")
+    printed = project.torchblame("run", "--out", "out", "--html", "page.html", "train.py").stderr
+    assert "train.py:3" in printed
+    assert printed.count("torchblame: wrote") == 1
 
 
 def test_the_environments_own_sitecustomize_still_runs(project):

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchblame.errors import TorchblameError
-from torchblame.record.job import shared_launch_id
+from torchblame.record import standby
+from torchblame.record.job import rank_from_environment, shared_launch_id
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
-from torchblame.record.summary import print_summary
+from torchblame.record.summary import print_summary, with_standby
 from torchblame.store.layout import RUNS_FOLDER, unique_name
 
 _BOOT_FOLDER = str(Path(__file__).parent / "boot")
@@ -47,6 +48,10 @@ def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
     command = [sys.executable, *_interpreter_flags(), *arguments]
     if not CAN_REPLACE_PROCESS:
         supervise(command, settings)
+    place = rank_from_environment()
+    if not (place and place[0]):
+        settings = with_standby(settings)
+        standby.pass_on_exec(settings.standby, True)
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, command, _environment(settings))
@@ -75,6 +80,7 @@ def supervise(command: Sequence[str], settings: Settings) -> NoReturn:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), forward)
+    settings = with_standby(settings)
     status = child.wait()
     print_summary(settings)
     if status < 0:

@@ -25,6 +25,7 @@ class Settings:
     max_bytes: int = DEFAULT_MAX_BYTES
     # `torchblame run` became this process, which therefore prints the summary.
     root_pid: int | None = None
+    standby: list[int] | None = None  # as in `standby.py`
     html: str | None = None
 
     def encode(self) -> str:

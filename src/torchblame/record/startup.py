@@ -7,6 +7,7 @@ import sys
 import time
 
 from torchblame.errors import TorchblameError, say
+from torchblame.record import standby
 from torchblame.record.import_watch import after_import
 from torchblame.record.job import rank_from_environment
 from torchblame.record.settings import Settings
@@ -18,6 +19,8 @@ _launches: list["_Launch"] = []
 def arm() -> None:
     settings = Settings.inherited()
     if settings and not any("compile_worker" in word for word in sys.orig_argv):
+        if os.getpid() == settings.root_pid:
+            standby.pass_on_exec(settings.standby, False)
         launch = _Launch(settings)
         _launches.append(launch)
         # The first handler registered runs last, after the program's own.

@@ -1,5 +1,6 @@
 """Runs torchblame's reading side in a child process, since Polars must stay out of this one."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -8,12 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchblame.errors import say
+from torchblame.record import standby
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
 
-# The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
-# and faulting the next one in costs a fifth of a large report's time.
 _READER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # reading does no linear algebra
+    # The reader makes many large arrays that live briefly. glibc would hand each back to the
+    # kernel, and faulting the next one in costs a fifth of a large report's time.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
@@ -22,12 +25,21 @@ _WAIT_FOR_RANKS_S = 10.0
 _WAIT_AFTER_FAILURE_S = 1.5
 
 
+def _reader_environment() -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_KEY}
+    return _READER_ENVIRONMENT | inherited
+
+
+def with_standby(settings: Settings) -> Settings:
+    """Get a reader ready for the summary."""
+    return dataclasses.replace(settings, standby=standby.start(_reader_environment()))
+
+
 def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.CompletedProcess[str]:
-    environment = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_KEY}
     return subprocess.run(
         # -P: a file of the user's in the working directory must not stand in for a library.
         [sys.executable, "-P", "-m", "torchblame", *arguments],
-        env=_READER_ENVIRONMENT | environment,
+        env=_reader_environment(),
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=subprocess.PIPE,
@@ -53,18 +65,25 @@ def print_summary(settings: Settings, write_failed: bool = False) -> None:
     arguments = ["report", settings.out, "--launch", settings.launch]
     if settings.html:
         arguments += ["--html", settings.html]
+    messages = standby.ask(settings.standby, arguments)
+    if messages is None:
+        messages = _summarise_afresh(arguments, settings.out)
+    for line in messages.splitlines():
+        say(line.removeprefix("torchblame: "))
+
+
+def _summarise_afresh(arguments: Sequence[str], out: str) -> str:
     try:
         done = run_torchblame(arguments, stdout=2)
-        cause = failure_cause(done) if done.returncode else None
-        for line in done.stderr.splitlines() if cause is None else ():
-            say(line.removeprefix("torchblame: "))
+        if not done.returncode:
+            return done.stderr
+        cause = failure_cause(done)
     except OSError as error:
         cause = str(error)
-    if cause is not None:
-        say(
-            f"warning [summary-failed]: the summary failed ({cause}). "
-            f"The recording is in {settings.out}; `torchblame report` reads it."
-        )
+    return (
+        f"warning [summary-failed]: the summary failed ({cause}). "
+        f"The recording is in {out}; `torchblame report` reads it."
+    )
 
 
 def wait_for_other_ranks(settings: Settings, failed: bool) -> None:
