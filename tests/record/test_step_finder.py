@@ -1,6 +1,6 @@
 """The step finder on an injected clock: each event takes one tick."""
 
-from torchblame.record.schedule import Action, later_windows
+from torchblame.record.schedule import Action
 from torchblame.record.step_finder import StepFinder
 from torchblame.record.step_plan import StepPlan
 
@@ -103,10 +103,23 @@ def test_two_loaders_zipped_with_no_optimizer():
 
 
 def test_the_default_schedule_meets_every_period():
-    recorded = [step for step in range(7, 10_007) if later_windows(step) is not Action.NONE]
+    plan = StepPlan("default", None)
+    recorded = [step for step in range(10_007) if plan.advance(False)[0] is not Action.NONE][7:]
     assert len(recorded) == 300
     for period in (2, 10, 25, 50):
         assert {step % period for step in recorded} == set(range(period))
+
+
+def test_a_capture_or_the_size_limit_ends_the_wait_for_a_window():
+    plan, recorded = StepPlan("default", None), []
+    for step in range(300):
+        if step == 10:
+            plan.capture(range(20, 22))
+        if step == 100:
+            plan.thin()
+        if plan.advance(False)[0] is not Action.NONE:
+            recorded.append(step)
+    assert recorded[7:] == [20, 21, 66, 67, 68, 128, 129, 130, 256, 257, 258]
 
 
 def test_the_first_window_waits_for_compilation():

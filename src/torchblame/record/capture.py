@@ -23,10 +23,15 @@ def request_capture(recording: Path, steps: int) -> None:
 class CaptureWatch:
     def __init__(self, recording: str) -> None:
         self._recording = Path(recording)
-        self._path = str(self._recording / _REQUEST_FILE)
+        self._path = bytes(self._recording / _REQUEST_FILE)
         self._answered = self._read()  # one left by an earlier job is not for us
 
-    def poll(self, next_step: int, steps_per_poll: int, several_ranks: bool) -> range | None:
+    def has_request(self) -> bool:
+        """Looked at between steps, so it must be cheap while nobody has ever asked."""
+        return os.access(self._path, os.F_OK)
+
+    def answer(self, next_step: int, steps_per_poll: int, several_ranks: bool) -> range | None:
+        """The steps to record, if the request is a new one."""
         request = self._read()
         if request is None or request == self._answered:
             return None
@@ -49,8 +54,6 @@ class CaptureWatch:
         return proposal
 
     def _read(self) -> tuple[str, int] | None:
-        if not os.access(self._path, os.F_OK):
-            return None
         try:
             with open(self._path, "rb") as file:
                 request = json.load(file)

@@ -10,6 +10,9 @@ from torchblame.record.observer import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, Role
 
+# Optimizers that run inside backward step once for each parameter.
+_MOST_FULL_IN_A_STEP = 4
+
 
 def storages_of(value: object) -> Iterator[torch.UntypedStorage]:
     """Those behind a tensor, a sharded one, or a list of them. Runs no operator."""
@@ -30,12 +33,24 @@ def storages_of(value: object) -> Iterator[torch.UntypedStorage]:
 
 
 class Census:
-    def __init__(self, observer: Observer, rows: Rows) -> None:
+    def __init__(self, observer: Observer, rows: Rows, optimizers: Iterable[Optimizer]) -> None:
+        self.taken_in_step = 0
+        self._optimizers = optimizers
         self._observer = observer
         self._rows = rows["storages"]
         self._devices: dict[torch.device, int] = {}
 
-    def take(self, now_ns: int, optimizers: Iterable[Optimizer], with_modules: bool) -> None:
+    def take_in_step(self, now_ns: int, stepped: Optimizer | None) -> None:
+        self.taken_in_step += 1
+        if self.taken_in_step <= _MOST_FULL_IN_A_STEP:
+            self.take(now_ns)
+        else:
+            self._take(now_ns, [stepped] if stepped else list(self._optimizers), with_modules=False)
+
+    def take(self, now_ns: int) -> None:
+        self._take(now_ns, list(self._optimizers), with_modules=True)
+
+    def _take(self, now_ns: int, optimizers: list[Optimizer], with_modules: bool) -> None:
         seen: set[int] = set()
 
         def label(value: object, role: Role, module: int) -> None:

@@ -1,11 +1,11 @@
 """The cheap memory figures that every step gets, recorded or not."""
 
-import contextlib
-import os
+import mmap
 
 import torch
 
 from torchblame.record.observer import Observer
+from torchblame.record.proc_file import ProcFile
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE
 
@@ -20,16 +20,14 @@ class MemoryLevels:
         self._cpu = observer.name("cpu")
         self._readings: list[_Reading] = []
         self._cuda_peaks: dict[int, int] = {}
-        self._statm: int | None = None
-        self._page_bytes = 0
-        with contextlib.suppress(OSError, AttributeError):
-            self._page_bytes = os.sysconf("SC_PAGE_SIZE")
-            self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._statm = ProcFile("/proc/self/statm")
 
     def read(self, now_ns: int) -> None:
         """At each moment that may turn out to be a step's end."""
-        level = self._observer.memory_level() or (NONE, NONE, NONE)
-        self._readings.append((now_ns, self._cpu, *level, self._resident_bytes()))
+        live, peak, stack = self._observer.memory_level() or (NONE, NONE, NONE)
+        pages = self._statm.first_two()
+        resident = pages[1] * mmap.PAGESIZE if pages else NONE
+        self._readings.append((now_ns, self._cpu, live, peak, stack, resident))
         if torch.cuda.is_initialized():
             self._read_cuda(now_ns)
 
@@ -47,19 +45,7 @@ class MemoryLevels:
             self._rows.append((end_ns, device, last[2], highest[3], highest[4], last[5]))
 
     def close(self) -> None:
-        if self._statm is not None:
-            with contextlib.suppress(OSError):
-                os.close(self._statm)
-            self._statm = None
-
-    def _resident_bytes(self) -> int:
-        if self._statm is None:
-            return NONE
-        try:
-            return int(os.pread(self._statm, 64, 0).split(None, 2)[1]) * self._page_bytes
-        except (OSError, ValueError, IndexError):
-            self._statm = None  # the program has closed it, so the number is no longer ours
-            return NONE
+        self._statm.close()
 
     def _read_cuda(self, now_ns: int) -> None:
         index = torch.cuda.current_device()

@@ -87,14 +87,15 @@ def schedule_from_torch(plan: object) -> Schedule | None:
     return Schedule(**values) if {"active"} <= values.keys() <= known else None
 
 
-def later_windows(step: int) -> Action:
-    """The default schedule after its first window: three steps of every hundred.
+def later_window(step: int) -> range:
+    """The default schedule's window at or after `step`, past its first: 3 steps of every 100.
 
     Their place moves by the golden ratio, so work with any period is met sooner or later.
     """
-    block, place = divmod(step - WARMUP_STEPS - FIRST_WINDOW_STEPS, _PERIOD)
+    first = WARMUP_STEPS + FIRST_WINDOW_STEPS
+    block = max(step - first, 0) // _PERIOD
     share = (block + 1) * _GOLDEN_FRACTION % 10**9
-    place -= share * (_PERIOD - LATER_WINDOW_STEPS) // 10**9
-    if block < 0 or not 0 <= place < LATER_WINDOW_STEPS:
-        return Action.NONE
-    return Action.RECORD_AND_SAVE if place == LATER_WINDOW_STEPS - 1 else Action.RECORD
+    start = first + block * _PERIOD + share * (_PERIOD - LATER_WINDOW_STEPS) // 10**9
+    if step >= start + LATER_WINDOW_STEPS:
+        return later_window(first + (block + 1) * _PERIOD)
+    return range(start, start + LATER_WINDOW_STEPS)

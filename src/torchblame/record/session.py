@@ -3,12 +3,10 @@
 import functools
 import shutil
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from typing import Any, Concatenate, ParamSpec
 
-import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -16,10 +14,12 @@ from torchblame.record import describe, failures, job, regions
 from torchblame.record.capture import POLL_NS, CaptureWatch
 from torchblame.record.census import Census
 from torchblame.record.compiles import CompileWatch
+from torchblame.record.fetches import note_fetch
 from torchblame.record.loop_hooks import LoopHooks, TorchAutograd
 from torchblame.record.memory_levels import MemoryLevels
 from torchblame.record.nvtx import open_nvtx
 from torchblame.record.observer import open_observer
+from torchblame.record.optimizers import Optimizers
 from torchblame.record.rows import Rows
 from torchblame.record.schedule import Plan
 from torchblame.record.settings import Settings
@@ -29,14 +29,10 @@ from torchblame.record.step_keeper import StepKeeper
 from torchblame.record.thread_names import ThreadNames
 from torchblame.record.upkeep import Upkeep
 from torchblame.record.workers import WorkerLink
-from torchblame.store.schema import NONE, SpanKind
 
 P = ParamSpec("P")
 # Called on the loop's thread with a finished window's start, end and stage.
 WindowHandler = Callable[[int, int, str], None]
-
-# Optimizers that run inside backward step once for each parameter.
-_MOST_FULL_CENSUSES_IN_A_STEP = 4
 
 
 def _guarded(
@@ -79,22 +75,21 @@ class Session:
         self._nvtx = open_nvtx(rows, meta.recorder) if settings.nvtx else None
         self.sink = Sink(settings.out, meta, observer, rows)
         self._levels = MemoryLevels(observer, rows) if settings.memory else None
-        self._census = Census(observer, rows) if settings.memory else None
+        self._optimizers = optimizers = Optimizers()
+        self._census = Census(observer, rows, optimizers.alive) if settings.memory else None
         lines = settings.compile_lines and settings.stacks
         self._compiles = compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
         self._steps = StepKeeper(
             observer, rows, self._levels, compiles, settings.schedule, plan, self._switched
         )
         self._steps.speaks = on_window is not None
-        self._finder: StepFinder | None = StepFinder(self._steps, TorchAutograd(self._parameter))
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._latest_optimizer: Callable[[], Optimizer | None] = lambda: None
+        autograd = TorchAutograd(optimizers.watched_parameter)
+        self._finder: StepFinder | None = StepFinder(self._steps, autograd)
         self._loop_thread = threading.get_ident()
         self._fetching: Hashable = None  # the loop's site, while it waits for a batch
-        self._censuses = 0  # in the open step
         self._steps_seen = 0
         self._captures = CaptureWatch(settings.out)
-        self._polled = (perf_counter_ns(), 0)
+        self._next_poll_ns, self._steps_polled = perf_counter_ns() + POLL_NS, 0
         self._workers = WorkerLink(settings, meta)
         self._upkeep = Upkeep(settings, self.sink, observer, rows, self._steps, self._workers)
         self._upkeep.wanted = keep_if_idle
@@ -119,15 +114,17 @@ class Session:
 
     @_guarded
     def optimizer_stepped(self, optimizer: Optimizer, now_ns: int) -> None:
-        if optimizer is not self._latest_optimizer():
-            self._latest_optimizer = weakref.ref(optimizer)
-            if optimizer not in self._optimizers:
-                self._optimizers.add(optimizer)
-                describe.add_optimizer(self.meta, optimizer)
-                self._note_rank()
+        if optimizer is not self._optimizers.latest() and self._optimizers.add(optimizer):
+            describe.add_optimizer(self.meta, optimizer)
+            self._note_rank()
         if self._finder:
             self._follow_this_thread()
-            self._mark(now_ns, optimizer)
+            # These must be taken now, in case this proves to be the end of a step.
+            if self._steps.observing_since_ns is not None:
+                self._observer.end_optimizer_range()
+                self._take_census(now_ns, optimizer)
+            if self._levels:
+                self._levels.read(now_ns)
             self._finder.optimizer_stepped(id(optimizer), now_ns)
         else:
             self._take_census(now_ns, optimizer)
@@ -136,7 +133,7 @@ class Session:
     @_guarded
     def iteration_began(self, loader: DataLoader[Any], start_ns: int) -> None:
         describe.add_loader(self.meta, loader)
-        self._note_fetch("", start_ns, NONE)
+        self._note_fetch(start_ns)
 
     @_guarded
     def batch_wanted(self, site: Hashable, now_ns: int) -> None:
@@ -152,13 +149,12 @@ class Session:
     def batch_arrived(self, site: Hashable, iterator: Any, start_ns: int) -> None:
         if site == self._fetching:
             self._fetching = None
-        if iterator is not None and self._steps.observing_since_ns is not None:
-            key = iterator._base_seed if iterator._num_workers else NONE
-            self._note_fetch(type(iterator._dataset).__name__, start_ns, key)
+        if iterator is not None:
+            self._note_fetch(start_ns, iterator)
 
     @_guarded
     def batches_ended(self, site: Hashable, start_ns: int) -> None:
-        self._note_fetch("", start_ns, NONE)
+        self._note_fetch(start_ns)
         if site == self._fetching:
             self._fetching = None
             if self._finder:
@@ -174,7 +170,7 @@ class Session:
         self._finder = None
         self._follow_this_thread()
         if self._steps.stage:
-            if not self._censuses:
+            if self._census and not self._census.taken_in_step:
                 self._take_census(now_ns, None)
             self._steps.close(self._steps.stage, now_ns, "manual")
         self._carry_on(now_ns)
@@ -238,7 +234,7 @@ class Session:
                 whole = self.meta.ledger == "whole"
                 failures.note_out_of_memory(error, now_ns, self._observer, self._rows, whole)
         if self._census and (error is not None or not self._steps.closed):
-            self._census.take(now_ns, list(self._optimizers), with_modules=True)
+            self._census.take(now_ns)
         if self._finder:
             self._finder.finish(now_ns, failed=error is not None)
         idle = not self._keep_if_idle and not self._steps.closed
@@ -260,28 +256,19 @@ class Session:
 
     # Between two stretches of the program
 
-    def _mark(self, now_ns: int, optimizer: Optimizer) -> None:
-        """What must be taken now, in case this proves to be the end of a step."""
-        if self._steps.observing_since_ns is not None:
-            self._observer.end_optimizer_range()
-            self._take_census(now_ns, optimizer)
-        if self._levels:
-            self._levels.read(now_ns)
-
     def _take_census(self, now_ns: int, optimizer: Optimizer | None) -> None:
         if self._census and self._steps.observing_since_ns is not None:
-            self._censuses += 1
-            full = self._censuses <= _MOST_FULL_CENSUSES_IN_A_STEP
-            optimizers = [optimizer] if optimizer and not full else list(self._optimizers)
-            self._census.take(now_ns, optimizers, with_modules=full)
+            self._census.take_in_step(now_ns, optimizer)
 
     def _carry_on(self, paused_ns: int) -> None:
         steps = self._steps
         if steps.closed != self._steps_seen:
             if not self._steps_seen:
                 self._first_step_ended()
-            self._steps_seen, self._censuses = steps.closed, 0
-            if paused_ns - self._polled[0] > POLL_NS:
+            self._steps_seen = steps.closed
+            if self._census:
+                self._census.taken_in_step = 0
+            if paused_ns > self._next_poll_ns:
                 self._poll(paused_ns)
             if not self.active:
                 return
@@ -303,11 +290,16 @@ class Session:
         if self.sink.failed:
             self._go_quiet()
             return
-        plan = self._steps.plan(TRAIN if self._optimizers else self._steps.stage or TRAIN)
-        steps_per_poll = self._steps.closed - self._polled[1]
-        self._polled = now_ns, self._steps.closed
-        if steps := self._captures.poll(plan.step, steps_per_poll, (self.meta.world_size or 1) > 1):
-            plan.capture(steps)
+        if self._captures.has_request():
+            plan = self._steps.plans[
+                TRAIN if self._optimizers.alive else self._steps.stage or TRAIN
+            ]
+            steps_per_poll = self._steps_seen - self._steps_polled
+            if steps := self._captures.answer(
+                plan.step, steps_per_poll, (self.meta.world_size or 1) > 1
+            ):
+                plan.capture(steps)
+        self._next_poll_ns, self._steps_polled = now_ns + POLL_NS, self._steps_seen
         self._upkeep.steps_went_by(now_ns)
 
     def _hand_over_windows(self) -> None:
@@ -331,30 +323,10 @@ class Session:
             self._loop_thread = threading.get_ident()
             self._steps.thread = threading.get_native_id()
 
-    def _note_fetch(self, name: str, start_ns: int, key: int) -> None:
+    def _note_fetch(self, start_ns: int, iterator: Any = None) -> None:
         if self._steps.observing_since_ns is not None:
-            length_ns = perf_counter_ns() - start_ns
-            text, stack = self._observer.name(name), self._observer.stack()
-            span = (
-                threading.get_native_id(),
-                SpanKind.FETCH,
-                text,
-                start_ns,
-                length_ns,
-                stack,
-                key,
-            )
-            self._rows["spans"].append(span)
+            note_fetch(self._observer, self._rows, start_ns, iterator)
 
     def _note_rank(self) -> None:
         if place := job.rank_from_process_group():
             self.meta.rank, self.meta.world_size = place
-
-    def _parameter(self) -> torch.Tensor | None:
-        """One whose gradient shows that a backward pass has run."""
-        optimizer = self._latest_optimizer()
-        groups = optimizer.param_groups if optimizer else []
-        trained = (
-            p for group in groups[::-1] for p in reversed(group["params"]) if p.requires_grad
-        )
-        return next((parameter for parameter in trained if parameter.is_leaf), None)

@@ -31,7 +31,7 @@ def start(environment: Mapping[str, str]) -> Standby | None:
                     subprocess.Popen(
                         [sys.executable, "-P", "-m", "torchblame.cli.standby"],
                         env=environment,
-                        stdin=theirs,
+                        stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,
                     )

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchblame.store.schema import NONE, SpanKind
 
 # Our work between two steps is in neither; inside a step, it is marked from this length on.
 _OWN_WORK_NOTED_NS = 20_000
+_ENDINGS = ("run", "error")  # ways in which a step is found that is no pass of the loop
 
 
 class StepKeeper:
@@ -37,56 +39,55 @@ class StepKeeper:
         self.speaks = False  # warnings are printed too, where no summary follows
         self.observing_since_ns: int | None = None
         self.finished_windows: list[tuple[int, int, str]] = []
+        self.plans: dict[str, StepPlan] = defaultdict(lambda: StepPlan(schedule, custom))
         self._observer = observer
         self._rows = rows
+        self._step_rows = rows["steps"]
         self._levels = levels
         self._cpu = CpuLevels(rows)
         self._compiles = compiles
         self._schedule = schedule
-        self._custom = custom
         self._on_switch = on_switch
-        self._plans: dict[str, StepPlan] = {}
         self._open_start = True
         self._halted_ns: int | None = None
         self._thinned = False
         self._device_since_ns: int | None = None
         self._windows: dict[str, tuple[int, int]] = {}  # the open one of each stage
-        self._held: list[tuple[Any, ...]] = []  # rows that wait for their events
+        self._held: deque[tuple[Any, ...]] = deque()  # rows that wait for their events
         self._observed_step_ended = False
 
     @property
     def observing(self) -> bool:
         return self.observing_since_ns is not None and self._halted_ns is None
 
-    def plan(self, stage: str) -> StepPlan:
-        if stage not in self._plans:
-            self._plans[stage] = StepPlan(self._schedule, self._custom)
-        return self._plans[stage]
-
     def close(self, stage: str, end_ns: int, found_by: str, sound: bool = True) -> None:
-        plan = self.plan(stage)
+        plan = self.plans[stage]
         step = plan.step
         if self._thinned:
             plan.thin()
         action, warmup = plan.advance(self._compiles.poll(self.thread))
-        since_ns = self.observing_since_ns
-        observed = since_ns is not None and since_ns <= self.start_ns and self._whole(end_ns)
-        self._observed_step_ended |= since_ns is not None
-        recorded = observed and action in (Action.RECORD, Action.RECORD_AND_SAVE)
-        if found_by in ("run", "error"):
-            recorded, warmup = observed and found_by == "run", False
-        elif not sound and self._schedule != "all":
-            observed = recorded = False
-        device = self._device_since_ns is not None and self._device_since_ns <= self.start_ns
+        observed = recorded = device = False
+        rows = self._step_rows
+        if self.observing_since_ns is not None:
+            rows, self._observed_step_ended = self._held, True
+            observed = self.observing_since_ns <= self.start_ns and self._whole(end_ns)
+            if found_by in _ENDINGS:
+                recorded = observed and found_by == "run"
+            else:
+                observed &= sound or self._schedule == "all"
+                recorded = observed and action in (Action.RECORD, Action.RECORD_AND_SAVE)
+            since_ns = self._device_since_ns
+            device = observed and since_ns is not None and since_ns <= self.start_ns
+            if recorded:
+                self._windows[stage] = (self._windows.get(stage, (self.start_ns,))[0], end_ns)
         open_start = self._open_start and found_by != "batch"
-        flags = (open_start, warmup, observed, recorded, observed and device)
-        self._held.append((stage, step, self.thread, self.start_ns, end_ns, found_by, *flags))
+        warmup = warmup and found_by not in _ENDINGS
+        flags = (open_start, warmup, observed, recorded, device)
+        rows.append((stage, step, self.thread, self.start_ns, end_ns, found_by, *flags))
         self._cpu.end_step(self.thread, end_ns)
         if self._levels:
             self._levels.end_step(end_ns)
-        if recorded:
-            self._windows[stage] = (self._windows.get(stage, (self.start_ns,))[0], end_ns)
-        if action is Action.RECORD_AND_SAVE:
+        if self._windows and action is Action.RECORD_AND_SAVE:
             self._end_window(stage)
         self.closed += 1
         self._open_start &= stage != TRAIN
@@ -101,9 +102,9 @@ class StepKeeper:
 
     def settle(self) -> None:
         """Observe or not, as the open step needs."""
-        plan = self.plan(self.stage) if self.stage else None
+        plan = self.plans[self.stage] if self.stage else None
         # Until the first step has ended, only the events can tell what the steps are.
-        wanted = (plan and plan.action is not Action.NONE) or not self.closed
+        wanted = (plan and not plan.idle) or not self.closed
         if self._halted_ns is not None:
             self._stop()
             wanted = wanted and self.start_ns >= self._halted_ns
@@ -113,7 +114,7 @@ class StepKeeper:
                 self._release_rows()
         if wanted:
             self._start(bool(plan and plan.wants_device))
-        else:
+        elif self.observing_since_ns is not None:
             self._stop()
 
     def resume(self, paused_ns: int) -> None:
@@ -156,10 +157,10 @@ class StepKeeper:
         self._stop()
 
     def _note_unfinished_schedule(self) -> None:
-        if self._schedule in ("default", "all") or not self._plans:
+        if self._schedule in ("default", "all") or not self.plans:
             return
-        stage = next((stage for stage in (TRAIN, *self._plans) if self.plan(stage).step), TRAIN)
-        plan, inside = self.plan(stage), stage in self._windows
+        stage = next((stage for stage in (TRAIN, *self.plans) if self.plans[stage].step), TRAIN)
+        plan, inside = self.plans[stage], stage in self._windows
         if inside or not plan.windows_done:
             place = "inside a window" if inside else "before the schedule's first window"
             self._rows.note(
@@ -203,11 +204,9 @@ class StepKeeper:
             self._observer.stop()
             self._release_rows()
             self._on_switch(False)
-        elif self._held:
-            self._release_rows()
 
     def _release_rows(self) -> None:
-        self._rows["steps"].extend(self._held)
+        self._step_rows.extend(self._held)
         self._held.clear()
 
     def _end_window(self, stage: str) -> None:

@@ -6,7 +6,7 @@ from torchblame.record.schedule import (
     WARMUP_STEPS,
     Action,
     Plan,
-    later_windows,
+    later_window,
     parse_schedule,
 )
 
@@ -27,29 +27,31 @@ class StepPlan:
         self._capture = range(0)
         self._thin_window: range | None = None
         self.windows_done = 0
-        self.action = self._decide()
+        self._idle_until = 0  # nothing need be decided before this step
+        self._plan_step()
 
     @property
     def wants_device(self) -> bool:
         """Each stop of device collection synchronises, so it is kept to where it was asked for."""
-        if self.action is Action.NONE:
+        if self.idle:
             return False
         return self._custom is not None or not self.windows_done or self.step in self._capture
 
     def capture(self, steps: range) -> None:
         self._capture = steps
-        self.action = self._decide()
+        self._plan_step()
 
     def thin(self) -> None:
         """From here on, one short window each time the step count doubles."""
         if self._thin_window is None:
             self._thin_window = self._window_after(self.step)
+            self._idle_until = 0
 
     def advance(self, compiled: bool) -> tuple[Action, bool]:
         """Returns what the step that has ended turned out to be, and whether it was a warm-up."""
         action = self.action
         warmup = self.step < WARMUP_STEPS
-        if action is not Action.NONE:
+        if not self.idle:
             default = self._schedule == "default" and self._first_window_left > 0
             if compiled and self.step <= _LAST_COMPILING_WARMUP:
                 warmup = True
@@ -59,8 +61,14 @@ class StepPlan:
                 self._first_window_left -= 1
             self.windows_done += action is Action.RECORD_AND_SAVE
         self.step += 1
-        self.action = self._decide()
+        if self.step >= self._idle_until:
+            self._plan_step()
         return action, warmup
+
+    def _plan_step(self) -> None:
+        self._idle_until = 0
+        self.action = self._decide()
+        self.idle = self.action is Action.NONE
 
     def _decide(self) -> Action:
         step = self.step
@@ -69,16 +77,23 @@ class StepPlan:
         if self._thin_window is not None:
             if step >= self._thin_window.stop:
                 self._thin_window = self._window_after(step)
-            return self._within(self._thin_window) if step in self._thin_window else Action.NONE
+            return self._toward(self._thin_window)
         if self._custom:
             return Action.__members__.get(self._custom(step).name, Action.NONE)
         if self._schedule == "all":
             return Action.RECORD
         if not self._first_window_left:
-            return later_windows(step)
+            return self._toward(later_window(step))
         if step < WARMUP_STEPS:
             return Action.WARMUP
         return Action.RECORD if self._first_window_left > 1 else Action.RECORD_AND_SAVE
+
+    def _toward(self, window: range) -> Action:
+        if self.step in window:
+            return self._within(window)
+        if self._capture.start <= self.step:
+            self._idle_until = window.start
+        return Action.NONE
 
     def _within(self, window: range) -> Action:
         return Action.RECORD_AND_SAVE if self.step == window[-1] else Action.RECORD

@@ -11,7 +11,7 @@ from torchblame.record.workers import WorkerLink
 
 _SECOND_NS = 10**9
 _SPILL_BYTES = 4 << 20
-_STEPS_WORTH_A_WRITE = 16
+_STEPS_WORTH_A_WRITE, _STEPS_WAIT_NS = 16, 5 * _SECOND_NS
 _WATCH_S, _REST_S = 0.1, 20.0
 # While no step has ended, or in one endless step, capture stops here unless all steps are wanted.
 _LONGEST_STEP_BYTES = 96 << 20
@@ -48,8 +48,8 @@ class Upkeep:
         self._housekeeper.wake(ask=False)
 
     def steps_went_by(self, now_ns: int) -> None:
-        waiting = len(self._rows["steps"])
-        if waiting >= _STEPS_WORTH_A_WRITE and now_ns - self._flushed_ns > _SECOND_NS:
+        due = now_ns - self._flushed_ns > _STEPS_WAIT_NS
+        if due and len(self._rows["steps"]) >= _STEPS_WORTH_A_WRITE:
             self.flush_soon()
 
     def end(self) -> None:

@@ -13,6 +13,7 @@
 namespace torchblame {
 
 constexpr size_t kLargeBlockBytes = 64 * 1024;  // LARGE_BLOCK_BYTES in store/schema.py
+inline std::atomic<size_t> smallest_followed{kLargeBlockBytes};  // 0 while observing
 
 struct AllocEvent {
   Ticks at;
@@ -130,9 +131,7 @@ class FollowingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes < kLargeBlockBytes && !observing.load(std::memory_order_relaxed)) {
-      return inner_->allocate(bytes);
-    }
+    if (bytes < smallest_followed.load(std::memory_order_relaxed)) return inner_->allocate(bytes);
     return allocate_followed(bytes);
   }
 

@@ -8,6 +8,7 @@ namespace torchblame {
 
 inline void start_observing() {
   if (observing.exchange(true)) return;
+  smallest_followed = 0;
   {
     std::lock_guard lock(ledger_lock);
     ledger.catch_up();
@@ -19,6 +20,7 @@ inline void start_observing() {
 
 inline void stop_observing() {
   if (!observing.exchange(false)) return;
+  smallest_followed = kLargeBlockBytes;
   if (sampler) sampler->pause();
   watch_module_calls(false);
   remove_callback();
