@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tempfile
-from pathlib import Path
 
 from bench.common import print_table, probe, run
 
@@ -32,7 +31,7 @@ def counted_program(out):
     step = workloads.build("lstm")
 
     def warm_up():
-        for _ in range(10):
+        for _ in range(30):  # Python specialises code once it has run a few times
             step()
         time.sleep(2)
 
@@ -43,6 +42,17 @@ def counted_program(out):
         count(step)
     warm_up()
     count(step)
+
+
+def instructions(dump):
+    """In a step: all, and those outside allocators, whose work changes with the heap's history."""
+    listing = run("callgrind_annotate", "--threshold=100", "--auto=no", dump).stdout
+    rows = re.findall(r"^ *([\d,]+) \(.*?\) +(.*)", listing, re.M)
+    [total] = [int(n.replace(",", "")) for n, name in rows if name.startswith("PROGRAM TOTALS")]
+    in_malloc = sum(
+        int(n.replace(",", "")) for n, name in rows if "malloc.c:" in name or "malloc/" in name
+    )
+    return total / STEPS, (total - in_malloc) / STEPS
 
 
 def main():
@@ -56,19 +66,17 @@ def main():
         run("valgrind", *flags, sys.executable, "-m", "bench.idle", f"{scratch}/out")
         # The writer's thread works by the clock, which callgrind stretches a hundredfold, so only
         # the training thread is counted. `long_run` has the CPU time of all threads.
-        dumps = [Path(scratch, f"count.{number}-01").read_text() for number in (1, 2, 3)]
-    before, loaded, after = (int(re.search(r"^totals: (\d+)", d, re.M)[1]) / STEPS for d in dumps)
+        counts = [instructions(f"{scratch}/count.{number}-01") for number in (1, 2, 3)]
+    labels = ("before profiling", "loaded, between windows", "after profiling")
     rows = [
-        [label, f"{instructions:,.0f}", f"{instructions / before - 1:+.3%}"]
-        for label, instructions in [
-            ("before profiling", before),
-            ("loaded, between windows", loaded),
-            ("after profiling", after),
+        [
+            label,
+            *(f"{n:,.0f} ({n / first - 1:+.3%})" for n, first in zip(own, counts[0], strict=True)),
         ]
+        for label, own in zip(labels, counts, strict=True)
     ]
-    print_table(
-        "Instructions in an LSTM step, on the training thread", ["", "instructions", "change"], rows
-    )
+    header = ["", "all", "outside C's and Python's allocators"]
+    print_table("Instructions in an LSTM step, on the training thread", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,42 +1,61 @@
 """What leaving it on costs: `python -m bench.long_run`.
 
-A profiled and an unprofiled process take turns of a few steps, so that both meet the same noise.
-Two processes differ by their memory layout alone, so each figure is the median of several pairs
-(`PAIRS` in the environment; 3 by default).
+Two processes differ by a few percent through their memory layout alone, so the profiled and the
+unprofiled one are forks of one parent. They take turns of a few steps on one core, so that both
+meet the same noise. Each figure is the median of several pairs (`PAIRS` in the environment).
 """
 
 import contextlib
+import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
+import time
 
-from bench.common import ROOT, TORCHBLAME, print_table, run
+import torchblame
+from bench import workloads
+from bench.common import TORCHBLAME, print_table, run
 
 STEPS, TURN, PAIRS = 2000, 5, int(os.environ.get("PAIRS", 3))
 PROGRAM = ["-m", "bench.program"]
 
 
-def take_turns(commands):
-    """Each process's wall time in steps, and CPU time on all threads, after its first turn."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(subprocess.Popen(c, cwd=ROOT, **pipes)) for c in commands]
-        readings = {job: [] for job in jobs}
-        for number in range(1 + STEPS // TURN):
-            for job in jobs[:: 1 if number % 2 else -1]:
-                job.stdin.write(b"\n")
-                job.stdin.flush()
-                readings[job].append([float(word) for word in job.stdout.readline().split()])
+def twin(step, profiler, line):
+    """After each turn, sends its wall time, and the CPU time of all threads so far."""
+    with profiler:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # this thread alone
+        while line.recv():
+            start = time.perf_counter()
+            for _ in range(TURN):
+                step()
+            line.send((time.perf_counter() - start, time.process_time()))
+
+
+def take_turns(step, profilers):
+    """Each twin's wall time and CPU time, after its first turn, which is start-up."""
+    forking, readings, twins = multiprocessing.get_context("fork"), {}, []
+    for profiler in profilers:
+        line, far_end = forking.Pipe()
+        twins.append(forking.Process(target=twin, args=(step, profiler, far_end)))
+        twins[-1].start()
+        far_end.close()
+        readings[line] = []
+    for number in range(1 + STEPS // TURN):
+        for line in list(readings)[:: 1 if number % 2 else -1]:
+            line.send(True)
+            readings[line].append(line.recv())
+    for line, process in zip(readings, twins, strict=True):
+        line.send(False)
+        process.join()
     return [(sum(wall for wall, _ in r[1:]), r[-1][1] - r[0][1]) for r in readings.values()]
 
 
-def slowdown(workload, scratch):
-    program = [*PROGRAM, workload, str(TURN), "in_turns"]
-    commands = [[sys.executable, *program], [*TORCHBLAME, "run", "--out", scratch, *program]]
-    pairs = [take_turns(commands) for _ in range(PAIRS)]
-    row = [workload]
+def slowdown(label, workload, profiler):
+    step = workloads.build(workload)
+    for _ in range(10):
+        step()
+    pairs = [take_turns(step, [contextlib.nullcontext(), profiler()]) for _ in range(PAIRS)]
+    row = [label]
     for measure in (0, 1):
         changes = sorted(ours[measure] / plain[measure] - 1 for plain, ours in pairs)
         row.append(f"{statistics.median(changes):+.1%} ({changes[0]:+.1%} to {changes[-1]:+.1%})")
@@ -52,7 +71,11 @@ def growth(label, workload, steps, *flags):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [slowdown(workload, scratch) for workload in ("lstm", "transformer")]
+        rows = [
+            slowdown("LSTM", "lstm", lambda: torchblame.profile(scratch)),
+            slowdown("transformer", "transformer", lambda: torchblame.profile(scratch)),
+            slowdown("the noise: LSTM, neither profiled", "lstm", contextlib.nullcontext),
+        ]
     header = ["", "wall time", "CPU time, all threads"]
     print_table(f"{STEPS:,} steps at the default schedule, against unprofiled", header, rows)
     print_table(

@@ -33,15 +33,6 @@ def under_torch_profiler(step, steps, trace):
     os._exit(0)  # freeing its events takes long, and is not being measured
 
 
-def in_turns(step, steps):
-    """Runs `steps` steps for each line on stdin; prints their wall time and its own CPU time."""
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        print(time.perf_counter() - start, time.process_time(), flush=True)
-
-
 def watching_memory(step, steps):
     for _ in range(20):
         step()
