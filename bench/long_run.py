@@ -6,6 +6,7 @@ meet the same noise. Each figure is the median of several pairs (`PAIRS` in the 
 """
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -51,6 +52,7 @@ def take_turns(step, profilers):
 
 
 def slowdown(label, workload, profiler):
+    importlib.import_module("torchblame.record.session")  # before the model, as the launcher does
     step = workloads.build(workload)
     for _ in range(10):
         step()

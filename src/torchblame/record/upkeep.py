@@ -59,7 +59,9 @@ class Upkeep:
         now_ns, captured = perf_counter_ns(), self._observer.captured_bytes()
         observing = self._steps.observing
         spill = captured - self._flushed_bytes > _SPILL_BYTES
-        overdue = now_ns - self._flushed_ns > _SECOND_NS and (observing or self._rows["steps"])
+        # A write slows the loop a little, so a short window is left to end first.
+        since_ns = max(self._flushed_ns, self._steps.observing_since_ns or 0)
+        overdue = now_ns - since_ns > _SECOND_NS and (observing or self._rows["steps"])
         if spill or (self.wanted and (asked or overdue)):
             self._flushed_ns, self._flushed_bytes = now_ns, captured
             self._sink.flush()

@@ -15,6 +15,26 @@ from torchblame.store.schema import TABLES
 from torchblame.store.tables import arrow_schema
 
 
+class _Stream:
+    """One table's Arrow stream, handed out in pieces."""
+
+    def __init__(self, table: str) -> None:
+        self._piece = io.BytesIO()
+        # Each of Arrow's many small writes to a Python object would take the GIL from the loop.
+        self._buffered = pa.output_stream(self._piece, buffer_size=64 << 10)
+        options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+        self._writer = pa.ipc.new_stream(self._buffered, arrow_schema(table), options=options)
+
+    def encode(self, batches: Sequence[pa.RecordBatch]) -> bytes:
+        for batch in batches:
+            self._writer.write_batch(batch)
+        self._buffered.flush()
+        data = self._piece.getvalue()
+        self._piece.seek(0)
+        self._piece.truncate()
+        return data
+
+
 class ProcessWriter:
     """Encoding and writing are apart, so that a fork need never wait for a slow disk.
 
@@ -24,7 +44,7 @@ class ProcessWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.bytes_written = 0
-        self._streams: dict[str, tuple[io.BytesIO, pa.RecordBatchStreamWriter]] = {}
+        self._streams: dict[str, _Stream] = {}
         self._writes = 0
         self._written_meta = b""
 
@@ -33,12 +53,9 @@ class ProcessWriter:
         for table in TABLES:
             filled = [batch for batch in batches.get(table, ()) if batch.num_rows]
             if filled:
-                sink, stream = self._stream(table)
-                for batch in filled:
-                    stream.write_batch(batch)
-                encoded[table] = sink.getvalue()
-                sink.seek(0)
-                sink.truncate()
+                if table not in self._streams:
+                    self._streams[table] = _Stream(table)
+                encoded[table] = self._streams[table].encode(filled)
         return encoded
 
     def write(self, encoded: Mapping[str, bytes], meta: ProcessMeta) -> None:
@@ -66,11 +83,3 @@ class ProcessWriter:
             draft.write_bytes(data)
             os.replace(draft, self.folder / META_FILE)
             self._written_meta = data
-
-    def _stream(self, table: str) -> tuple[io.BytesIO, pa.RecordBatchStreamWriter]:
-        if table not in self._streams:
-            sink = io.BytesIO()
-            options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
-            stream = pa.ipc.new_stream(sink, arrow_schema(table), options=options)
-            self._streams[table] = sink, stream
-        return self._streams[table]

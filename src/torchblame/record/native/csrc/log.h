@@ -1,9 +1,10 @@
 // An append-only buffer with one writer and one reader, and no lock.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cstdint>
-#include <cstdlib>
 #include <iterator>
 #include <mutex>
 #include <new>
@@ -28,7 +29,10 @@ class ChunkPool {
     ++in_use;
     if (spare_count_ > 0) return spares_[--spare_count_];
     taking.unlock();
-    return std::malloc(kChunkBytes);
+    // Not from malloc, where they would scatter the program's own small blocks for good.
+    void* chunk =
+        mmap(nullptr, kChunkBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return chunk == MAP_FAILED ? nullptr : chunk;
   }
 
   void give_back(void* chunk) {
@@ -38,7 +42,7 @@ class ChunkPool {
       spares_[spare_count_++] = chunk;
     } else {
       giving.unlock();
-      std::free(chunk);
+      munmap(chunk, kChunkBytes);
     }
   }
 
