@@ -6,7 +6,6 @@ meet the same noise. Each figure is the median of several pairs (`PAIRS` in the 
 """
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import statistics
@@ -52,7 +51,6 @@ def take_turns(step, profilers):
 
 
 def slowdown(label, workload, profiler):
-    importlib.import_module("torchblame.record.session")  # before the model, as the launcher does
     step = workloads.build(workload)
     for _ in range(10):
         step()
@@ -73,6 +71,8 @@ def growth(label, workload, steps, *flags):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
+        with torchblame.profile(scratch):
+            pass  # loads the recorder before the model is built, as the launcher does
         rows = [
             slowdown("LSTM", "lstm", lambda: torchblame.profile(scratch)),
             slowdown("transformer", "transformer", lambda: torchblame.profile(scratch)),

@@ -3,13 +3,10 @@
 import atexit
 import contextlib
 import dataclasses
-import inspect
 import multiprocessing.util
 import os
-import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from enum import Enum
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -17,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torchblame.errors import TorchblameError, say
 from torchblame.record.job import rank_from_environment
 from torchblame.record.launcher import choose_place
-from torchblame.record.schedule import Action, Plan, Schedule, schedule_from_torch
+from torchblame.record.schedule import Plan, describe_schedule, schedule_from_torch
 from torchblame.record.settings import RECORDERS, Settings
-from torchblame.record.summary import failure_cause, run_torchblame
+from torchblame.record.summary import read_in_child
+from torchblame.record.trace_handler import picklable
 
 if TYPE_CHECKING:
     from torchblame.record.session import Session
@@ -69,7 +67,7 @@ class profile:
         self._settings = Settings(
             out=folder,
             launch=launch,
-            schedule=_describe_schedule(schedule),
+            schedule=describe_schedule(schedule),
             recorder=chosen,
             stacks=stacks,
             shapes=shapes,
@@ -80,7 +78,7 @@ class profile:
         )
         self._named_out = bool(out)
         self._plan = schedule if callable(schedule) else None
-        self._on_trace_ready = _TensorboardHandler.replacing(on_trace_ready)
+        self._on_trace_ready = picklable(on_trace_ready)
         self._running = False
         self._session: Session | None = None  # the latest, running or not
         self._window: tuple[int, int, str] | None = None
@@ -112,7 +110,7 @@ class profile:
 
         if self._running:
             raise TorchblameError("already-recording", "this profiler is running. Stop it first.")
-        settings = self._merged_with_launcher()
+        settings = self._settings.under_launcher()
         place = rank_from_environment()
         session = None
         if not place or settings.records_rank(place[0]):
@@ -175,13 +173,13 @@ class profile:
         if self._window:
             start_ns, end_ns, stage = self._window
             arguments += ["--between", str(start_ns), str(end_ns), "--stage", stage]
-        _read_in_child(arguments, "export-failed")
+        read_in_child(arguments, "export-failed")
 
     def summary(self, *options: str) -> str:
         """What `torchblame report` prints for this process, with its options: `"--by", "op"`."""
         session = self._flushed_session()
         arguments = ["report", session.settings.out, "--process", session.meta.id, *options]
-        return _read_in_child(arguments, "summary-failed")
+        return read_in_child(arguments, "summary-failed")
 
     def __enter__(self) -> Self:
         self.start()
@@ -204,23 +202,6 @@ class profile:
         # In an interactive session, the last exception is just some earlier command's.
         unhandled = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         self.stop(sys.exception() or unhandled)
-
-    def _merged_with_launcher(self) -> Settings:
-        """Under `torchblame run` there is one recording, the launcher's, with both's wishes."""
-        ours, launcher = self._settings, Settings.inherited()
-        if launcher is None:
-            return ours
-        return dataclasses.replace(
-            launcher,
-            schedule=launcher.schedule if ours.schedule == "default" else ours.schedule,
-            recorder=launcher.recorder if ours.recorder == "auto" else ours.recorder,
-            stacks=ours.stacks and launcher.stacks,
-            shapes=ours.shapes or launcher.shapes,
-            compile_lines=ours.compile_lines or launcher.compile_lines,
-            memory=ours.memory and launcher.memory,
-            device=ours.device and launcher.device,
-            nvtx=ours.nvtx or launcher.nvtx,
-        )
 
     def _link_from_own_folder(self, session: "Session") -> None:
         from torchblame.store.layout import link_process
@@ -263,57 +244,8 @@ class profile:
         return session
 
 
-@dataclasses.dataclass
-class _TensorboardHandler:
-    """torch's `tensorboard_trace_handler`, whose closure cannot be pickled for spawned ranks."""
-
-    arguments: dict[str, Any]
-
-    def __call__(self, profiler: profile) -> None:
-        from torch.profiler import tensorboard_trace_handler
-
-        tensorboard_trace_handler(**self.arguments)(profiler)
-
-    @classmethod
-    def replacing(cls, handler: Handler | None) -> Handler | None:
-        if not inspect.isfunction(handler) or handler.__module__ != "torch.profiler.profiler":
-            return handler
-        from torch.profiler import tensorboard_trace_handler as make
-
-        if not handler.__qualname__.startswith(f"{make.__name__}."):
-            return handler
-        names = inspect.signature(make).parameters
-        held = inspect.getclosurevars(handler).nonlocals
-        return cls({name: held[name] for name in names if name in held})
-
-
 def _check_out(out: object) -> None:
     if not isinstance(out, str | os.PathLike):
         raise TypeError(f"out must be a folder's path, not {out!r}")
     if os.path.exists(out) and not os.path.isdir(out):
         raise ValueError(f"out must be a folder, and {os.fspath(out)} is a file")
-
-
-def _describe_schedule(schedule: object) -> str:
-    if schedule is None or schedule == "all":
-        return "all" if schedule else "default"
-    if isinstance(schedule, Schedule):
-        return str(schedule)
-    with contextlib.suppress(TypeError):
-        action = schedule(0) if callable(schedule) else None
-        if isinstance(action, Enum) and action.name in Action.__members__:
-            return "custom"
-    raise (ValueError if isinstance(schedule, str) else TypeError)(
-        'schedule must be "all", torchblame.schedule(…) or torch.profiler.schedule(…), '
-        f"not {schedule!r}"
-    )
-
-
-def _read_in_child(arguments: Sequence[str], failure_id: str) -> str:
-    try:
-        done = run_torchblame(arguments, stdout=subprocess.PIPE)
-    except OSError as error:
-        raise TorchblameError(failure_id, f"cannot start {sys.executable}: {error}") from error
-    if done.returncode:
-        raise TorchblameError(failure_id, failure_cause(done))
-    return done.stdout

@@ -1,6 +1,7 @@
 """The cheap memory figures that every step gets, recorded or not."""
 
 import mmap
+from collections.abc import MutableSequence
 
 import torch
 
@@ -24,19 +25,12 @@ class MemoryLevels:
 
     def read(self, now_ns: int) -> None:
         """At each moment that may turn out to be a step's end."""
-        live, peak, stack = self._observer.memory_level() or (NONE, NONE, NONE)
-        pages = self._statm.first_two()
-        resident = pages[1] * mmap.PAGESIZE if pages else NONE
-        self._readings.append((now_ns, self._cpu, live, peak, stack, resident))
-        if torch.cuda.is_initialized():
-            self._read_cuda(now_ns)
+        self._read_into(self._readings, now_ns)
 
     def end_step(self, end_ns: int) -> None:
         readings = self._readings
         if not readings:
-            self.read(end_ns)
-        if len(readings) == 1 and readings[0][0] == end_ns:
-            self._rows.append(readings.pop())
+            self._read_into(self._rows, end_ns)
             return
         self._readings = [reading for reading in readings if reading[0] > end_ns]
         within = [reading for reading in readings if reading[0] <= end_ns]
@@ -47,7 +41,15 @@ class MemoryLevels:
     def close(self) -> None:
         self._statm.close()
 
-    def _read_cuda(self, now_ns: int) -> None:
+    def _read_into(self, readings: MutableSequence[_Reading], now_ns: int) -> None:
+        live, peak, stack = self._observer.memory_level() or (NONE, NONE, NONE)
+        pages = self._statm.first_two()
+        resident = pages[1] * mmap.PAGESIZE if pages else NONE
+        readings.append((now_ns, self._cpu, live, peak, stack, resident))
+        if torch.cuda.is_initialized():
+            self._read_cuda(readings, now_ns)
+
+    def _read_cuda(self, readings: MutableSequence[_Reading], now_ns: int) -> None:
         index = torch.cuda.current_device()
         stats = torch.cuda.memory_stats_as_nested_dict(index)
         if "allocated_bytes" not in stats:  # a custom allocator
@@ -58,6 +60,4 @@ class MemoryLevels:
         self._cuda_peaks[index] = allocated["peak"]
         peak = allocated["peak"] if is_new else NONE
         device = self._observer.name(f"cuda:{index}")
-        self._readings.append(
-            (now_ns, device, allocated["current"], peak, NONE, reserved["current"])
-        )
+        readings.append((now_ns, device, allocated["current"], peak, NONE, reserved["current"]))

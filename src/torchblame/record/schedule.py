@@ -1,5 +1,6 @@
 """Which steps are recorded."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -76,6 +77,22 @@ def parse_schedule(text: str) -> Schedule:
     if "active" not in values:
         raise ValueError("active is missing")
     return Schedule(**values)
+
+
+def describe_schedule(schedule: object) -> str:
+    """What a program has given, as `ProcessMeta.schedule` has it."""
+    if schedule is None or schedule == "all":
+        return "all" if schedule else "default"
+    if isinstance(schedule, Schedule):
+        return str(schedule)
+    with contextlib.suppress(TypeError):
+        action = schedule(0) if callable(schedule) else None
+        if isinstance(action, Enum) and action.name in Action.__members__:
+            return "custom"
+    raise (ValueError if isinstance(schedule, str) else TypeError)(
+        'schedule must be "all", torchblame.schedule(…) or torch.profiler.schedule(…), '
+        f"not {schedule!r}"
+    )
 
 
 def schedule_from_torch(plan: object) -> Schedule | None:

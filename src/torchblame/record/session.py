@@ -118,7 +118,13 @@ class Session:
             describe.add_optimizer(self.meta, optimizer)
             self._note_rank()
         if self._finder:
-            self._follow_this_thread()
+            if threading.get_ident() != self._loop_thread:
+                self._follow_this_thread()
+            elif self._finder.is_whole_pass(id(optimizer)) and self._steps.close_idle(now_ns):
+                if now_ns > self._next_poll_ns:
+                    self._compiles.poll(self._steps.thread)
+                    self._carry_on(now_ns)
+                return
             # These must be taken now, in case this proves to be the end of a step.
             if self._steps.observing_since_ns is not None:
                 self._observer.end_optimizer_range()

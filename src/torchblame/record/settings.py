@@ -37,5 +37,22 @@ class Settings:
         text = os.environ.get(ENVIRONMENT_KEY)
         return cls(**json.loads(text)) if text else None
 
+    def under_launcher(self) -> "Settings":
+        """Under `torchblame run` there is one recording, the launcher's, with both's wishes."""
+        launcher = Settings.inherited()
+        if launcher is None:
+            return self
+        return dataclasses.replace(
+            launcher,
+            schedule=launcher.schedule if self.schedule == "default" else self.schedule,
+            recorder=launcher.recorder if self.recorder == "auto" else self.recorder,
+            stacks=self.stacks and launcher.stacks,
+            shapes=self.shapes or launcher.shapes,
+            compile_lines=self.compile_lines or launcher.compile_lines,
+            memory=self.memory and launcher.memory,
+            device=self.device and launcher.device,
+            nvtx=self.nvtx or launcher.nvtx,
+        )
+
     def records_rank(self, rank: int | None) -> bool:
         return self.ranks is None or (rank or 0) in self.ranks

@@ -49,6 +49,10 @@ class StepFinder:
         self._by_batch = False  # the open step is one batch
         self._has_trained = False
 
+    def is_whole_pass(self, optimizer: int) -> bool:
+        """Whether `optimizer_stepped` would close the open step now, and learn nothing."""
+        return optimizer == self._closer and not (self._latest or self._batches or self._by_batch)
+
     def optimizer_stepped(self, optimizer: int, now_ns: int) -> None:
         sound = self._steps.stage == TRAIN
         if self._latest and optimizer in self._stepped:

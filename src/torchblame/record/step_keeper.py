@@ -19,6 +19,7 @@ from torchblame.store.schema import NONE, SpanKind
 # Our work between two steps is in neither; inside a step, it is marked from this length on.
 _OWN_WORK_NOTED_NS = 20_000
 _ENDINGS = ("run", "error")  # ways in which a step is found that is no pass of the loop
+_IDLE = ("optimizer", False, False, False, False, False)  # the rest of such a step's row
 
 
 class StepKeeper:
@@ -92,6 +93,28 @@ class StepKeeper:
         self.closed += 1
         self._open_start &= stage != TRAIN
         self.stage, self.start_ns = stage, end_ns
+
+    def close_idle(self, end_ns: int) -> bool:
+        """The short way to end a training step, if neither it nor the next one is observed.
+
+        Most steps are such, and each has pushed our code out of the processor's caches.
+        """
+        if self.stage != TRAIN or self.observing_since_ns is not None:
+            return False
+        plan = self.plans[TRAIN]
+        if self._thinned:
+            plan.thin()
+        if plan.step + 1 >= plan.idle_until:
+            return False
+        thread = self.thread
+        self._step_rows.append((TRAIN, plan.step, thread, self.start_ns, end_ns, *_IDLE))
+        self._cpu.end_step(thread, end_ns)
+        if self._levels:
+            self._levels.end_step(end_ns)
+        plan.step += 1
+        self.closed += 1
+        self.start_ns = time.perf_counter_ns()
+        return True
 
     def reopen(self, stage: str | None, start_ns: int) -> None:
         self.stage, self.start_ns = stage, start_ns

@@ -27,7 +27,7 @@ class StepPlan:
         self._capture = range(0)
         self._thin_window: range | None = None
         self.windows_done = 0
-        self._idle_until = 0  # nothing need be decided before this step
+        self.idle_until = 0  # nothing need be decided before this step
         self._plan_step()
 
     @property
@@ -45,7 +45,7 @@ class StepPlan:
         """From here on, one short window each time the step count doubles."""
         if self._thin_window is None:
             self._thin_window = self._window_after(self.step)
-            self._idle_until = 0
+            self.idle_until = 0
 
     def advance(self, compiled: bool) -> tuple[Action, bool]:
         """Returns what the step that has ended turned out to be, and whether it was a warm-up."""
@@ -61,12 +61,12 @@ class StepPlan:
                 self._first_window_left -= 1
             self.windows_done += action is Action.RECORD_AND_SAVE
         self.step += 1
-        if self.step >= self._idle_until:
+        if self.step >= self.idle_until:
             self._plan_step()
         return action, warmup
 
     def _plan_step(self) -> None:
-        self._idle_until = 0
+        self.idle_until = 0
         self.action = self._decide()
         self.idle = self.action is Action.NONE
 
@@ -92,7 +92,7 @@ class StepPlan:
         if self.step in window:
             return self._within(window)
         if self._capture.start <= self.step:
-            self._idle_until = window.start
+            self.idle_until = window.start
         return Action.NONE
 
     def _within(self, window: range) -> Action:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchblame.errors import say
+from torchblame.errors import TorchblameError, say
 from torchblame.record import standby
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
@@ -35,7 +35,7 @@ def with_standby(settings: Settings) -> Settings:
     return dataclasses.replace(settings, standby=standby.start(_reader_environment()))
 
 
-def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.CompletedProcess[str]:
+def _run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         # -P: a file of the user's in the working directory must not stand in for a library.
         [sys.executable, "-P", "-m", "torchblame", *arguments],
@@ -48,9 +48,19 @@ def run_torchblame(arguments: Sequence[str], stdout: int) -> subprocess.Complete
     )
 
 
-def failure_cause(done: subprocess.CompletedProcess[str]) -> str:
+def _failure_cause(done: subprocess.CompletedProcess[str]) -> str:
     last_line = done.stderr.strip().rpartition("\n")[2]
     return last_line.removeprefix("torchblame: ") or f"exit status {done.returncode}"
+
+
+def read_in_child(arguments: Sequence[str], failure_id: str) -> str:
+    try:
+        done = _run_torchblame(arguments, stdout=subprocess.PIPE)
+    except OSError as error:
+        raise TorchblameError(failure_id, f"cannot start {sys.executable}: {error}") from error
+    if done.returncode:
+        raise TorchblameError(failure_id, _failure_cause(done))
+    return done.stdout
 
 
 def print_summary(settings: Settings, write_failed: bool = False) -> None:
@@ -74,10 +84,10 @@ def print_summary(settings: Settings, write_failed: bool = False) -> None:
 
 def _summarise_afresh(arguments: Sequence[str], out: str) -> str:
     try:
-        done = run_torchblame(arguments, stdout=2)
+        done = _run_torchblame(arguments, stdout=2)
         if not done.returncode:
             return done.stderr
-        cause = failure_cause(done)
+        cause = _failure_cause(done)
     except OSError as error:
         cause = str(error)
     return (
