@@ -6,6 +6,7 @@ meet the same noise. Each figure is the median of several pairs (`PAIRS` in the 
 """
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import statistics
@@ -18,6 +19,13 @@ from bench.common import TORCHBLAME, print_table, run
 
 STEPS, TURN, PAIRS = 2000, 5, int(os.environ.get("PAIRS", 3))
 PROGRAM = ["-m", "bench.program"]
+
+
+def keep_freed_memory():
+    """Whether glibc gives a step's memory back, at up to 2,000 page faults a step, is chance."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def twin(step, profiler, line):
@@ -70,6 +78,7 @@ def growth(label, workload, steps, *flags):
 
 
 def main():
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         with torchblame.profile(scratch):
             pass  # loads the recorder before the model is built, as the launcher does

@@ -26,7 +26,7 @@ from bench.common import print_table, probe
 # rounds, and timed steps in a turn
 SIZES = {
     "tiny": (15, 60),
-    "lstm": (21, 6),
+    "lstm": (41, 6),
     "scripted": (7, 6),
     "transformer": (9, 3),
     "distilgpt2": (3, 1),

@@ -4,6 +4,9 @@ import textwrap
 
 import pytest
 
+import torchblame
+from torchblame.store.reader import read_process
+
 HEAD = """
 import time, torch
 from torch import nn
@@ -56,6 +59,31 @@ def test_accumulation_two_optimizers_and_validation(either):
     validation = either.report("--stage", "validate")
     assert validation["steps"]["seen"] == 10
     assert 27 < validation.per_step("validation data", "python_ms") < 90
+
+
+def test_steps_between_windows_keep_their_times_and_a_twice_hooked_step_counts_once(project):
+    report = record(
+        project,
+        """
+        torch.optim.SGD(other.parameters())
+        hooked = torch.optim.SGD.step
+        torch.optim.SGD.step = lambda self: hooked(self)  # torch hooks this one as well
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(80):
+            time.sleep(0.5 if step == 40 else 0.001)
+            counter.neg_()  # each step
+            optimizer.step()
+        """,
+    )
+    assert report.line("each step")["ops"] == 8
+    steps = torchblame.load(project.out).steps
+    assert steps["step"].to_list() == list(range(80))
+    assert steps.filter("recorded")["step"].to_list() == [2, 3, 4, 5, 6, 66, 67, 68]
+    assert steps["total_ms"][40] >= 500
+    assert steps["total_ms"][7:].median() < 100
+    [process] = project.out.iterdir()
+    tables = read_process(process).tables
+    assert tables["step_memory"]["time_ns"] == tables["steps"]["end_ns"]
 
 
 def test_batches_are_the_steps_of_inference(either):

@@ -12,6 +12,11 @@ optimizer = torch.optim.SGD([w], lr=0)
 def recurse(depth):
     return recurse(depth - 1) if depth else (w @ w).sum()  # deep
 
+def transformed(x):
+    reference = weakref.ref(x + 1)
+    assert reference() is None
+    return x * 2
+
 def busy():
     layer = nn.Linear(8, 8)
     while not done.is_set():
@@ -43,6 +48,7 @@ for step in range(4):
     references = list(map(weakref.ref, [layer, activation, activation.untyped_storage()]))
     del layer, activation
     assert [reference() for reference in references] == [None] * 3
+    torch.func.jvp(transformed, (w.detach(),), (w.detach(),))
     optimizer.step()
 done.set()
 print("survived")

@@ -40,7 +40,8 @@ class LoopListener(Protocol):
 class LoopHooks:
     def __init__(self, listener: LoopListener) -> None:
         self._listener = listener
-        # Seen to step on its own, and with no `step` to inherit but Optimizer's empty one.
+        self._nested: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Never seen inside a step, and with no `step` to inherit but Optimizer's empty one.
         self._outermost: Callable[[], Optimizer | None] = lambda: None
         self._patches = Patches()
         self._patches.replace(_BaseDataLoaderIter, "__next__", self._wrap_next)
@@ -56,8 +57,10 @@ class LoopHooks:
         now_ns = perf_counter_ns()
         if optimizer is not self._outermost():
             if _inside_another_step(sys._getframe(2)):
+                self._nested.add(optimizer)
                 return
-            if sum("step" in vars(kind) for kind in type(optimizer).__mro__) <= 2:
+            steps = sum("step" in vars(kind) for kind in type(optimizer).__mro__)
+            if steps <= 2 and optimizer not in self._nested:
                 self._outermost = weakref.ref(optimizer)
         self._listener.optimizer_stepped(optimizer, now_ns)
 

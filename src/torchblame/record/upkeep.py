@@ -12,7 +12,7 @@ from torchblame.record.workers import WorkerLink
 _SECOND_NS = 10**9
 _SPILL_BYTES = 4 << 20
 _STEPS_WORTH_A_WRITE, _STEPS_WAIT_NS = 16, 5 * _SECOND_NS
-_WATCH_S, _REST_S = 0.1, 20.0
+_FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 20.0
 # While no step has ended, or in one endless step, capture stops here unless all steps are wanted.
 _LONGEST_STEP_BYTES = 96 << 20
 _LONGEST_STARTUP_NS = 600 * _SECOND_NS
@@ -66,9 +66,12 @@ class Upkeep:
             self._flushed_ns, self._flushed_bytes = now_ns, captured
             self._sink.flush()
             self._check_size()
-        if observing:
-            self._check_open_step(now_ns, captured)
-        return _WATCH_S if observing else _REST_S
+        if not observing:
+            return _REST_S
+        self._check_open_step(now_ns, captured)
+        # The sooner a filling buffer is emptied, the less memory its columns take.
+        filling = spill or captured - self._flushed_bytes > _SPILL_BYTES // 2
+        return _FILLING_S if filling else _WATCH_S
 
     def _check_size(self) -> None:
         size = self._sink.bytes_written + self._workers.bytes_written
