@@ -168,6 +168,14 @@ def test_the_waiting_reader_prints_the_summary(project):
     assert printed.count("torchblame: wrote") == 1
 
 
+def test_without_stderr_the_summary_stays_out_of_the_programs_files(project):
+    project.write("log = open('log', 'w')\nimport torch\nprint(log.fileno(), torch.ones(1))")
+    done = project.torchblame("run", "--out", "out", "train.py", preexec_fn=lambda: os.close(2))
+    assert done.stdout == "2 tensor([1.])\n"
+    assert (project.folder / "log").read_text() == ""
+    assert project.report().named("ops", "aten::ones")["calls"] == 1
+
+
 def test_the_environments_own_sitecustomize_still_runs(project):
     project.write("import builtins; builtins.customised = True", "site/sitecustomize.py")
     project.write("import sitecustomize; print(customised, sitecustomize.__file__)")

@@ -52,8 +52,8 @@ def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
     if not (place and place[0]):
         settings = with_standby(settings)
         standby.pass_on_exec(settings.standby, True)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
     os.execve(sys.executable, command, _environment(settings))
 
 

@@ -84,7 +84,8 @@ def print_summary(settings: Settings, write_failed: bool = False) -> None:
 
 def _summarise_afresh(arguments: Sequence[str], out: str) -> str:
     try:
-        done = _run_torchblame(arguments, stdout=2)
+        # In a process started without stderr, descriptor 2 may be any file of the program's.
+        done = _run_torchblame(arguments, stdout=2 if sys.__stderr__ else subprocess.DEVNULL)
         if not done.returncode:
             return done.stderr
         cause = _failure_cause(done)
