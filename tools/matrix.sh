@@ -13,6 +13,7 @@ clang=${MATRIX_CLANG:-clang++}
 if [ $# -eq 0 ]; then
     set -- tests/test_lines.py tests/test_autograd.py tests/test_python_time.py \
         tests/test_torchscript.py tests/test_memory.py \
+        tests/test_launcher.py::test_a_child_process_that_trains_is_recorded \
         tests/test_workers.py::test_workers_do_nothing_between_windows_and_may_be_killed
 fi
 

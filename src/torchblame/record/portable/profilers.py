@@ -105,9 +105,10 @@ class KinetoRun:
             sys.setprofile(hook) if callable(hook) else hook.enable()
 
         given = result.events()
-        probes = sorted(
-            (e.start_ns(), e.start_ns() + e.duration_ns()) for e in given if e.name() == PROBE
-        )
+        sent = [event for event in given if event.name() == PROBE]
+        probes = sorted((e.start_ns(), e.start_ns() + e.duration_ns()) for e in sent)
+        # In a forked child, an older Kineto still knows this thread by its id in the parent.
+        true_ids = {event.device_resource_id(): threading.get_native_id() for event in sent}
         clock = Clock.from_probes(probes, self._readings)
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
         harvest.with_device = given if self.with_device else []
@@ -116,7 +117,8 @@ class KinetoRun:
         for event in given:
             if self.with_device and not device.is_from_torch(event):
                 continue
-            thread = harvest.threads[event.start_thread_id()] = event.device_resource_id()
+            known_as = event.device_resource_id()
+            thread = harvest.threads[event.start_thread_id()] = true_ids.get(known_as, known_as)
             if event.correlation_id():  # not memory, nor Python
                 harvest.events.append(made := self._event(event, thread, clock))
                 if in_script:
