@@ -156,6 +156,15 @@ print("trained")
     assert project.report()["complete"] is False
 
 
+def test_an_optimizer_that_cannot_be_hashed_trains_and_is_recorded(project):
+    source = LOOP + "type(optimizer).__hash__ = None\nfor _ in range(5):\n    step()\n"
+    project.write(source + "print('trained')")
+    done = project.torchblame("run", "--out", "out", "--all-steps", "train.py")
+    assert done.stdout == "trained\n"
+    assert "recorder-failed" not in done.stderr
+    assert project.report()["steps"]["seen"] == 5
+
+
 def test_past_the_size_limit_windows_thin_and_step_times_stay(project):
     source = LOOP + "for _ in range(3000):\n    step()\n    time.sleep(0.001)\n"
     report = project.record(source, "--all-steps", "--max-size", "1KB")

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from types import FrameType
@@ -40,9 +39,6 @@ class LoopListener(Protocol):
 class LoopHooks:
     def __init__(self, listener: LoopListener) -> None:
         self._listener = listener
-        self._nested: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # Never seen inside a step, and with no `step` to inherit but Optimizer's empty one.
-        self._outermost: Callable[[], Optimizer | None] = lambda: None
         self._patches = Patches()
         self._patches.replace(_BaseDataLoaderIter, "__next__", self._wrap_next)
         self._patches.replace(DataLoader, "_get_iterator", self._wrap_get_iterator)
@@ -55,13 +51,13 @@ class LoopHooks:
 
     def _after_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         now_ns = perf_counter_ns()
-        if optimizer is not self._outermost():
-            if _inside_another_step(sys._getframe(2)):
-                self._nested.add(optimizer)
+        frame: FrameType | None = sys._getframe(2).f_back
+        for _ in range(_NESTED_STEP_FRAMES):
+            if frame is None:
+                break
+            if frame.f_code is _STEP_WRAPPER:
                 return
-            steps = sum("step" in vars(kind) for kind in type(optimizer).__mro__)
-            if steps <= 2 and optimizer not in self._nested:
-                self._outermost = weakref.ref(optimizer)
+            frame = frame.f_back
         self._listener.optimizer_stepped(optimizer, now_ns)
 
     def _wrap_next(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -112,15 +108,6 @@ class LoopHooks:
             return iterator
 
         return functools.update_wrapper(_get_iterator, original)
-
-
-def _inside_another_step(wrapper: FrameType) -> bool:
-    frame = wrapper.f_back
-    for _ in range(_NESTED_STEP_FRAMES):
-        if frame is None or frame.f_code is _STEP_WRAPPER:
-            return frame is not None
-        frame = frame.f_back
-    return False
 
 
 class TorchAutograd:

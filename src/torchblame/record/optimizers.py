@@ -1,7 +1,7 @@
 """The optimizers that have stepped, holding none of them alive."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.optim import Optimizer
@@ -9,14 +9,21 @@ from torch.optim import Optimizer
 
 class Optimizers:
     def __init__(self) -> None:
-        self.alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.latest: Callable[[], Optimizer | None] = lambda: None
+        # By identity: one that defines `__eq__`, as a dataclass does, cannot be hashed.
+        self._alive: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return self._alive.values()
+
+    def __len__(self) -> int:
+        return len(self._alive)
 
     def add(self, optimizer: Optimizer) -> bool:
         """Make it the latest. Returns whether it is new."""
         self.latest = weakref.ref(optimizer)
-        is_new = optimizer not in self.alive
-        self.alive.add(optimizer)
+        is_new = id(optimizer) not in self._alive
+        self._alive[id(optimizer)] = optimizer
         return is_new
 
     def watched_parameter(self) -> torch.Tensor | None:

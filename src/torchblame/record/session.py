@@ -76,7 +76,7 @@ class Session:
         self.sink = Sink(settings.out, meta, observer, rows)
         self._levels = MemoryLevels(observer, rows) if settings.memory else None
         self._optimizers = optimizers = Optimizers()
-        self._census = Census(observer, rows, optimizers.alive) if settings.memory else None
+        self._census = Census(observer, rows, optimizers) if settings.memory else None
         lines = settings.compile_lines and settings.stacks
         self._compiles = compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
         self._steps = StepKeeper(
@@ -297,9 +297,7 @@ class Session:
             self._go_quiet()
             return
         if self._captures.has_request():
-            plan = self._steps.plans[
-                TRAIN if self._optimizers.alive else self._steps.stage or TRAIN
-            ]
+            plan = self._steps.plans[TRAIN if self._optimizers else self._steps.stage or TRAIN]
             steps_per_poll = self._steps_seen - self._steps_polled
             if steps := self._captures.answer(
                 plan.step, steps_per_poll, (self.meta.world_size or 1) > 1
