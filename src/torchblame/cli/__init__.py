@@ -29,10 +29,14 @@ def _torchblame() -> None:
     """git blame for PyTorch training time and memory."""
 
 
+def prepare_to_read() -> None:
+    # Reading does no linear algebra, and NumPy's pool of threads is slow to start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def main() -> None:
     if sys.argv[1:2] in (["report"], ["diff"], ["export"]):
-        # Reading does no linear algebra, and NumPy's pool of threads is slow to start.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        prepare_to_read()
     try:
         _torchblame(prog_name="torchblame")
     except TorchblameError as error:

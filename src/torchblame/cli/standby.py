@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 
-from torchblame.cli import main
+from torchblame.cli import main, prepare_to_read
 
 # A longer run won't miss the second that this saves, and may want the memory.
 _PATIENCE_S = 60
@@ -17,6 +17,7 @@ _LIBRARIES = ("cli.report", "loading", "report.terminal", "report.console")
 
 
 def _serve(line: socket.socket) -> None:
+    prepare_to_read()
     gc.disable()
     for name in _LIBRARIES:
         importlib.import_module(f"torchblame.{name}")

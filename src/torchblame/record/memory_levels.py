@@ -32,6 +32,9 @@ class MemoryLevels:
         if not readings:
             self._read_into(self._rows, end_ns)
             return
+        if len(readings) == 1 and readings[0][0] == end_ns:
+            self._rows.append(readings.pop())
+            return
         self._readings = [reading for reading in readings if reading[0] > end_ns]
         within = [reading for reading in readings if reading[0] <= end_ns]
         for device, last in {reading[1]: reading for reading in within}.items():

@@ -88,7 +88,7 @@ class StepKeeper:
         self._cpu.end_step(self.thread, end_ns)
         if self._levels:
             self._levels.end_step(end_ns)
-        if self._windows and action is Action.RECORD_AND_SAVE:
+        if action is Action.RECORD_AND_SAVE:
             self._end_window(stage)
         self.closed += 1
         self._open_start &= stage != TRAIN
@@ -137,7 +137,7 @@ class StepKeeper:
                 self._release_rows()
         if wanted:
             self._start(bool(plan and plan.wants_device))
-        elif self.observing_since_ns is not None:
+        else:
             self._stop()
 
     def resume(self, paused_ns: int) -> None:

@@ -13,10 +13,9 @@ from torchblame.record import standby
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import launch_processes
 
+# The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
+# and faulting the next one in costs a fifth of a large report's time.
 _READER_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # reading does no linear algebra
-    # The reader makes many large arrays that live briefly. glibc would hand each back to the
-    # kernel, and faulting the next one in costs a fifth of a large report's time.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
