@@ -12,6 +12,8 @@ from harness import TORCHBLAME, Project
 
 import torchblame
 
+pytestmark = pytest.mark.stock_python
+
 LOOP = """
 import os, signal, sys, time, torch
 torch.manual_seed(0)

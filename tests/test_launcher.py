@@ -8,6 +8,8 @@ import sys
 import pytest
 from harness import TORCHBLAME
 
+pytestmark = pytest.mark.stock_python
+
 INTROSPECTING = """
 import atexit, multiprocessing, os, pickle, sys
 os.environ["OMP_NUM_THREADS"] = "2"

@@ -8,6 +8,8 @@ import zipfile
 import pytest
 from harness import ROOT
 
+pytestmark = pytest.mark.stock_python
+
 
 @pytest.fixture(params=["wheel", "git"])
 def requirement(request, project):

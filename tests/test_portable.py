@@ -15,6 +15,8 @@ from torchblame.record.portable.operators import (
 )
 from torchblame.record.portable.script import realign
 
+pytestmark = pytest.mark.stock_python
+
 
 @pytest.fixture
 def portable(tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 from harness import Project
 
+pytestmark = pytest.mark.stock_python
+
 PROGRAM = """
 import os, queue, threading, time
 jobs, results = queue.Queue(), queue.Queue()

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.stock_python
+
 PROGRAM = """
 import os, threading, time, torch, weakref
 from torch import nn

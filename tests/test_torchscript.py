@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.stock_python
+
 PROGRAM = """
 import torch
 from torch import nn
