@@ -90,10 +90,11 @@ def test_frees_of_blocks_from_between_windows_are_not_believed(fallen_back):
 def test_one_long_step_is_taken_in_pieces_and_loses_nothing(portable):
     report = portable.record(
         """
-        import sys, torch
+        import time, torch
         from torchblame.record.portable import observer, profilers
         observer._PIECE_MOVES = 500
-        observer._PULSE_NS = 0
+        pulse_ns, observer._PULSE_NS = observer._PULSE_NS, 0
+        time.sleep(2 * pulse_ns / 1e9)  # the first check was set with the usual pulse
         pieces, finish = [], profilers.KinetoRun.finish
         profilers.KinetoRun.finish = lambda run: pieces.append(finish(run)) or pieces[-1]
 
