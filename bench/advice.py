@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
-from torchblame.analysis.contention import uncontended
+from torchblame.analysis.time.contention import uncontended
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 

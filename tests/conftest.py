@@ -7,15 +7,6 @@ from harness import Project
 RECORDERS = os.environ.get("TORCHBLAME_TEST_RECORDERS", "native,portable").split(",")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def fewer_collections(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("stock_python"):
-            folder = Path(__file__).parent / "fewer_collections"
-            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        yield
-
-
 @pytest.fixture(scope="module", params=RECORDERS)
 def recorder(request):
     return request.param

@@ -11,10 +11,10 @@ pairs=${MATRIX:-3.12:2.4 3.13:2.14 3.14:2.10}
 folder=${MATRIX_DIR:-$PWD/.venv-matrix}
 clang=${MATRIX_CLANG:-clang++}
 if [ $# -eq 0 ]; then
-    set -- tests/test_lines.py tests/test_autograd.py tests/test_python_time.py \
-        tests/test_torchscript.py tests/test_memory.py \
-        tests/test_launcher.py::test_a_child_process_that_trains_is_recorded \
-        tests/test_workers.py::test_workers_do_nothing_between_windows_and_may_be_killed
+    set -- tests/record/observers/test_lines.py tests/record/observers/test_autograd.py tests/record/observers/test_python_time.py \
+        tests/record/observers/test_torchscript.py tests/record/memory/test_memory.py \
+        tests/record/launch/test_launcher.py::test_a_child_process_that_trains_is_recorded \
+        tests/record/workers/test_workers.py::test_workers_do_nothing_between_windows_and_may_be_killed
 fi
 
 create() {

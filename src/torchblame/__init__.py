@@ -11,18 +11,18 @@ from torchblame._version import __version__
 if TYPE_CHECKING:
     from torchblame.api import profile
     from torchblame.errors import TorchblameError
-    from torchblame.loading import load
+    from torchblame.reading.loading import load
     from torchblame.record.regions import region
-    from torchblame.record.schedule import Schedule as schedule
+    from torchblame.record.steps.schedule import Schedule as schedule
 
 __all__ = ["TorchblameError", "__version__", "load", "profile", "region", "schedule"]
 
 _HOMES = {
     "TorchblameError": ("errors", "TorchblameError"),
-    "load": ("loading", "load"),
+    "load": ("reading.loading", "load"),
     "profile": ("api", "profile"),
     "region": ("record.regions", "region"),
-    "schedule": ("record.schedule", "Schedule"),
+    "schedule": ("record.steps.schedule", "Schedule"),
 }
 
 

@@ -12,15 +12,15 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torchblame.errors import TorchblameError, say
-from torchblame.record.job import rank_from_environment
-from torchblame.record.launcher import choose_place
-from torchblame.record.schedule import Plan, describe_schedule, schedule_from_torch
+from torchblame.record.launch.launcher import choose_place
+from torchblame.record.launch.summary import read_in_child
+from torchblame.record.program.job import rank_from_environment
+from torchblame.record.session.trace_handler import picklable
 from torchblame.record.settings import RECORDERS, Settings
-from torchblame.record.summary import read_in_child
-from torchblame.record.trace_handler import picklable
+from torchblame.record.steps.schedule import Plan, describe_schedule, schedule_from_torch
 
 if TYPE_CHECKING:
-    from torchblame.record.session import Session
+    from torchblame.record.session.session import Session
 
 Handler = Callable[["profile"], object]
 Stage = Literal["train", "validate", "test", "predict"]
@@ -106,7 +106,7 @@ class profile:
         return self._session.steps_ended if self._session else 0
 
     def start(self) -> None:
-        from torchblame.record import current
+        from torchblame.record.session import current
 
         if self._running:
             raise TorchblameError("already-recording", "this profiler is running. Stop it first.")
@@ -146,7 +146,7 @@ class profile:
 
     def stop(self, error: BaseException | None = None) -> None:
         """Safe to call twice. `error` is the exception that ended training, for the report."""
-        from torchblame.record import current
+        from torchblame.record.session import current
 
         if not self._running:
             return

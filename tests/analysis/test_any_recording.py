@@ -7,7 +7,7 @@ from harness import strict_json
 from scenes import BACKWARD, Scene
 
 from torchblame.report.json_report import as_json
-from torchblame.report.terminal import as_text
+from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import SpanKind
 
 STACKS = [

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 from torch._C._profiler import ProfilerActivity
 
-from torchblame.record.kineto import control, device
+from torchblame.record.device.kineto import control, device
 
 CUDA_0 = 1  # c10::Device: the type in the low byte, the index in the high one
 

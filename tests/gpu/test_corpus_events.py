@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchblame.record.kineto.clock import Clock
-from torchblame.record.kineto.device import device_rows
+from torchblame.record.device.kineto.clock import Clock
+from torchblame.record.device.kineto.device import device_rows
 from torchblame.store.schema import KernelKind
 
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation", "cuda_sync")

@@ -8,10 +8,10 @@ from harness import Project, strict_json
 from kineto_events import kernel, launch, op, step, write
 
 import torchblame
-from torchblame import engines
-from torchblame.analysis.model import Options
+from torchblame.analysis.model.stages import Options
 from torchblame.errors import TorchblameError
-from torchblame.loading import read_run
+from torchblame.reading import engines
+from torchblame.reading.loading import read_run
 
 
 def one_step(start=0, kernel_us=100, pid=100):

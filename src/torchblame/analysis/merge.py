@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable, Iterator
 
 import polars as pl
 
-from torchblame.analysis.costs import FIGURES, total
 from torchblame.analysis.device import merge_devices
 from torchblame.analysis.findings import find_findings
-from torchblame.analysis.lines import find_lines
+from torchblame.analysis.findings.verdict import verdict
+from torchblame.analysis.link.steps import first_stage
 from torchblame.analysis.memory import merge_memory
-from torchblame.analysis.model import PHASES, Linked, Notice, Reduced
-from torchblame.analysis.modules import find_modules
-from torchblame.analysis.operators import find_operators
+from torchblame.analysis.model.run import FINDINGS, Run, Summary
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.model.stages import PHASES, Linked, Notice, Reduced
 from torchblame.analysis.ranks import compare_ranks
-from torchblame.analysis.run import FINDINGS, Run, Summary
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.steps import first_stage
-from torchblame.analysis.summary import step_table, summarise
-from torchblame.analysis.sums import LINE, MODULE, PLACE, by_cost, whole_counts
-from torchblame.analysis.tree import SharedTree
-from torchblame.analysis.verdict import verdict
+from torchblame.analysis.time.costs import FIGURES, total
+from torchblame.analysis.time.lines import find_lines
+from torchblame.analysis.time.modules import find_modules
+from torchblame.analysis.time.operators import find_operators
+from torchblame.analysis.time.summary import step_table, summarise
+from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, whole_counts
+from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
 
 _MOST_ALIKE_WARNINGS = 3
@@ -177,7 +177,7 @@ def _compiles(processes: list[Reduced]) -> pl.DataFrame:
 
 def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> Iterator[Notice]:
     metas = [process.meta for process in processes]
-    recorded = metas[0].recorder != "kineto"
+    recorded = metas[0].whole_run
     if recorded and not all(meta.complete for meta in metas):
         yield Notice(
             "incomplete",

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from torchblame.analysis.costs import find_costs, step_costs
 from torchblame.analysis.device import reduce_device
-from torchblame.analysis.events import ints
-from torchblame.analysis.intervals import at
-from torchblame.analysis.link import link
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.link.linker import link
+from torchblame.analysis.link.regions import sum_regions
 from torchblame.analysis.memory import reduce_memory
-from torchblame.analysis.model import Kind, Linked, Notice, Options, Part, Reduced
-from torchblame.analysis.pauses import find_pauses
+from torchblame.analysis.model.intervals import at
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Part, Reduced
 from torchblame.analysis.ranks import reduce_rank
-from torchblame.analysis.regions import sum_regions
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.tree import SharedTree
-from torchblame.analysis.workers import batch_weights
+from torchblame.analysis.time.costs import find_costs, step_costs
+from torchblame.analysis.time.pauses import find_pauses
+from torchblame.analysis.time.tree import SharedTree
+from torchblame.analysis.time.workers import batch_weights
 from torchblame.store.tables import Process
 
 
@@ -57,7 +57,7 @@ def reduce(
         .collect()
         .row(0)
     )
-    has_startup = main.meta.recorder != "kineto" and linked.steps.height
+    has_startup = main.meta.whole_run and linked.steps.height
     return Reduced(
         meta=main.meta,
         worker_metas=[worker.meta for worker in workers],

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from torchblame.errors import TorchblameError, printable
-from torchblame.record.capture import request_capture
-from torchblame.record.schedule import FIRST_WINDOW_STEPS
+from torchblame.record.session.capture import request_capture
+from torchblame.record.steps.schedule import FIRST_WINDOW_STEPS
 from torchblame.store.layout import launch_processes
 
 

@@ -53,10 +53,10 @@ def command(
     """Show what got slower or faster between two recordings or traces."""
     # Imported here, so that `--help` needn't wait for Polars.
     from torchblame.analysis.diff import compare
-    from torchblame.analysis.model import Options
-    from torchblame.loading import read_run
-    from torchblame.report import console
-    from torchblame.report import diff as view
+    from torchblame.analysis.model.stages import Options
+    from torchblame.reading.loading import read_run
+    from torchblame.report.terminal import console
+    from torchblame.report.terminal import diff as view
 
     options = Options(split_commas(include), stage)
     old, new = (read_run([path], options, rank, "process") for path in (before, after))

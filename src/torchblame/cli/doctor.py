@@ -17,8 +17,8 @@ def command() -> None:
         raise TorchblameError(
             "torch-missing", f"torch cannot be imported ({error}). Install torch 2.4 or later."
         ) from error
-    from torchblame.record.native.build import NativeUnavailable
-    from torchblame.record.native.library import load_library
+    from torchblame.record.observers.native.build import NativeUnavailable
+    from torchblame.record.observers.native.library import load_library
 
     click.echo(f"torchblame {__version__}")
     click.echo(f"Python     {platform.python_version()} on {platform.system()}")

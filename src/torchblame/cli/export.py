@@ -11,8 +11,8 @@ from torchblame.cli._lists import split_commas
 from torchblame.errors import TorchblameError, say
 
 if TYPE_CHECKING:
-    from torchblame.analysis.model import Options
-    from torchblame.analysis.run import Run
+    from torchblame.analysis.model.run import Run
+    from torchblame.analysis.model.stages import Options
 
 _FORMATS = ("perfetto", "speedscope", "folded", "tensorboard", "parquet")
 _TRACES = ("perfetto", "tensorboard")
@@ -56,8 +56,8 @@ def command(
     if between and not (process and form in _TRACES):
         raise click.UsageError("--between needs --process, and perfetto or tensorboard.")
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.model import Options
-    from torchblame.loading import read_run
+    from torchblame.analysis.model.stages import Options
+    from torchblame.reading.loading import read_run
     from torchblame.report.output import refuse_to_replace
 
     refuse_to_replace(paths, out)
@@ -81,7 +81,7 @@ def command(
 def _write(run: Run, form: str, out: Path, device: bool) -> None:
     from functools import partial
 
-    from torchblame.analysis.timeline import clock_offset_ns
+    from torchblame.analysis.time.timeline import clock_offset_ns
     from torchblame.report.exports import chrome, flames, parquet
 
     if form in _TRACES:
@@ -104,9 +104,9 @@ def _write_window(
     out: Path,
 ) -> None:
     """For `export_chrome_trace`. Training waits for it, so the other windows aren't analysed."""
-    from torchblame.analysis.link import link
-    from torchblame.analysis.window import between
-    from torchblame.loading import read_family
+    from torchblame.analysis.link.linker import link
+    from torchblame.analysis.link.window import between
+    from torchblame.reading.loading import read_family
     from torchblame.report.exports import chrome
 
     family = [between(member, *times) for member in read_family(paths, process)]

@@ -86,8 +86,8 @@ def command(
     keys = _keys(by)
     # Imported here, so that `--help` needn't wait for Polars.
     with _uncollected():
-        from torchblame.analysis.model import Options
-        from torchblame.loading import read_run
+        from torchblame.analysis.model.stages import Options
+        from torchblame.reading.loading import read_run
 
     packages = split_commas(include)
     run = read_run(paths, Options(packages, stage), rank, engine, launch, process)
@@ -97,10 +97,10 @@ def command(
         sys.stdout.buffer.write(as_json(run, keys))
         sys.stdout.flush()
     else:
-        from torchblame.report import console, terminal
+        from torchblame.report.terminal import console, screen
 
-        limit = terminal.ALL_ROWS if top == 0 else top
-        console.show(terminal.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
+        limit = screen.ALL_ROWS if top == 0 else top
+        console.show(screen.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
     if html:
         from torchblame.report.html import write_html
         from torchblame.report.output import refuse_to_replace

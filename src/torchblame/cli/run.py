@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from torchblame.errors import TorchblameError
-from torchblame.record import launcher
-from torchblame.record.schedule import parse_schedule
+from torchblame.record.launch import launcher
 from torchblame.record.settings import DEFAULT_MAX_BYTES, RECORDERS, Settings
+from torchblame.record.steps.schedule import parse_schedule
 
 _SIZE_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 

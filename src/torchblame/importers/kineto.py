@@ -112,6 +112,8 @@ def _process(
     meta = ProcessMeta(
         id=str(windows[0].path),
         recorder="kineto",
+        whole_run=False,
+        exact_lines=False,
         rank=group.rank if header.rank is None else header.rank,
         world_size=header.world_size,
         complete=all(window.complete for window in windows),

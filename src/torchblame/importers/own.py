@@ -90,7 +90,7 @@ def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Proces
 
 class _Builder:
     def __init__(self, meta: ProcessMeta) -> None:
-        self.meta = meta
+        self.meta = msgspec.structs.replace(meta, whole_run=False)  # older exports lack it
         self.parts = 0  # windows in files of their own, or slices of a large trace
         self._batches: dict[str, list[pa.RecordBatch]] = defaultdict(list)
 

@@ -26,7 +26,7 @@ _START, _END = pl.col("start_ns"), pl.col("start_ns") + pl.col("dur_ns")
 def slices(process: Process) -> Iterator[Process]:
     """The process itself, unless it is an imported trace and large."""
     rows = sum(process.tables[table].num_rows for table in _TIMED)
-    if process.meta.recorder != "kineto" or rows < 2 * SLICE_ROWS:
+    if process.meta.whole_run or rows < 2 * SLICE_ROWS:
         yield process
         return
     frames = {name: _frame(table) for name, table in process.tables.items()}

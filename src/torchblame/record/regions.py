@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchblame.record.compat import never_compile, traced_call_opens_with
-from torchblame.record.nvtx import Nvtx
-from torchblame.record.observer import Observer
+from torchblame.record.device.nvtx import Nvtx
+from torchblame.record.hooking.compat import never_compile, traced_call_opens_with
+from torchblame.record.observers.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
 

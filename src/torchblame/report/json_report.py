@@ -9,9 +9,9 @@ import msgspec
 import polars as pl
 
 from torchblame.analysis.device import device_json
-from torchblame.analysis.groups import group
 from torchblame.analysis.memory import memory_json
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.groups import group
 
 SCHEMA = 1
 _DECIMALS = 6  # of a millisecond: the nanoseconds that were recorded

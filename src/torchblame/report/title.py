@@ -3,7 +3,7 @@
 import shlex
 from pathlib import PureWindowsPath
 
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 
 
 def title_of(run: Run) -> str:

@@ -20,10 +20,14 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     writes: int = 0  # once complete, the number of lines in the log of writes
     error: str | None = None  # the exception that ended the program
 
+    # What this source measures. Analyses ask these, never which recorder it is.
+    whole_run: bool = True  # False for an excerpt, such as a trace: no start-up, sums of all of it
+    exact_lines: bool = True  # False where a frame has only its function's first line
     lines: Literal["sampled", "traced", "none"] = "none"  # how `samples` was made
     ledger: Literal["whole", "windows", "none"] = "none"  # what `allocs` covers
     memory_threads: Literal["all", "loop"] = "loop"  # whose allocations `allocs` has
     shapes: bool = False
+
     schedule: str = "all"  # "default", "all", "custom", or "wait=…,warmup=…" as on the command line
 
     start_ns: int = 0  # the program's start, on the tables' clock

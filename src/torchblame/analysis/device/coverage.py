@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.intervals import Intervals, Ints, union
+from torchblame.analysis.model.intervals import Intervals, Ints, union
 
 
 def union_of(rows: pl.DataFrame) -> Intervals:

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.device.coverage import union_of
-from torchblame.analysis.intervals import Intervals
-from torchblame.analysis.model import PHASES, Kind, Linked, Phase
+from torchblame.analysis.model.intervals import Intervals
+from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, KernelKind
 
 PLACE = ("file", "line", "function", "root", "path", "op", "phase")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.compiled import share_out
 from torchblame.analysis.device.coverage import covered, total, union_of
 from torchblame.analysis.device.join import (
     BLAME,
@@ -17,8 +16,9 @@ from torchblame.analysis.device.join import (
     sum_by_place,
 )
 from torchblame.analysis.device.waits import idle_by_place, starved_gaps, syncs_by_place
-from torchblame.analysis.intervals import Intervals, subtract
-from torchblame.analysis.model import Linked, Notice, Part
+from torchblame.analysis.link.compiled import share_out
+from torchblame.analysis.model.intervals import Intervals, subtract
+from torchblame.analysis.model.stages import Linked, Notice, Part
 from torchblame.store.schema import KernelKind
 
 WORK_SUMS = ["calls", "total_ns", "bytes", "exposed_ns", "launches", "launch_ns", "delay_ns"]

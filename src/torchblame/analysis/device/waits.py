@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.device.join import is_counted, locate_calls, name_matches, sum_by_place
-from torchblame.analysis.intervals import Intervals
-from torchblame.analysis.model import Linked
+from torchblame.analysis.model.intervals import Intervals
+from torchblame.analysis.model.stages import Linked
 from torchblame.store.schema import NONE
 
 # A long gap spans several lines, so it is shared out in slices of at least this, and this many.

@@ -10,9 +10,9 @@ from torchblame.analysis.diff.noise import FEWEST_STEPS
 from torchblame.analysis.diff.results import Diff, StepChange
 from torchblame.analysis.diff.sameness import is_same_work
 from torchblame.analysis.diff.step import step_change
-from torchblame.analysis.model import Notice
-from torchblame.analysis.run import Run
-from torchblame.analysis.wording import duration, place
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.model.stages import Notice
+from torchblame.analysis.model.wording import duration, place
 from torchblame.errors import TorchblameError
 
 __all__ = ["Diff", "StepChange", "compare"]

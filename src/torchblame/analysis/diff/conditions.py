@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from torchblame.analysis.contention import queued_share, uncontended
-from torchblame.analysis.model import Notice
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.model.stages import Notice
+from torchblame.analysis.time.contention import queued_share, uncontended
 from torchblame.store.meta import ProcessMeta
 
 _BUSY = 0.05

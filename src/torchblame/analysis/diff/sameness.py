@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 
 
 def is_same_work(before: Run, after: Run, change_ms: float) -> bool:

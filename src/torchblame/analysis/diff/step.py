@@ -5,7 +5,7 @@ import polars as pl
 
 from torchblame.analysis.diff.noise import STEP_BAR, Times, estimate, margin
 from torchblame.analysis.diff.results import StepChange
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 
 _LEAST_CHANGE = 0.02
 _FASTEST = 0.1

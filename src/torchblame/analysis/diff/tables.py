@@ -8,8 +8,8 @@ import polars as pl
 
 from torchblame.analysis.diff.matching import Side, match_lines
 from torchblame.analysis.diff.noise import FEWEST_STEPS, ROW_BAR, estimate, margin, mean_error
-from torchblame.analysis.lines import source_of
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.lines import source_of
 
 # Steady steps have almost no spread, yet two runs still differ by this much.
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE_OF_ROW = 0.01, 0.05

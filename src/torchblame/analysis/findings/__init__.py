@@ -20,7 +20,7 @@ from torchblame.analysis.findings import (
     unfused_optimizer,
 )
 from torchblame.analysis.findings.facts import Facts, Finding
-from torchblame.analysis.run import FINDINGS, Run
+from torchblame.analysis.model.run import FINDINGS, Run
 
 __all__ = ["RULES", "find_findings"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
-from torchblame.analysis.wording import duration
+from torchblame.analysis.model.wording import duration
 
 ID = "data-starved"
 

@@ -6,7 +6,7 @@ import polars as pl
 
 from torchblame.analysis.findings import straggler
 from torchblame.analysis.findings.facts import Facts, Finding, largest
-from torchblame.analysis.wording import duration, number
+from torchblame.analysis.model.wording import duration, number
 
 ID = "exposed-comm"
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from torchblame.analysis.contention import uncontended
 from torchblame.analysis.findings.loops import Loops
-from torchblame.analysis.run import Run
-from torchblame.analysis.stacks import gather
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.time.contention import uncontended
 
 Row = dict[str, Any]
 LINE = ["file", "line"]
@@ -53,10 +53,10 @@ class Facts:
         self.device_bound = bool(run.device and run.device.bound == "device")
         # Warm-up steps, and a whole run taken for one step, are full of work that is done once.
         self.has_steps = bool(self.steady["recorded"].any()) and (
-            run.recorder == "kineto" or run.summary.seen > 1
+            not run.whole_run or run.summary.seen > 1
         )
         self.recorded_ms = self._typical_step("recorded") or self.per_step(run.summary.recorded_ms)
-        if run.recorder == "kineto" and run.device:
+        if not run.whole_run and run.device:
             # The GPU's figures are means over the whole trace, and its steps may be ragged.
             self.recorded_ms = self.per_step(run.device.wall_ms)
         self.step_ms, self.costs = self._without_recorder()

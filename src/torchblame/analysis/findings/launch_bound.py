@@ -6,7 +6,7 @@ import polars as pl
 
 from torchblame.analysis.findings import host_sync, python_hot_line, unfused_optimizer
 from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
-from torchblame.analysis.wording import duration, listed, number, place
+from torchblame.analysis.model.wording import duration, listed, number, place
 
 ID = "launch-bound"
 

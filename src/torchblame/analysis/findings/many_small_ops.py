@@ -6,7 +6,7 @@ import polars as pl
 
 from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.findings.loops import Loop
-from torchblame.analysis.wording import duration, number
+from torchblame.analysis.model.wording import duration, number
 
 ID = "many-small-ops"
 

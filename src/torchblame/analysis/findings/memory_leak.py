@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchblame.analysis.findings.facts import Facts, Finding, largest
-from torchblame.analysis.wording import amount
+from torchblame.analysis.model.wording import amount
 
 ID = "memory-leak"
 

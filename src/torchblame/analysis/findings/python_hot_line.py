@@ -10,9 +10,9 @@ import polars as pl
 from torchblame.analysis.findings import straggler
 from torchblame.analysis.findings.facts import Facts, Finding, Row
 from torchblame.analysis.findings.loops import Loop
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.tree import ancestors
-from torchblame.analysis.wording import duration
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.model.wording import duration
+from torchblame.analysis.time.tree import ancestors
 
 ID = "python-hot-line"
 
@@ -37,7 +37,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     lines = facts.by_line(facts.costs.filter(pl.col("phase") != "data", is_work))
     hot_ms = pl.col("python_ms") - pl.col("stray_ms") - _DISPATCH_MS * pl.col("ops")
     lines = lines.with_columns(hot_ms=hot_ms).filter(pl.col("hot_ms") > 0)
-    least = _LEAST_SHARE_TRACED if facts.run.recorder == "kineto" else _LEAST_SHARE
+    least = _LEAST_SHARE_TRACED if not facts.run.whole_run else _LEAST_SHARE
     if not facts.matters(float(lines["hot_ms"].sum()), least, _LEAST_MS):
         return
     taken = {(finding.file, finding.line) for finding in facts.found[straggler.ID]}
@@ -50,7 +50,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         waits = (facts.run.metas[0].world_size or 1) > 1 and _WAITS_FOR_RANK.search(source)
         if waits or (file, line) in taken or not facts.matters(saving_ms, least, _LEAST_MS):
             continue
-        subject = "This function" if facts.run.recorder == "kineto" else "This line"
+        subject = "This line" if facts.run.exact_lines else "This function"
         if len(rows) > 1:
             subject = f"The loop on lines {loop.first}–{loop.last}"
         yield Finding(

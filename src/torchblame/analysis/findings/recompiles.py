@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import Facts, Finding, largest
-from torchblame.analysis.wording import duration
+from torchblame.analysis.model.wording import duration
 
 ID = "recompiles"
 

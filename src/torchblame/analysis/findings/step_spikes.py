@@ -8,7 +8,7 @@ import polars as pl
 
 from torchblame.analysis.findings import data_starved
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, typical
-from torchblame.analysis.wording import duration, listed
+from torchblame.analysis.model.wording import duration, listed
 
 ID = "step-spikes"
 
@@ -169,7 +169,7 @@ def _guess(facts: Facts, period: int | None) -> tuple[str, int] | None:
 
 def _how_to_look(facts: Facts, spikes: pl.DataFrame) -> str:
     usual = "Logging, checkpoints and evaluation are the usual causes."
-    if facts.run.recorder == "kineto" or spikes["recorded"].any():
+    if not facts.run.whole_run or spikes["recorded"].any():
         return f"{usual} The HTML report's timeline shows what those steps ran."
     wait = max(spikes["step"][0] - 2, 0)
     return (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchblame.analysis.findings.facts import Facts, Finding
-from torchblame.analysis.wording import duration
+from torchblame.analysis.model.wording import duration
 
 ID = "straggler"
 

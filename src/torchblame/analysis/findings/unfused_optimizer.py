@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import Facts, Finding, largest, typical
-from torchblame.analysis.wording import duration, number
+from torchblame.analysis.model.wording import duration, number
 
 ID = "unfused-optimizer"
 

@@ -14,7 +14,7 @@ from torchblame.analysis.memory.results import (
     OutOfMemory,
     Snapshot,
 )
-from torchblame.analysis.model import Kind, Linked, Notice, Part, Reduced
+from torchblame.analysis.model.stages import Kind, Linked, Notice, Part, Reduced
 
 __all__ = ["Memory", "memory_json", "merge_memory", "reduce_memory"]
 

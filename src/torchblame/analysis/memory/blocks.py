@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.events import ints
-from torchblame.analysis.intervals import Ints, at
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.intervals import Ints, at
 from torchblame.store.schema import NONE
 
 ALWAYS, NEVER = -(2**62), 2**62

@@ -4,7 +4,7 @@ import polars as pl
 
 from torchblame.analysis.memory.blocks import live_at, live_curve
 from torchblame.analysis.memory.ledger import Ledger
-from torchblame.analysis.model import PHASES
+from torchblame.analysis.model.stages import PHASES
 from torchblame.store.schema import NONE
 
 _SLICES = 500

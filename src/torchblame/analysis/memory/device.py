@@ -7,7 +7,7 @@ from torchblame.analysis.memory.curves import counted_levels, step_levels, throu
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.ledger import PLACE, Ledger
 from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory
-from torchblame.analysis.model import Linked
+from torchblame.analysis.model.stages import Linked
 from torchblame.store.schema import NONE
 
 _BLAME = ["stack", "owner", "kind", "phase", "module"]

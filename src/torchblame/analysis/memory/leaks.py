@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.events import ints
+from torchblame.analysis.link.events import ints
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 

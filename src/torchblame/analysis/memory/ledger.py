@@ -11,7 +11,7 @@ from torchblame.analysis.memory.blocks import (
     make_blocks,
 )
 from torchblame.analysis.memory.results import PARTS, Moment, Snapshot
-from torchblame.analysis.model import Kind, Linked, Phase
+from torchblame.analysis.model.stages import Kind, Linked, Phase
 from torchblame.store.schema import NONE, Role
 
 PLACE = ["file", "line", "function"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from torchblame.analysis.device import DeviceDetail
-from torchblame.analysis.model import PHASES, Linked, Notice, Reduced
+from torchblame.analysis.model.stages import PHASES, Linked, Notice, Reduced
 from torchblame.analysis.ranks.collectives import (
     Collectives,
     clock_offsets,

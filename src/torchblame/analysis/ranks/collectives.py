@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.device.join import join_kernels, name_matches
-from torchblame.analysis.events import ints
-from torchblame.analysis.intervals import Intervals, at, cut, subtract, union
-from torchblame.analysis.model import Linked
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.intervals import Intervals, at, cut, subtract, union
+from torchblame.analysis.model.stages import Linked
 from torchblame.store.schema import NONE, KernelKind
 
 # These backends' spans last until the collective is done; NCCL's cover only the launch.

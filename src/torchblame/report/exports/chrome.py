@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from torchblame._version import __version__
-from torchblame.analysis.model import Linked
-from torchblame.analysis.timeline import process_label
+from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.time.timeline import process_label
 from torchblame.report.exports.trace_events import ProcessEvents
 from torchblame.report.exports.trace_tracks import Tracks
 from torchblame.report.output import write_chunks

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from torchblame._version import __version__
-from torchblame.analysis.call_tree import CallTree, Node, call_tree
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.call_tree import CallTree, Node, call_tree
 from torchblame.errors import printable
 from torchblame.report.output import write_chunks
 from torchblame.report.title import title_of

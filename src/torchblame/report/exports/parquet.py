@@ -6,7 +6,7 @@ import polars as pl
 
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.memory.results import PARTS
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 from torchblame.report.output import replacing
 
 _COST = "op_ms backward_ms recompute_ms python_ms total_ms device_ms device_backward_ms ops"

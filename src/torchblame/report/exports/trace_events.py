@@ -6,15 +6,15 @@ import msgspec
 import polars as pl
 
 from torchblame.analysis.device import join_kernels
-from torchblame.analysis.lines import source_of
-from torchblame.analysis.model import Linked
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.timeline import free_rows, line_stretches
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.time.lines import source_of
+from torchblame.analysis.time.timeline import free_rows, line_stretches
 from torchblame.report.exports.trace_json import Fields, Raw, events, integers, micros
 from torchblame.report.exports.trace_ranges import FETCH_PREFIX, ranges
 from torchblame.report.exports.trace_tables import in_windows, table_events
 from torchblame.report.exports.trace_tracks import Tracks
-from torchblame.report.text import place
+from torchblame.report.terminal.text import place
 from torchblame.store.schema import NONE, TABLES, KernelKind, OpKind
 
 _KERNEL_CATEGORIES = {

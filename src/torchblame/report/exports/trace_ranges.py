@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import polars as pl
 
-from torchblame.analysis.model import Linked
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.timeline import free_rows
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.time.timeline import free_rows
 from torchblame.report.exports.trace_tables import in_windows
 from torchblame.store.schema import NONE, SpanKind
 
@@ -19,7 +19,7 @@ def ranges(linked: Linked) -> pl.DataFrame:
     Viewers drop a slice that overlaps another without nesting, and regions are free to do that.
     """
     steps = linked.steps.filter("recorded", linked.meta.role == "main")
-    if linked.meta.recorder == "kineto":
+    if not linked.meta.whole_run:
         steps = steps.filter(found_by="trace")
     steps = steps.select(
         "thread",

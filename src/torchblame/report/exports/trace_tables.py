@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.events import ints
-from torchblame.analysis.model import Linked
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.stages import Linked
 from torchblame.report.exports.trace_json import event
 from torchblame.store.schema import TABLES
 
@@ -39,7 +39,7 @@ def table_events(linked: Linked, pids: list[int], shift_ns: int) -> Iterator[byt
         return event(ph="M", name="torchblame", pid=pids[0], tid=0, args={"torchblame": content})
 
     ledger = "none" if linked.meta.ledger == "none" else "windows"
-    meta = msgspec.structs.replace(linked.meta, recorder="kineto", ledger=ledger)
+    meta = msgspec.structs.replace(linked.meta, recorder="kineto", whole_run=False, ledger=ledger)
     yield note(meta=meta, pids=pids, shift_ns=shift_ns)
     if linked.meta.ledger == "whole" and linked.meta.role == "main":
         yield note(table="notes", rows=[_PARTIAL_MEMORY])
@@ -57,7 +57,7 @@ def table_events(linked: Linked, pids: list[int], shift_ns: int) -> Iterator[byt
 
 def _steps(linked: Linked) -> pl.DataFrame:
     """A trace's steps are its `ProfilerStep` ranges."""
-    if linked.meta.recorder == "kineto" or linked.meta.role == "worker":
+    if not linked.meta.whole_run or linked.meta.role == "worker":
         return linked.table("steps")
     steps = linked.steps.filter("recorded")
     steps = steps.with_columns(found_by=pl.lit("trace"), open_start=0, warmup=0)

@@ -9,7 +9,7 @@ import html
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 from torchblame.report.html.diff import diff_payload
 from torchblame.report.html.document import document, write_document
 from torchblame.report.html.payload import report_payload

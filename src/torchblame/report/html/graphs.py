@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from torchblame.analysis.call_tree import CallTree
-from torchblame.analysis.run import Run
-from torchblame.analysis.timeline import Timeline
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.call_tree import CallTree
+from torchblame.analysis.time.timeline import Timeline
 from torchblame.report.html.figures import Row, brief, columns, shortened
 from torchblame.report.html.lines import LineIndex, short_names
 from torchblame.report.html.memory import devices

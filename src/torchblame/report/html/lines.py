@@ -6,11 +6,11 @@ from pathlib import PureWindowsPath
 
 import polars as pl
 
-from torchblame.analysis.costs import total
-from torchblame.analysis.lines import source_of
-from torchblame.analysis.run import Run
-from torchblame.analysis.stacks import gather
-from torchblame.analysis.timeline import TASK_PREFIX
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.time.costs import total
+from torchblame.analysis.time.lines import source_of
+from torchblame.analysis.time.timeline import TASK_PREFIX
 from torchblame.report.html.figures import Row, brief, rounded, rows, shortened
 
 PLACE = ["file", "line"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.memory.results import DeviceMemory, Snapshot
-from torchblame.analysis.run import Run
+from torchblame.analysis.model.run import Run
 from torchblame.report.html.figures import Row, columns
 from torchblame.report.html.lines import PLACE, LineIndex
 

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from torchblame.analysis.call_tree import CallTree, call_tree
-from torchblame.analysis.modules import enclosing_paths
-from torchblame.analysis.run import Run
-from torchblame.analysis.timeline import Timeline, step_timeline
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.call_tree import CallTree, call_tree
+from torchblame.analysis.time.modules import enclosing_paths
+from torchblame.analysis.time.timeline import Timeline, step_timeline
 from torchblame.errors import TorchblameError
 from torchblame.report.html import graphs
 from torchblame.report.html.document import Payload, encode
 from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
 from torchblame.report.html.lines import LineIndex, is_device_bound, unblamed
 from torchblame.report.html.memory import memory_lines, memory_views
-from torchblame.report.text import ms, plural
+from torchblame.report.terminal.text import ms, plural
 from torchblame.report.title import title_of
 from torchblame.store.schema import FrameKind
 
@@ -69,8 +69,8 @@ def _payload(
         "facts": list(_facts(run)),
         "verdict": run.verdict,
         "remarks": list(_remarks(run)),
-        "per": "step" if summary.seen or run.recorder != "kineto" else "trace",
-        "imported": run.recorder == "kineto",
+        "per": "step" if summary.seen or run.whole_run else "trace",
+        "imported": not run.whole_run,
         "function_lines": FrameKind.FUNCTION_START in run.stacks["frame_kind"],
         "device_bound": is_device_bound(run),
         "device_busy": run.device.busy_share if run.device else None,
@@ -114,7 +114,7 @@ def _facts(run: Run) -> Iterator[str]:
     yield from filter(None, dict.fromkeys(meta.devices.values()) or [meta.cpu])
     if version := meta.versions.get("torch"):
         yield f"torch {version}"
-    yield "torch.profiler trace" if run.recorder == "kineto" else f"{run.recorder} recorder"
+    yield "torch.profiler trace" if not run.whole_run else f"{run.recorder} recorder"
 
 
 def _remarks(run: Run) -> Iterator[str]:

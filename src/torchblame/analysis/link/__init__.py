@@ -1,0 +1,1 @@
+"""Works out nesting, backward links, phases and blame."""

@@ -1,0 +1,1 @@
+"""The typed tables and results that analyses hand to each other."""

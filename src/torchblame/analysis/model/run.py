@@ -1,0 +1,131 @@
+"""The result of reading a recording or a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from torchblame.analysis.model.stages import Linked
+from torchblame.store.meta import ProcessMeta
+
+FINDINGS = pl.Schema(
+    {
+        "id": pl.String,
+        "file": pl.String,
+        "line": pl.Int64,
+        "module": pl.String,
+        "rank": pl.Int64,
+        "saving_ms": pl.Float64,
+        "saving_bytes": pl.Int64,
+        "message": pl.String,  # the next two, joined
+        "evidence": pl.String,
+        "fix": pl.String,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The steps of the reported stage. With several ranks, their mean."""
+
+    seen: int
+    recorded: int
+    median_ms: float | None  # of the steady steps, recorded or not
+    recorded_ms: float
+    startup_ms: float | None  # from the program's start to its first step
+    warmup: int
+    warmup_ms: float
+    compile_ms: float | None  # over the whole run
+    overhead: float | None  # how much longer recorded steps took than those beside them, 0.1 = 10%
+    backward_linked: float | None  # the share of backward's time that reached a forward operator
+
+    @property
+    def divisor(self) -> int:
+        """What to divide a sum by for a figure per step."""
+        return max(self.recorded, 1)
+
+
+@dataclass(repr=False)
+class Run:
+    """Polars frames whose columns are the keys of `report --json`, sorted by cost.
+
+    Times and counts are sums over the recorded steps. With several ranks they are the mean over
+    ranks, and peaks are the maximum. What was not measured is null.
+    """
+
+    recorder: str
+    complete: bool
+    stage: str
+    stages: list[str]
+    summary: Summary
+
+    lines: pl.DataFrame
+    modules: pl.DataFrame
+    ops: pl.DataFrame
+    phases: pl.DataFrame
+    regions: pl.DataFrame
+    kernels: pl.DataFrame | None
+    ranks: pl.DataFrame
+    findings: pl.DataFrame
+    warnings: pl.DataFrame
+
+    # Every step of the stage: rank, step, start_ms (since the program's start), total_ms, warmup,
+    # observed, recorded.
+    steps: pl.DataFrame
+
+    # The call tree. Row i is stack i, and a parent comes before its children:
+    #   parent (-1 at a root), frame_file, frame_line, frame_function, frame_kind, user,
+    #   blamed, file, line, function, caller      as in `Linked.stacks`
+    #   root, path                                the innermost module; null outside modules
+    stacks: pl.DataFrame
+
+    # Every cost once, from which the frames above are summed. Backward is under its forward's
+    # stack. The keys: rank, process, thread, loop (whether that thread runs the loop), stack,
+    # phase, region, op and shapes (of the innermost operator; null for Python), and the stack's
+    # file, line, function, root, path. Rows with no line have a `function` in brackets.
+    # The figures, already divided by the number of ranks so that a plain sum is the mean:
+    #   op_ms, backward_ms, recompute_ms, python_ms, total_ms, device_ms, device_backward_ms, ops,
+    #   alloc_bytes, growth_bytes, flops, and the operator's calls, self_ms and op_total_ms.
+    # `peak_bytes` is not divided.
+    costs: pl.DataFrame
+
+    # For telling a change from noise: the mean over ranks in each recorded step.
+    step_lines: pl.DataFrame  # step, process, thread, file, line, function, total_ms, device_ms
+    step_phases: pl.DataFrame  # step, name, total_ms
+
+    compiles: pl.DataFrame  # rank, file, line, function, reason, total_ms; over the whole run
+    # rank, step, cause, ms, for every step. The causes: "gc", "compile", "epoch" (a DataLoader
+    # starts or ends), "queued" (waiting for a core) and "asleep" (exact only over many steps).
+    pauses: pl.DataFrame
+    sources: dict[str, str]  # each file's text
+    metas: list[ProcessMeta]  # the main processes by rank, then the workers
+
+    # The merged results of the further analyses; None where there was nothing to analyse.
+    device: Any  # `device.Device`
+    memory: Any  # `memory.Memory`
+    rank_comparison: Any  # `ranks.Ranks`
+
+    # Reads and links the processes again, one at a time: each main process, then its workers.
+    processes: Callable[[], Iterator[Linked]]
+
+    verdict: str = ""  # one sentence
+    as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
+
+    @property
+    def whole_run(self) -> bool:
+        """False for an excerpt of a program, such as a trace."""
+        return self.metas[0].whole_run
+
+    @property
+    def exact_lines(self) -> bool:
+        """False where a "line" stands for its whole function."""
+        return self.metas[0].exact_lines
+
+    def __repr__(self) -> str:
+        return f"<torchblame.Run: {self.summary.recorded} recorded {self.stage} steps>"
+
+    def _repr_html_(self) -> str | None:
+        return self.as_html(self) if self.as_html else None

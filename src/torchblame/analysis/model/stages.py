@@ -1,0 +1,212 @@
+"""What the analyses hand to each other.
+
+    Process ──link──▶ Linked ──reduce──▶ Reduced ──merge──▶ Run
+
+`Linked` is as large as the recording and never leaves its process. `Reduced` is small and pickles.
+In both, a missing id is `NONE` and times are integer nanoseconds. `Run` is in `analysis.run`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import polars as pl
+
+from torchblame.analysis.model.stacks import gather
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torchblame.store.tables import Process
+
+STAGES = ("train", "validate", "test", "predict")
+
+
+class Phase(IntEnum):
+    DATA = 0
+    FORWARD = 1
+    BACKWARD = 2
+    OPTIMIZER = 3
+    OTHER = 4
+
+
+PHASES = tuple(phase.name.lower() for phase in Phase)
+
+
+class Kind(IntEnum):
+    """How a cost relates to the stack that it is blamed on."""
+
+    FORWARD = 0  # the stack ran it, in whichever phase: `op_ms`
+    BACKWARD = 1  # the backward of what the stack built: `backward_ms`
+    RECOMPUTE = 2  # the stack ran again under a checkpoint: inside `backward_ms`
+    PYTHON = 3  # time outside operators: `python_ms`
+    COMPILE = 4  # torch.compile at work; no line is blamed
+    OWN = 5  # torchblame at work; no line is blamed
+    UNATTRIBUTED = 6  # only in costs: device work with neither an operator nor a stack
+
+
+class Notice(NamedTuple):
+    """A warning with a stable id."""
+
+    id: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Options:
+    include: tuple[str, ...] = ()  # installed packages that count as the user's code
+    stage: str | None = None  # None: `train`, or else the first stage that has steps
+
+
+@dataclass
+class Linked:
+    """One process with its nesting, backward links, blame, phases and steps worked out.
+
+    `ops` and `locate` share the *blame columns*:
+
+    | column   | meaning |
+    |----------|---------|
+    | op       | row of `ops`: the innermost operator |
+    | stack    | row of `stacks` to blame: for backward, the forward's stack |
+    | owner    | the thread that ran `stack`: for backward, the forward's thread |
+    | kind     | `Kind` |
+    | phase    | `Phase` |
+    | region   | name of the innermost region or annotation on the thread |
+    | step     | row of `steps`; NONE between steps |
+    | recorded | whether the report's sums count it (see `windows`) |
+    """
+
+    process: Process
+    stage: str
+    loop_thread: int
+    threads: dict[int, str]  # every thread's label
+    names: pl.Series  # the text of each name id
+
+    # Row i is stack i. The stored ids hold, and stacks made while linking follow them.
+    #   parent                  the enclosing stack; torchblame's own frames are passed over
+    #   frame_file, frame_line, frame_function, frame_kind     the innermost frame
+    #   user                    whether that frame is the user's code
+    #   blamed                  the enclosing stack that ends in the frame to blame
+    #   file, line, function    that frame; null if there is none
+    #   caller                  the stack that ends in the next frame worth opening above `blamed`
+    #   module                  row of `modules`: the innermost module
+    stacks: pl.DataFrame
+
+    # Row i is module i: root, path, class. Containers that were never called are there too.
+    modules: pl.DataFrame
+
+    # The steps of every stage, in time order: stage, step, start_ns, end_ns, found_by, and the
+    # booleans warmup, observed, device and `recorded`, which holds only for the reported stage.
+    # Start-up is trimmed off the first one. In a worker, each batch is a step, with `key`, `name`.
+    steps: pl.DataFrame
+
+    # The disjoint spans of time that the report sums over: start_ns, end_ns, step. These are the
+    # recorded steps; in an imported trace, also the time around them, with a step of NONE.
+    windows: pl.DataFrame
+
+    # Row i is operator i, sorted by thread and start, with the blame columns and:
+    #   thread, name, shapes, values, seq, seq_count, seq_thread      as stored
+    #   op_kind     `OpKind`; NONE for a COMPILE or OWN span, which nests like an operator
+    #   start_ns, dur_ns, self_ns              clamped, so that children lie inside their parent
+    #   blamed_ns   `self_ns` less the Python that it ran, which is in `python`; for a backward
+    #               task, plus the engine's moment between it and the next
+    #   parent, depth
+    #   own_stack   the thread's own stack when it began
+    #   outermost   called straight from Python
+    #   counted     a call as torch.profiler counts them; false for an only child of the same name
+    #   origin      inside backward, the forward operator that made the node; NONE if unlinked
+    ops: pl.DataFrame
+
+    # Time outside operators, in `windows` only: thread, start_ns, dur_ns and the blame columns.
+    # `op` is set where an operator ran the Python; a `stack` of NONE is unexplained time.
+    # `placed` is false for a sample's share of many short gaps: it is no real interval.
+    python: pl.DataFrame
+
+    # The loop thread's `windows`, partitioned: start_ns, end_ns, phase, step.
+    phases: pl.DataFrame
+
+    # Takes a frame with `thread`, `time_ns` and optionally the thread's own `stack` at that moment.
+    # Returns it in the same order with the blame columns, of which `stack` replaces the one given.
+    # With no stack given, it is that of the operator, else of the Python running then.
+    locate: Callable[[pl.DataFrame], pl.DataFrame]
+
+    # The stacks so far that stand for a fused kernel of several lines: stack, part, share. Sums by
+    # line give each `part` its share; elsewhere, such a stack reads as its largest part.
+    shares: Callable[[], pl.DataFrame]
+
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def meta(self) -> ProcessMeta:
+        return self.process.meta
+
+    @property
+    def recorded_steps(self) -> int:
+        """What to divide a sum by for a figure per step; at least 1."""
+        return max(1, int(self.steps["recorded"].sum()))
+
+    def table(self, name: str) -> pl.DataFrame:
+        """A stored table, as it is."""
+        return pl.DataFrame(self.process.tables[name])
+
+    def text(self, ids: pl.Series) -> pl.Series:
+        """The names with these ids; null for NONE."""
+        return gather(self.names.to_frame(ids.name), ids).to_series()
+
+    def with_lines(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Add `file`, `line`, `function` and `module` to rows that have a `stack`."""
+        found = gather(self.stacks["file", "line", "function", "module"], rows["stack"])
+        return rows.with_columns(found.with_columns(pl.col("module").fill_null(NONE)))
+
+
+@dataclass
+class Part:
+    """What a further analysis (device, memory) finds in one `Linked`. Small, and it pickles.
+
+    `charges` reach lines, modules, operators, phases and stacks. They have the blame columns (only
+    `stack` is required), and any of the columns in `CHARGES`. Every row counts, so filter on
+    `recorded` first. A `module` other than NONE overrides the stack's. A column
+    that is absent was not measured, and is reported as null.
+    """
+
+    detail: Any  # for the analysis's own merge
+    charges: pl.DataFrame | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+
+# `device_ns`, `alloc_bytes` and `flops` are sums over the recorded steps; `growth_bytes` is per
+# step; `peak_bytes` is a share of the peak, so ranks merge it by their maximum.
+CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops")
+
+
+@dataclass
+class Reduced:
+    """One main process and its workers, summed. A `stack` is a row; a `step` is a number."""
+
+    meta: ProcessMeta
+    worker_metas: list[ProcessMeta]
+    stage: str
+    stages: list[str]  # all that have steps
+    startup_ns: int | None
+    steps: pl.DataFrame  # `Linked.steps` of the stage
+    stacks: pl.DataFrame  # the columns of `Run.stacks`
+    modules: pl.DataFrame  # root, path, class
+    costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added
+    step_costs: pl.DataFrame  # step, process, thread, stack, label, total_ns, device_ns
+    step_phases: pl.DataFrame  # step, phase, total_ns; a step of NONE for time between steps
+    module_calls: pl.DataFrame  # stack, calls
+    regions: pl.DataFrame  # name, calls, total_ns
+    compiles: pl.DataFrame  # as stored
+    backward_ns: int
+    linked_backward_ns: int
+    sources: dict[str, str]
+    details: dict[str, Any]  # each `Part.detail`, by the analysis's name
+    warnings: list[Notice]
+
+    @property
+    def rank(self) -> int:
+        return self.meta.rank or 0

@@ -1,0 +1,51 @@
+"""`Run.pauses`: what is known of a step's delays even when it isn't recorded."""
+
+import polars as pl
+
+from torchblame.analysis.model.stages import Linked
+from torchblame.store.schema import SpanKind
+
+PAUSES = pl.Schema({"rank": pl.Int64, "step": pl.Int64, "cause": pl.String, "ms": pl.Float64})
+
+_CAUSES = {int(SpanKind.GC): "gc", int(SpanKind.COMPILE): "compile", int(SpanKind.FETCH): "epoch"}
+
+
+def find_pauses(linked: Linked) -> pl.DataFrame:
+    steps = linked.steps.select("stage", "step", "start_ns", "end_ns").sort("start_ns")
+    rows = pl.concat([_spans(linked, steps), _scheduling(linked, steps)])
+    sums = rows.filter(stage=linked.stage).group_by("step", "cause").agg(ms=pl.sum("ns") / 1e6)
+    rank = pl.lit(linked.meta.rank or 0).alias("rank")
+    return sums.select(rank, pl.all()).cast(PAUSES).sort("step", "cause")
+
+
+def by_step(pauses: pl.DataFrame, cause: str) -> pl.DataFrame:
+    """`step`, and under the cause's name its mean over ranks."""
+    return pauses.filter(cause=cause).group_by("step").agg(pl.mean("ms").alias(cause))
+
+
+def _spans(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
+    spans = linked.table("spans").filter(pl.col("kind").is_in(list(_CAUSES)))
+    is_batch = (spans["kind"] == SpanKind.FETCH) & (linked.text(spans["name"]) != "")
+    cause = pl.col("kind").replace_strict(_CAUSES, return_dtype=pl.String)
+    return (
+        spans.filter(~is_batch)
+        .select("kind", "dur_ns", time_ns=pl.col("start_ns") + pl.col("dur_ns") // 2)
+        .sort("time_ns")
+        .join_asof(steps, left_on="time_ns", right_on="start_ns")
+        .filter(pl.col("time_ns") < pl.col("end_ns"))
+        .select("stage", "step", cause=cause, ns="dur_ns")
+    )
+
+
+def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
+    """The counters run on between steps, so a step after a gap gets only its part of them."""
+    length = pl.col("end_ns") - pl.col("start_ns")
+    steps = steps.with_columns(part=(length / pl.col("end_ns").diff()).clip(0, 1).fill_nan(None))
+    rows = steps.join(linked.table("step_cpu"), left_on="end_ns", right_on="time_ns")
+    off_core = length - pl.col("running_ns") * pl.col("part")
+    queued = pl.min_horizontal(pl.col("queued_ns") * pl.col("part"), off_core.clip(0))
+    asleep = off_core - queued
+    rows = rows.drop_nulls("part").select(
+        "stage", "step", queued=queued.cast(pl.Int64), asleep=asleep.cast(pl.Int64)
+    )
+    return rows.unpivot(index=["stage", "step"], variable_name="cause", value_name="ns")

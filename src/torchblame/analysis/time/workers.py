@@ -1,0 +1,55 @@
+"""Says how much each of the workers' batches counts.
+
+Workers prefetch, so the batches that they make during a recorded step aren't the ones that it uses.
+Their mean cost for a batch stands for each batch that the loop fetched in its recorded steps.
+"""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.model.stages import Linked, Notice
+from torchblame.store.schema import NONE, SpanKind
+from torchblame.store.tables import Process
+
+
+def batch_weights(main: Linked, workers: list[Process]) -> tuple[list[np.ndarray], list[Notice]]:
+    """For each worker, a weight for each of its batches in time order."""
+    fetches = _fetches(main.process)
+    recorded = main.locate(fetches.select("thread", time_ns="start_ns"))["recorded"]
+    # The start and the end of an iteration are fetches with no name, and no batch.
+    batches = fetches.filter(recorded, pl.col("key") != NONE, pl.col("text") != "")
+    wanted = Counter(batches["key", "text"].iter_rows())
+    made = [_fetches(worker)["key", "text"].rows() for worker in workers]
+    by_key = Counter(key for batches in made for key, _ in batches)
+    by_dataset = Counter(dataset for batches in made for _, dataset in batches)
+
+    key_weight: dict[int, float] = defaultdict(float)
+    dataset_weight: dict[str, float] = defaultdict(float)
+    unseen = set()
+    for (key, dataset), count in wanted.items():
+        if by_key[key]:
+            key_weight[key] += count / by_key[key]
+        elif by_dataset[dataset]:
+            dataset_weight[dataset] += count / by_dataset[dataset]
+        else:
+            unseen.add(str(dataset))
+    weights = [
+        np.array([key_weight[key] + dataset_weight[dataset] for key, dataset in batches])
+        for batches in made
+    ]
+    if not unseen or not main.meta.whole_run:
+        return weights, []
+    message = (
+        f"the DataLoader workers of {', '.join(sorted(unseen))} recorded no batch, so the wait for "
+        "data isn't traced to their lines. Record more steps, or start before the workers do."
+    )
+    return weights, [Notice("workers-silent", message)]
+
+
+def _fetches(process: Process) -> pl.DataFrame:
+    spans = pl.DataFrame(process.tables["spans"]).filter(pl.col("kind") == SpanKind.FETCH)
+    names = pl.DataFrame(process.tables["names"]).unique("id")
+    named = spans.join(names, left_on="name", right_on="id", how="left", maintain_order="left")
+    return named.sort("start_ns", maintain_order=True)

@@ -1,0 +1,1 @@
+"""Finds recordings and traces, and hands them to the analyses."""

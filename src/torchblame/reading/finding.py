@@ -1,0 +1,94 @@
+"""Finds the processes that a path holds, and chooses among them."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from torchblame.errors import TorchblameError
+from torchblame.store.layout import META_FILE, RUNS_FOLDER, newest_recording, process_folders
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.reader import read_meta
+
+_SEARCH_DEPTH = 3  # how far below a given folder a recording may be
+
+
+class Family(NamedTuple):
+    """A main process and its workers."""
+
+    meta: ProcessMeta
+    folder: Path
+    workers: list[Path]
+
+
+def newest() -> Path:
+    newest = newest_recording()
+    if newest is None:
+        raise TorchblameError(
+            "no-recording",
+            f"there is no recording in {Path(RUNS_FOLDER).absolute()}. Give the path of one, or "
+            "make one with `torchblame run train.py`.",
+        )
+    return newest
+
+
+def folders_at(path: Path) -> list[Path]:
+    """The processes at or below `path`; none if it may be a trace, or a folder of them."""
+    if not os.path.exists(path):
+        raise TorchblameError(
+            "no-such-path", f"{path} does not exist. Give a recording's folder, or a trace."
+        )
+    if path.name == META_FILE or os.path.isfile(path / META_FILE):
+        return _with_workers((path if path.is_dir() else path.parent).absolute())
+    if folders := process_folders(path):
+        return folders
+    for depth in range(2, _SEARCH_DEPTH + 2):
+        if metas := sorted(path.glob("*/" * depth + META_FILE)):
+            return [meta.parent for meta in metas]
+    return []
+
+
+def _with_workers(main: Path) -> list[Path]:
+    folders, main_id = [main], read_meta(main).id
+    for folder in process_folders(main.parent):
+        with contextlib.suppress(TorchblameError):  # not asked for, so it may be damaged
+            if read_meta(folder).parent == main_id:
+                folders.append(folder)
+    return folders
+
+
+def group_families(folders: list[Path]) -> list[Family]:
+    metas = {folder: read_meta(folder) for folder in folders}
+    families = {m.id: Family(m, folder, []) for folder, m in metas.items() if m.role == "main"}
+    if not families:
+        raise TorchblameError(
+            "only-workers",
+            f"{folders[0]} is a DataLoader worker, with no training process beside it. "
+            "Give the whole recording's folder.",
+        )
+    workers = {meta.id: folder for folder, meta in metas.items() if meta.role == "worker"}
+    for folder in workers.values():
+        if family := families.get(metas[folder].parent or ""):
+            family.workers.append(folder)
+    return sorted(families.values(), key=lambda family: (family.meta.rank or 0, family.meta.id))
+
+
+def select_families(
+    families: list[Family], rank: int | None, launch: str | None, process: str | None
+) -> list[Family]:
+    families = [
+        f for f in families if launch in (None, f.meta.launch) and process in (None, f.meta.id)
+    ]
+    if not families:
+        raise TorchblameError(
+            "no-recording",
+            "this run recorded nothing. Check that the program imports torch, and that "
+            "--ranks names one of its ranks.",
+        )
+    chosen = [family for family in families if rank in (None, family.meta.rank or 0)]
+    if not chosen:
+        ranks = ", ".join(map(str, sorted({family.meta.rank or 0 for family in families})))
+        raise TorchblameError(
+            "no-such-rank", f"there is no rank {rank} in this recording. Choose from: {ranks}."
+        )
+    return chosen

@@ -1,0 +1,1 @@
+"""What torch.compile does, and the lines behind its kernels."""

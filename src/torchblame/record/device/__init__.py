@@ -1,0 +1,1 @@
+"""What the GPU does, for both observers."""

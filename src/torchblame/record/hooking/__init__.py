@@ -1,0 +1,1 @@
+"""Ways into torch that leave no trace in the program."""

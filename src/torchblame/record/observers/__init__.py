@@ -1,0 +1,1 @@
+"""The two ways to see operators, Python time and allocations."""

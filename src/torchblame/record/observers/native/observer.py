@@ -1,0 +1,154 @@
+"""Drives the C++ observer."""
+
+import gc
+import importlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from time import perf_counter_ns
+
+import torch
+from torch.nn import Module
+
+from torchblame.record.device.kineto.device import has_gpu
+from torchblame.record.hooking.compat import outside_compiler
+from torchblame.record.observers.native.gpu import Gpu
+from torchblame.record.observers.native.library import load_library
+from torchblame.record.observers.protocols import COMPILER_ENTRIES
+from torchblame.record.program.module_names import ModuleNames, class_name, descendants
+from torchblame.record.rows import Rows
+from torchblame.record.settings import Settings
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE, SpanKind
+from torchblame.store.tables import Column
+
+_IMPORT_CODE = vars(importlib.import_module("importlib._bootstrap"))["_find_and_load"].__code__
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
+
+
+class NativeObserver:
+    def __init__(self, settings: Settings, rows: Rows, meta: ProcessMeta) -> None:
+        self._native = native = load_library()
+        self._rows = rows
+        self._settings = settings
+        self._is_main = meta.role == "main"
+        self._gpu: Gpu | None = None
+        self._names = ModuleNames(rows, native.forget_module)
+        call_code = Module._call_impl.__code__
+        self._follows_memory = native.open(
+            settings.stacks,
+            settings.shapes,
+            settings.memory,
+            os.environ.get("TORCHBLAME_SAMPLER") == "pipe",
+            call_code,
+            call_code.co_varnames[0] in call_code.co_cellvars,
+            torch._C._get_tracing_state,
+            outside_compiler(self._name_module),
+        )
+        for entry in COMPILER_ENTRIES:
+            native.add_compiler_entry(*entry)
+        if meta.role == "main":
+            native.fold_imports(_IMPORT_CODE)
+        gc.callbacks.append(native.note_collection)
+
+        meta.recorder = "native"
+        meta.lines = "sampled" if settings.stacks else "none"
+        if self._follows_memory:
+            meta.ledger, meta.memory_threads = "whole", "all"
+        elif settings.memory:
+            rows.note(
+                "memory-not-covered",
+                "This process has replaced torch's CPU allocator, so CPU tensors are not followed. "
+                "--recorder portable follows them.",
+            )
+
+    def start(self, device: bool) -> bool:
+        self._native.start()
+        if self._gpu is None and self._is_main and has_gpu():
+            self._gpu = Gpu(self._native, self._settings, self._rows)
+        return self._gpu is not None and self._gpu.start(device)
+
+    def stop(self) -> None:
+        self._native.stop()
+        if self._gpu:
+            self._gpu.stop()
+
+    def halt(self) -> None:
+        self._native.stop()
+
+    def end_startup(self) -> None:
+        self._native.fold_imports(None)
+
+    def end_optimizer_range(self) -> None:
+        self._native.close_optimizer_ranges()
+
+    def end_step(self, more_to_come: bool) -> bool:
+        return self._gpu is None or self._gpu.end_step(more_to_come)
+
+    def lost_events(self) -> bool:
+        return bool(self._native.take_lost())
+
+    def covers(self, start_ns: int, end_ns: int) -> bool:
+        return self._gpu is None or self._gpu.covers(start_ns, end_ns)
+
+    def captured_bytes(self) -> int:
+        return int(self._native.captured_bytes())
+
+    def memory_level(self) -> tuple[int, int, int] | None:
+        return self._native.take_memory_level() if self._follows_memory else None
+
+    def adopt(self, storage: torch.UntypedStorage) -> None:
+        if storage.device.type == "cpu":
+            self._native.adopt_storage(storage._cdata)
+
+    def catch_up(self) -> None:
+        self._native.catch_up()
+        if self._gpu:
+            self._gpu.finish()
+
+    def name(self, text: str) -> int:
+        return int(self._native.name(_utf8(text)))
+
+    def stack(self) -> int:
+        return int(self._native.stack())
+
+    def child_stack(self, parent: int, file: str, function: str, line: int, module: int) -> int:
+        return int(self._native.child_stack(parent, _utf8(file), _utf8(function), line, module))
+
+    def module_id(self, module: Module) -> int:
+        return self._names.id_of(module)
+
+    def modules(self) -> Sequence[tuple[Module, int]]:
+        return self._names.live()
+
+    def ignore_this_thread(self) -> None:
+        self._native.ignore_this_thread()
+
+    def drain(self) -> Mapping[str, Sequence[Column]]:
+        activity = self._gpu.columns.take() if self._gpu else {}  # before the names that it uses
+        return {**activity, **self._native.drain()}
+
+    def close(self) -> None:
+        if self._native.note_collection in gc.callbacks:
+            gc.callbacks.remove(self._native.note_collection)
+        if self._gpu:
+            self._gpu.close()
+        self._native.close()
+
+    def _name_module(self, module: Module) -> None:
+        """Called from C++ at a module's first call."""
+        start_ns = perf_counter_ns()
+        number = self._names.id_of(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            for _, parent in descendants(module):
+                for path, child in descendants(parent):
+                    self._native.add_script_child(
+                        self._names.id_of(parent), path, class_name(child), self._names.id_of(child)
+                    )
+        self._native.add_module(id(module), number)
+        thread, length_ns = threading.get_native_id(), perf_counter_ns() - start_ns
+        span = (thread, SpanKind.OWN, self.name("torchblame"), start_ns, length_ns, NONE, NONE)
+        self._rows["spans"].append(span)

@@ -1,0 +1,163 @@
+"""One run of a torch profiler on one thread, from its start to its events.
+
+Kineto has memory addresses and device activity, but a process has only one, and it is not safe in
+a forked child. The legacy profiler has operators alone, and any number of threads may each run it.
+"""
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+from torch._C._profiler import ProfilerActivity, ProfilerState, _EventType, _RecordFunctionFast
+
+from torchblame.record.device.kineto import control, device
+from torchblame.record.device.kineto.clock import PROBE, Clock, send_probes
+from torchblame.record.device.kineto.memory import allocation_events
+from torchblame.record.observers.portable.operators import (
+    BACKWARD_SCOPE,
+    SCRIPT_SCOPE,
+    Event,
+    ScriptPlace,
+)
+from torchblame.record.observers.portable.script import module_hierarchies, realign
+
+HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
+_ROOT = "torchblame::run"
+
+
+@dataclass
+class Harvest:
+    events: list[Event]  # in order of start
+    clock: Clock
+    cut_an_operator: bool = False
+    threads: dict[int, int] = field(default_factory=dict)
+    allocations: list[Any] = field(default_factory=list)
+    with_device: list[Any] = field(default_factory=list)  # all of Kineto's events, if it was on
+
+
+class LegacyRun:
+    def __init__(self, shapes: bool) -> None:
+        self._shapes = shapes
+        self.start_ns = perf_counter_ns()
+        control.autograd._enable_profiler_legacy(control.configure(ProfilerState.CPU, shapes))
+        self._readings = send_probes()
+
+    def finish(self) -> Harvest:
+        self._readings += send_probes()
+        lists = control.autograd._disable_profiler_legacy()
+        own = next(marks for marks in lists if marks and marks[0].kind() == "mark")
+        origin, thread = own[0], threading.get_native_id()
+        events, probes, begun = [], [], {}
+        for marks in lists:
+            # It has only torch's own number for a thread that works for this one.
+            for mark in marks:
+                if mark.kind() == "push":
+                    begun[mark.handle()] = mark, thread if marks is own else mark.thread_id()
+        for mark in (mark for marks in lists for mark in marks):
+            if mark.kind() == "pop" and mark.handle() in begun:
+                start, runner = begun.pop(mark.handle())
+                when = [round(origin.cpu_elapsed_us(edge) * 1000) for edge in (start, mark)]
+                if start.name() == PROBE:
+                    probes.append((when[0], when[1]))
+                else:
+                    events.append(self._event(start, runner, *when))
+        clock = Clock.from_probes(probes, self._readings)
+        for event in events:
+            event.start_ns, event.end_ns = clock(event.start_ns), clock(event.end_ns)
+        return Harvest(sorted(events, key=_start), clock, cut_an_operator=bool(begun))
+
+    def _event(self, mark: Any, thread: int, start_ns: int, end_ns: int) -> Event:
+        scope = mark.scope()
+        numbering = mark.fwd_thread_id() if scope == BACKWARD_SCOPE else mark.thread_id()
+        event = Event(mark.name(), scope, thread, start_ns, end_ns, mark.sequence_nr(), numbering)
+        event.shapes = mark.shapes() if self._shapes else None
+        return event
+
+
+class KinetoRun:
+    def __init__(self, shapes: bool, memory: bool, script_frames: bool, with_device: bool) -> None:
+        self.with_device = with_device
+        self.script_frames = script_frames
+        self._shapes, self._memory = shapes, memory
+        self.start_ns = perf_counter_ns()
+        hook = sys.getprofile()
+        config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames)
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+        control.start_kineto(config, set(activities[: 1 + with_device]))
+        if script_frames:
+            # They come with a tracer of Python calls on every thread, which is not wanted.
+            getattr(sys, "_setprofileallthreads", sys.setprofile)(None)
+            sys.setprofile(hook)
+        # The tree of events leaves out a device's allocations unless they have a parent.
+        self._root = _RecordFunctionFast(_ROOT)
+        self._root.__enter__()
+        self._readings = send_probes()
+
+    def end_root(self) -> None:
+        self._root.__exit__(None, None, None)
+
+    def finish(self) -> Harvest:
+        if self.with_device:
+            device.wait_for_kernels()
+        self._readings += send_probes()
+        hook: Any = sys.getprofile()
+        self.end_root()
+        result = control.stop_kineto()
+        if self.script_frames and hook is not None:
+            # Stopping that tracer has taken the program's profiler away.
+            sys.setprofile(hook) if callable(hook) else hook.enable()
+
+        given = result.events()
+        sent = [event for event in given if event.name() == PROBE]
+        probes = sorted((e.start_ns(), e.start_ns() + e.duration_ns()) for e in sent)
+        # In a forked child, an older Kineto still knows this thread by its id in the parent.
+        true_ids = {event.device_resource_id(): threading.get_native_id() for event in sent}
+        clock = Clock.from_probes(probes, self._readings)
+        harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
+        harvest.with_device = given if self.with_device else []
+        in_script = self.script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
+        hierarchies = module_hierarchies(result) if in_script else {}
+        for event in given:
+            if self.with_device and not device.is_from_torch(event):
+                continue
+            known_as = event.device_resource_id()
+            thread = harvest.threads[event.start_thread_id()] = true_ids.get(known_as, known_as)
+            if event.correlation_id():  # not memory, nor Python
+                harvest.events.append(made := self._event(event, thread, clock))
+                if in_script:
+                    hierarchy = hierarchies.get(event.correlation_id(), "")
+                    made.script = ScriptPlace(tuple(event.stack()), hierarchy)
+        harvest.events.sort(key=_start)
+        if in_script:
+            for thread in set(harvest.threads.values()):
+                realign([e for e in harvest.events if e.thread == thread])
+        harvest.events = [event for event in harvest.events if event.name not in (PROBE, _ROOT)]
+        harvest.allocations = allocation_events(result) if self._memory else []
+        return harvest
+
+    def _event(self, given: Any, thread: int, clock: Clock) -> Event:
+        scope, start_ns = given.scope(), given.start_ns()
+        when = clock(start_ns), clock(start_ns + given.duration_ns())
+        numbering = given.fwd_thread_id() if scope == BACKWARD_SCOPE else given.start_thread_id()
+        event = Event(given.name(), scope, thread, *when, given.sequence_nr(), numbering)
+        if self._shapes:
+            event.shapes, event.values = given.shapes(), given.concrete_inputs()
+        return event
+
+
+def _start(event: Event) -> int:
+    return event.start_ns
+
+
+def _ends_inside_operator(result: Any, probes_sent: int) -> bool:
+    """Whether a probe has an operator or a range around it, and so is not at the tree's top."""
+    found, pending = 0, list(result.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        if event.tag == _EventType.TorchOp and event.name != _ROOT:
+            found += event.name == PROBE
+        else:
+            pending += event.children
+    return found < probes_sent

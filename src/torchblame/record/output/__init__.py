@@ -1,0 +1,1 @@
+"""Takes what was captured to the disk."""

@@ -1,0 +1,134 @@
+"""Moves what a process has captured to its folder."""
+
+import _thread
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from torchblame.errors import say
+from torchblame.record.observers.protocols import Observer
+from torchblame.record.program.sources import package_of, source_text
+from torchblame.record.rows import Rows
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import TABLES
+from torchblame.store.tables import batch_from_columns, batch_from_rows
+from torchblame.store.writer import ProcessWriter
+
+# A fork waits until Arrow is idle, or the child could inherit one of its locks held. Reentrant,
+# since a signal handler may fork.
+_encoding = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_encoding.acquire,
+        after_in_parent=_encoding.release,
+        after_in_child=_encoding._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+class Sink:
+    def __init__(
+        self, out: str, meta: ProcessMeta, observer: Observer, rows: Rows, quiet: bool = False
+    ) -> None:
+        """A `quiet` sink leaves the warning about a failed write to the main process."""
+        self._quiet = quiet
+        self.folder = Path(out, meta.id)
+        self.failed = False
+        self._meta = meta
+        self._observer = observer
+        self._rows = rows
+        self._writer = ProcessWriter(self.folder)
+        self._files: set[str] = set()
+        self._thread_names: dict[int, str] = {}
+        self._flushing = threading.Lock()
+        self._closed = False
+
+    @property
+    def bytes_written(self) -> int:
+        return self._writer.bytes_written
+
+    def flush(self, only_with_operators: bool = False, last: bool = False) -> None:
+        """Never raises: a full disk costs the profile, and not the training."""
+        with self._flushing:
+            if self.failed or self._closed:
+                return
+            try:
+                with _encoding:
+                    encoded = self._encode()
+                self._meta.complete |= last
+                if "ops" in encoded or self.bytes_written or not only_with_operators:
+                    self._writer.write(encoded, self._meta)
+            except Exception as error:
+                self.failed = True
+                if self._quiet:
+                    return
+                cause = getattr(error, "strerror", None) or repr(error)
+                say(
+                    f"warning [write-failed]: cannot write to {self.folder.parent}: {cause}. "
+                    "Recording has stopped and training goes on; what was written can be read."
+                )
+
+    def close(self) -> None:
+        with self._flushing:
+            self._closed = True
+
+    def _encode(self) -> dict[str, bytes]:
+        # Steps first and ids last, so that whatever a row refers to is taken with it.
+        rows = {table: self._rows.take(table) for table in reversed(TABLES)}
+        columns = self._observer.drain()
+        rows["modules"] += self._rows.take("modules")
+        files = {str(file) for file in columns["frames"][1]} if "frames" in columns else set()
+        files.update(row[2] for row in rows["compiles"] if row[2])
+        for file in sorted(files - self._files):
+            rows["sources"].append((file, source_text(file), package_of(file)))
+        self._files |= files
+        for thread in threading.enumerate():
+            if thread.native_id and self._thread_names.get(thread.native_id) != thread.name:
+                self._thread_names[thread.native_id] = thread.name
+                rows["threads"].append((thread.native_id, thread.name))
+
+        batches = {table: [batch_from_rows(table, new)] for table, new in rows.items() if new}
+        for table, new_columns in columns.items():
+            if len(new_columns[0]):
+                batches.setdefault(table, []).append(batch_from_columns(table, new_columns))
+        return self._writer.encode(batches)
+
+
+class Housekeeper:
+    """A thread that does the writing, so that a slow disk never holds up a step.
+
+    It is not a `threading.Thread`, so the program neither sees it nor waits for it.
+    """
+
+    # Lets the loop get going first: the range around its hook has yet to close.
+    _GRACE_S = 0.005
+
+    def __init__(self, begin: Callable[[], None], work: Callable[[bool], float]) -> None:
+        """`work(asked)` returns the seconds until it is next due."""
+        self._bell = _thread.allocate_lock()
+        self._bell.acquire()
+        self._asked = False
+        self._ended = False
+        _thread.start_new_thread(self._run, (begin, work))
+
+    def wake(self, ask: bool = True) -> None:
+        self._asked |= ask
+        try:  # noqa: SIM105 - this is on the step's path
+            self._bell.release()
+        except RuntimeError:
+            pass
+
+    def end(self) -> None:
+        self._ended = True
+        self.wake()
+
+    def _run(self, begin: Callable[[], None], work: Callable[[bool], float]) -> None:
+        begin()
+        delay_s = work(False)
+        while not self._ended:
+            if self._bell.acquire(timeout=delay_s):
+                time.sleep(self._GRACE_S)
+            asked, self._asked = self._asked, False
+            if not self._ended:
+                delay_s = work(asked)

@@ -1,0 +1,1 @@
+"""Facts about the running program: its rank, sources, threads and models."""

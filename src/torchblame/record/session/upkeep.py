@@ -1,0 +1,98 @@
+"""When to write, and the bounds on what a process may capture."""
+
+from time import perf_counter_ns
+
+from torchblame.record.observers.protocols import Observer
+from torchblame.record.output.sink import Housekeeper, Sink
+from torchblame.record.rows import Rows
+from torchblame.record.settings import Settings
+from torchblame.record.steps.keeper import StepKeeper
+from torchblame.record.workers.link import WorkerLink
+
+_SECOND_NS = 10**9
+_SPILL_BYTES = 4 << 20
+_STEPS_WORTH_A_WRITE, _STEPS_WAIT_NS = 16, 5 * _SECOND_NS
+_FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 20.0
+# While no step has ended, or in one endless step, capture stops here unless all steps are wanted.
+_LONGEST_STEP_BYTES = 96 << 20
+_LONGEST_STARTUP_NS = 600 * _SECOND_NS
+
+
+class Upkeep:
+    def __init__(
+        self,
+        settings: Settings,
+        sink: Sink,
+        observer: Observer,
+        rows: Rows,
+        steps: StepKeeper,
+        workers: WorkerLink,
+    ) -> None:
+        self.wanted = False  # whether this process has shown that it is worth a folder
+        self._settings = settings
+        self._sink = sink
+        self._observer = observer
+        self._rows = rows
+        self._steps = steps
+        self._workers = workers
+        self._flushed_ns = perf_counter_ns()
+        self._flushed_bytes = observer.captured_bytes()
+        self._step_began = (0, self._flushed_bytes)  # steps closed, and bytes captured, by then
+        self._over_limit = False
+        self._housekeeper = Housekeeper(observer.ignore_this_thread, self._work)
+
+    def flush_soon(self) -> None:
+        self._housekeeper.wake()
+
+    def watch_closely(self) -> None:
+        self._housekeeper.wake(ask=False)
+
+    def steps_went_by(self, now_ns: int) -> None:
+        due = now_ns - self._flushed_ns > _STEPS_WAIT_NS
+        if due and len(self._rows["steps"]) >= _STEPS_WORTH_A_WRITE:
+            self.flush_soon()
+
+    def end(self) -> None:
+        self._housekeeper.end()
+
+    def _work(self, asked: bool) -> float:
+        now_ns, captured = perf_counter_ns(), self._observer.captured_bytes()
+        observing = self._steps.observing
+        spill = captured - self._flushed_bytes > _SPILL_BYTES
+        # A write slows the loop a little, so a short window is left to end first.
+        since_ns = max(self._flushed_ns, self._steps.observing_since_ns or 0)
+        overdue = now_ns - since_ns > _SECOND_NS and (observing or self._rows["steps"])
+        if spill or (self.wanted and (asked or overdue)):
+            self._flushed_ns, self._flushed_bytes = now_ns, captured
+            self._sink.flush()
+            self._check_size()
+        if not observing:
+            return _REST_S
+        self._check_open_step(now_ns, captured)
+        # The sooner a filling buffer is emptied, the less memory its columns take.
+        filling = spill or captured - self._flushed_bytes > _SPILL_BYTES // 2
+        return _FILLING_S if filling else _WATCH_S
+
+    def _check_size(self) -> None:
+        size = self._sink.bytes_written + self._workers.bytes_written
+        if self._sink.failed:
+            self._steps.halt()
+        elif size > self._settings.max_bytes and not self._over_limit:
+            self._over_limit = True
+            self._rows.note(
+                "size-limit",
+                f"The recording reached its limit of {self._settings.max_bytes / 1e6:g} MB a rank. "
+                "From there on it has every step's time, and one short window each time the step "
+                "count doubles. --max-size raises the limit.",
+            )
+            self._steps.thin()
+            self._steps.halt()
+
+    def _check_open_step(self, now_ns: int, captured: int) -> None:
+        if self._steps.closed != self._step_began[0]:
+            self._step_began = self._steps.closed, captured
+        unbounded = self._settings.schedule == "all" and not self._over_limit
+        too_long = not self._steps.closed and now_ns - self._steps.start_ns > _LONGEST_STARTUP_NS
+        too_large = captured - self._step_began[1] > _LONGEST_STEP_BYTES
+        if (too_long and not (unbounded and self.wanted)) or (too_large and not unbounded):
+            self._steps.halt()

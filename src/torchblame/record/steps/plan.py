@@ -1,0 +1,104 @@
+"""Decides what to do with each step: the schedule, captures on request, and the size limit."""
+
+from torchblame.record.steps.schedule import (
+    FIRST_WINDOW_STEPS,
+    LATER_WINDOW_STEPS,
+    WARMUP_STEPS,
+    Action,
+    Plan,
+    later_window,
+    parse_schedule,
+)
+
+# A program that never stops recompiling is recorded as it is from here on.
+_LAST_COMPILING_WARMUP = 30
+
+
+class StepPlan:
+    """For one stage."""
+
+    def __init__(self, schedule: str, custom: Plan | None) -> None:
+        self.step = 0
+        self._schedule = schedule
+        self._custom = custom
+        if custom is None and schedule not in ("default", "all"):
+            self._custom = parse_schedule(schedule)
+        self._first_window_left = FIRST_WINDOW_STEPS
+        self._capture = range(0)
+        self._thin_window: range | None = None
+        self.windows_done = 0
+        self.idle_until = 0  # nothing need be decided before this step
+        self._plan_step()
+
+    @property
+    def wants_device(self) -> bool:
+        """Each stop of device collection synchronises, so it is kept to where it was asked for."""
+        if self.idle:
+            return False
+        return self._custom is not None or not self.windows_done or self.step in self._capture
+
+    def capture(self, steps: range) -> None:
+        self._capture = steps
+        self._plan_step()
+
+    def thin(self) -> None:
+        """From here on, one short window each time the step count doubles."""
+        if self._thin_window is None:
+            self._thin_window = self._window_after(self.step)
+            self.idle_until = 0
+
+    def advance(self, compiled: bool) -> tuple[Action, bool]:
+        """Returns what the step that has ended turned out to be, and whether it was a warm-up."""
+        action = self.action
+        warmup = self.step < WARMUP_STEPS
+        if not self.idle:
+            default = self._schedule == "default" and self._first_window_left > 0
+            if compiled and self.step <= _LAST_COMPILING_WARMUP:
+                warmup = True
+                if default:
+                    action = Action.WARMUP
+            if default and action is not Action.WARMUP:
+                self._first_window_left -= 1
+            self.windows_done += action is Action.RECORD_AND_SAVE
+        self.step += 1
+        if self.step >= self.idle_until:
+            self._plan_step()
+        return action, warmup
+
+    def _plan_step(self) -> None:
+        self.idle_until = 0
+        self.action = self._decide()
+        self.idle = self.action is Action.NONE
+
+    def _decide(self) -> Action:
+        step = self.step
+        if step in self._capture:
+            return self._within(self._capture)
+        if self._thin_window is not None:
+            if step >= self._thin_window.stop:
+                self._thin_window = self._window_after(step)
+            return self._toward(self._thin_window)
+        if self._custom:
+            return Action.__members__.get(self._custom(step).name, Action.NONE)
+        if self._schedule == "all":
+            return Action.RECORD
+        if not self._first_window_left:
+            return self._toward(later_window(step))
+        if step < WARMUP_STEPS:
+            return Action.WARMUP
+        return Action.RECORD if self._first_window_left > 1 else Action.RECORD_AND_SAVE
+
+    def _toward(self, window: range) -> Action:
+        if self.step in window:
+            return self._within(window)
+        if self._capture.start <= self.step:
+            self.idle_until = window.start
+        return Action.NONE
+
+    def _within(self, window: range) -> Action:
+        return Action.RECORD_AND_SAVE if self.step == window[-1] else Action.RECORD
+
+    @staticmethod
+    def _window_after(step: int) -> range:
+        start = 1 << (step + LATER_WINDOW_STEPS).bit_length()  # the same on every rank
+        return range(start, start + LATER_WINDOW_STEPS)

@@ -1,0 +1,1 @@
+"""Recording inside DataLoader workers."""

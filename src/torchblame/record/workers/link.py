@@ -1,0 +1,144 @@
+"""Records inside DataLoader workers, however they are started."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from multiprocessing.sharedctypes import RawArray
+from time import perf_counter_ns
+from typing import Any
+
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import fetch, worker
+
+from torchblame.errors import say
+from torchblame.record import regions
+from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.observers.choice import open_observer
+from torchblame.record.output.sink import Sink
+from torchblame.record.program.describe import new_meta
+from torchblame.record.rows import Rows
+from torchblame.record.settings import Settings
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import SpanKind
+
+_OBSERVING, _BYTES_WRITTEN = range(2)
+
+
+class WorkerLink:
+    """The main process's side: two numbers in shared memory, and the workers' entry point."""
+
+    def __init__(self, settings: Settings, meta: ProcessMeta) -> None:
+        self._shared: Any = RawArray("q", 2)
+        self._patches = Patches()
+        # The recorder is the main process's, so a fallback is not announced by every worker.
+        settings = dataclasses.replace(
+            settings, recorder=meta.recorder, memory=False, device=False, nvtx=False
+        )
+        self._patches.replace(
+            worker, "_worker_loop", lambda loop: WorkerLoop(loop, settings, meta, self._shared)
+        )
+
+    @property
+    def bytes_written(self) -> int:
+        return int(self._shared[_BYTES_WRITTEN])
+
+    def switch(self, observing: bool) -> None:
+        self._shared[_OBSERVING] = observing
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+
+class WorkerLoop:
+    """Stands in for the worker's main function. A spawned worker gets it by pickle."""
+
+    def __init__(
+        self, loop: Callable[..., None] | None, settings: Settings, parent: ProcessMeta, shared: Any
+    ) -> None:
+        self._loop = loop
+        self._settings = settings
+        self._parent = parent
+        self._shared = shared
+        self._recorder: _BatchRecorder | None = None
+        self._gave_up = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # torch's function cannot be pickled by a name that is now ours.
+        return WorkerLoop, (None, self._settings, self._parent, self._shared)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        from torchblame.record.session import current
+
+        current.abandon()  # under the launcher, a spawned worker has begun as a main process
+        patches = Patches()
+        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+            patches.replace(fetcher, "fetch", self._wrap_fetch)
+        (self._loop or worker._worker_loop)(*args, **kwargs)
+
+    def _wrap_fetch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def fetch_batch(fetcher: Any, indices: Any) -> Any:
+            recorder = self._begin_batch() if self._shared[_OBSERVING] else None
+            made = False
+            try:
+                batch = original(fetcher, indices)
+                made = True
+                return batch
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                if recorder:
+                    self._shared[_BYTES_WRITTEN] += recorder.end(fetcher.dataset, made)
+
+        return fetch_batch
+
+    def _begin_batch(self) -> "_BatchRecorder | None":
+        if self._gave_up or (self._recorder and self._recorder.busy):  # a loader inside a dataset
+            return None
+        try:
+            self._recorder = self._recorder or _BatchRecorder(self._settings, self._parent)
+            self._recorder.begin()
+        except Exception as error:
+            self._gave_up = True
+            say(f"warning [recorder-failed]: not recording in a DataLoader worker: {error}")
+            return None
+        return self._recorder
+
+
+class _BatchRecorder:
+    """Writes after every batch, since a worker may be terminated at any moment."""
+
+    def __init__(self, settings: Settings, parent: ProcessMeta) -> None:
+        self.busy = False
+        meta = new_meta(settings, "worker")
+        meta.parent, meta.rank, meta.world_size = parent.id, parent.rank, parent.world_size
+        meta.complete = True
+        self._rows = Rows()
+        self._observer = open_observer(settings, self._rows, meta)
+        self._sink = Sink(settings.out, meta, self._observer, self._rows, quiet=True)
+        info = get_worker_info()
+        assert info is not None
+        self._key = info.seed - info.id  # the iterator's base seed
+        self._start_ns = 0
+
+    def begin(self) -> None:
+        self._observer.start(False)
+        self.busy = True
+        regions.send_to(regions.Target(self._observer, self._rows))
+        self._start_ns = perf_counter_ns()
+
+    def end(self, dataset: object, made: bool) -> int:
+        """Returns the bytes written."""
+        length_ns = perf_counter_ns() - self._start_ns
+        regions.send_to(None)
+        self._observer.stop()
+        self.busy = self._sink.failed  # which ends the recording of this worker
+        if not made:
+            return 0
+        name, stack = self._observer.name(type(dataset).__name__), self._observer.stack()
+        thread = threading.get_native_id()
+        span = (thread, SpanKind.FETCH, name, self._start_ns, length_ns, stack, self._key)
+        self._rows["spans"].append(span)
+        before = self._sink.bytes_written
+        self._sink.flush()
+        return self._sink.bytes_written - before

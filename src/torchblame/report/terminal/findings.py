@@ -1,0 +1,68 @@
+"""The findings, at the top of the terminal report."""
+
+import textwrap
+from typing import Any
+
+from rich.text import Text
+
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.contention import queued_share
+from torchblame.report.terminal import text
+from torchblame.report.terminal.console import Section
+from torchblame.report.terminal.text import heading, plain
+
+_SHOWN = 5
+_BUSY = 0.2
+_INDENT = " " * 5
+
+
+def section(run: Run, width: int) -> Section:
+    if run.findings.is_empty():
+        return []
+    out = [heading("Findings", "with the estimated saving a step")]
+    if (queued := queued_share(run) or 0) >= _BUSY:
+        note = f"These leave out the {queued:.0%} of the time that the loop waited for a core."
+        out.append(plain(f"  {note}", "dim"))
+    for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
+        out.append(_title(number, finding, width))
+        if source := _source(run, finding):
+            out.append(text.shorten(plain(_INDENT + source, "cyan"), width))
+        out += [
+            _paragraph("", finding["evidence"], width),
+            _paragraph("Fix: ", finding["fix"], width),
+        ]
+    if run.findings.height > _SHOWN:
+        rest = ", ".join(dict.fromkeys(run.findings["id"][_SHOWN:]))
+        out.append(_paragraph("", f"More in --json and --html: {rest}", width, "dim"))
+    return out
+
+
+def _title(number: int, finding: dict[str, Any], width: int) -> Text:
+    places = [
+        finding["file"] and text.place(finding["file"], finding["line"]),
+        None if finding["rank"] is None else f"rank {finding['rank']}",
+        finding["module"],
+    ]
+    saving = text.ms(finding["saving_ms"])
+    if finding["saving_bytes"] is not None:
+        saving = text.size(finding["saving_bytes"])
+    right = plain(f"  saves ~{saving}", "green")
+    left = Text.assemble(
+        f"{number:>3}. ",
+        plain(finding["id"], "bold"),
+        plain("  " + " · ".join(filter(None, places))),
+    )
+    left = text.shorten(left, width - right.cell_len)
+    return Text.assemble(left, " " * (width - right.cell_len - left.cell_len), right)
+
+
+def _source(run: Run, finding: dict[str, Any]) -> str:
+    lines = run.sources.get(finding["file"], "").split("\n")
+    return lines[finding["line"] - 1].strip() if 0 < (finding["line"] or 0) <= len(lines) else ""
+
+
+def _paragraph(label: str, words: str, width: int, style: str = "") -> Text:
+    filled = textwrap.fill(label + plain(words).plain, width - len(_INDENT), break_on_hyphens=False)
+    paragraph = Text(textwrap.indent(filled, _INDENT), style)
+    paragraph.stylize("bold", 0, len(_INDENT + label))
+    return paragraph

@@ -1,0 +1,158 @@
+"""The terminal's lists of source lines."""
+
+from collections import Counter
+from typing import Any
+
+import polars as pl
+from rich.text import Text
+
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
+from torchblame.report.terminal import text
+from torchblame.report.terminal.text import (
+    BACKWARD,
+    FORWARD,
+    PYTHON,
+    figure,
+    heading,
+    plain,
+    shorten,
+)
+
+_HOST = {"fwd": ("op_ms", FORWARD), "bwd": ("backward_ms", BACKWARD), "py": ("python_ms", PYTHON)}
+_DEVICE = {"fwd": ("device_ms", FORWARD), "bwd": ("device_backward_ms", BACKWARD)}
+_NAMES = {FORWARD: "forward", BACKWARD: "backward", PYTHON: "Python, I/O, waiting"}
+_CELL = 6
+_SMALLEST_SHARE = 0.005
+_SMALLEST_ESTIMATE = 0.02  # of a line's time, to be marked
+_NO_LINE = {
+    UNEXPLAINED: "no stack is known for this time",
+    UNATTRIBUTED: "kernels whose launch was not captured",
+    COMPILING: "torch.compile at work",
+    PROFILER: "torchblame's own work",
+}
+_ON_LOOP = pl.col("loop") & (pl.col("process") == "main")
+
+Parts = dict[str, tuple[str, tuple[str, str]]]
+
+
+def per_step(run: Run) -> str:
+    return "ms per step" if run.summary.recorded else "ms in the whole trace"
+
+
+def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list[Text]]:
+    """The loop's lines, then the workers' and the other threads'.
+
+    `brief` leaves out trifles, and gives all but the first list half as many rows.
+    """
+    unit, in_worker = per_step(run), pl.col("process") == "worker"
+    lists = [("Lines by host time" if run.device else "Lines", unit, _ON_LOOP, _HOST)]
+    if run.device:
+        on_device = "Lines by GPU time", unit, pl.lit(True), _DEVICE
+        lists.insert(0 if run.device.bound == "device" else 1, on_device)
+    # A thread that idles can't be told from one that runs Python, and most of them idle.
+    in_ops = (pl.col("total_ms") > pl.col("python_ms")) | (not brief)
+    wait = run.phases.filter(name="data")["total_ms"].item() / run.summary.divisor
+    lists += [
+        (
+            "DataLoader workers",
+            f"{unit}; the loop waits {text.ms(wait)} for them",
+            in_worker,
+            _HOST,
+        ),
+        ("Other threads", unit, ~pl.col("loop") & ~in_worker & in_ops, _HOST),
+    ]
+    found = []
+    for index, (title, detail, chosen, parts) in enumerate(lists):
+        rows = limit // 2 if brief and index else limit
+        least_ms = _SMALLEST_SHARE * run.summary.recorded_ms * brief
+        table = _table(run, run.lines.filter(chosen), parts, width, rows, least_ms)
+        found.append([shorten(heading(title, detail), width), *table] if table else [])
+    return found
+
+
+def _table(
+    run: Run, lines: pl.DataFrame, parts: Parts, width: int, limit: int, least_ms: float
+) -> list[Text]:
+    cost = pl.sum_horizontal(column for column, _ in parts.values())
+    lines = lines.with_columns(cost=cost).filter(pl.col("cost") > 0)
+    lines = lines.sort("cost", descending=True, maintain_order=True)
+    whole, steps = float(lines["cost"].sum()), run.summary.divisor
+    # On the first screen, time with no line stays in sight however far down it comes.
+    has_no_line = pl.col("function").is_in([UNEXPLAINED, UNATTRIBUTED]) & (least_ms > 0)
+    shown = lines.filter((pl.int_range(pl.len()) < limit) | has_no_line, pl.col("cost") >= least_ms)
+    if not shown.height or not lines["file"].count():
+        return []
+    rows = shown.to_dicts()
+    figures = [
+        [figure(row[key] / steps) for key in ("cost", *(c for c, _ in parts.values()))]
+        for row in rows
+    ]
+    cell = max([_CELL, *(len(value) + 1 for values in figures for value in values)])
+    left = 5 + cell * (len(parts) + 1)
+
+    titles = "".join(title.rjust(cell) for title in ("total", *parts)).rjust(left)
+    legend = Text("  ").join(
+        Text.assemble((glyph, colour), (f" {_NAMES[glyph, colour]}", "dim"))
+        for _, (glyph, colour) in parts.values()
+    )
+    out = [Text.assemble((titles, "dim"), "  ", legend)]
+    places = _places(rows)
+    for row, values in zip(rows, figures, strict=True):
+        numbers = Text.assemble(
+            (text.share(row["cost"], whole).rjust(5) + values[0].rjust(cell), "bold"),
+            "".join(value.rjust(cell) for value in values[1:]),
+        )
+        stacked = [(row[column], shade) for column, shade in parts.values()]
+        drawn = text.bar(stacked, rows[0]["cost"], left - 2)
+        drawn.pad_right(left - 2 - len(drawn))
+        where, what = _describe(run, row, places, width - left - 2)
+        out += [Text.assemble(numbers, "  ", where), Text.assemble("  ", drawn, "  ", what)]
+    if hidden := lines.height - shown.height:
+        rest = whole - float(shown["cost"].sum())
+        sums = text.share(rest, whole).rjust(5) + figure(rest / steps).rjust(cell)
+        more = f"{text.plural(hidden, 'more line')}: --by line"
+        out.append(plain(f"{sums.ljust(left)}  {more}", "dim"))
+    return [shorten(line, width) for line in out]
+
+
+def _places(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """A file goes by its name, or by as much of its path as tells it from the others."""
+    paths = {row["file"]: row["file"].replace("\\", "/").split("/") for row in rows if row["file"]}
+    names: dict[str, str] = {}
+    for depth in range(1, max(map(len, paths.values()), default=0) + 1):
+        ends = {file: "/".join(parts[-depth:]) for file, parts in paths.items()}
+        uses = Counter(ends.values())
+        for file, end in ends.items():
+            if uses[end] == 1 and not end.startswith("__"):
+                names.setdefault(file, end)
+    return {file: names.get(file, file) for file in paths}
+
+
+def _describe(
+    run: Run, row: dict[str, Any], places: dict[str, str], room: int
+) -> tuple[Text, Text]:
+    if row["file"] is None:
+        thread = "" if row["loop"] else f"  [{row['thread']}]"
+        why = _NO_LINE.get(row["function"], "")
+        unsampled = run.metas[0].lines == "sampled" and row["python_ms"] == row["total_ms"]
+        if row["function"] == UNEXPLAINED and unsampled:
+            why = "Python between operators that no sample hit"
+        return plain(row["function"] + thread), plain(why, "dim")
+    notes = []
+    if not row["loop"]:
+        notes.append(f"[{row['thread']}]")
+    if row["recompute_ms"]:
+        notes.append(f"recomputed {figure(row['recompute_ms'] / run.summary.divisor)}")
+    if row["estimated_ms"] > _SMALLEST_ESTIMATE * row["total_ms"]:
+        notes.append(f"fused ~{figure(row['estimated_ms'] / run.summary.divisor)}")
+    if row["max_ms"] and row["max_ms"] > 1.25 * row["total_ms"]:
+        notes.append(f"rank {row['max_rank']}: {figure(row['max_ms'] / run.summary.divisor)}")
+    where = shorten(plain(f"{places[row['file']]}:{row['line']}", "green"), room, keep_end=True)
+    where = Text.assemble(where, *(plain(f"  {note}", "yellow") for note in notes))
+    function = row["function"].rpartition("<locals>.")[2]
+    if row["source"] is None:
+        return where, plain(f"in {function}")
+    if function != "<module>" and room - where.cell_len > 8:
+        where.append_text(plain(f"  {function}", "dim"))
+    return where, plain(row["source"])

@@ -1,0 +1,201 @@
+"""The terminal report's memory section."""
+
+import textwrap
+
+import polars as pl
+from rich.text import Text
+
+from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory, Snapshot
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.lines import source_of
+from torchblame.errors import printable
+from torchblame.report.terminal.text import (
+    PLAIN,
+    Column,
+    bar,
+    grid,
+    heading,
+    place,
+    plain,
+    share,
+    shorten,
+    size,
+)
+
+_TOP_LINES = 5
+_BAR_WIDTH = 24
+_LEVELS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 32
+_WORTH_SAYING = 1.02  # a run's peak or curve that differs by less is the same news
+_NO_LINE = "memory-mapped, or older than the window"
+_LINE_COLUMNS = [Column("line", left=True, keep_end=True), Column("", left=True)]
+
+
+def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
+    if run.memory is None:
+        return []
+    devices = [device for device in run.memory.devices.values() if device.run_peak_bytes]
+    # Beside a GPU, the little that the CPU holds is no news.
+    largest = max((device.run_peak_bytes for device in devices), default=0)
+    devices = [d for d in devices if d.device != "cpu" or d.run_peak_bytes >= largest / 10]
+    # With a GPU for each rank, the fullest stands for all.
+    if run.ranks.height > 1:
+        gpus = sorted((d for d in devices if d.device != "cpu"), key=lambda d: d.run_peak_bytes)
+        devices = [d for d in devices if d.device == "cpu"] + gpus[-1:]
+    lines = [line for device in devices for line in _device(run, device, width)]
+    if not lines:
+        return []
+    lines += _top_lines(run, width, limit or _TOP_LINES) + _leaks(run, width, limit or _TOP_LINES)
+    if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
+        lines += sentence("DataLoader workers' memory is not covered.", width, "dim")
+    return lines
+
+
+def out_of_memory_section(run: Run, width: int) -> list[Text]:
+    failures: list[OutOfMemory] = run.memory.out_of_memory if run.memory else []
+    if not failures:
+        return []
+    failure, at = failures[0], failures[0].at
+    asked = f" asked for {size(failure.requested_bytes)}" if failure.requested_bytes else ""
+    lines = [
+        Text.assemble(
+            ("Out of memory", "bold red"), plain(f"  on {failure.device}, {_when(run, at)}")
+        ),
+        shorten(
+            plain(f"  {place(at.file, at.line)}{asked}  {source(run, at.file, at.line)}"), width
+        ),
+    ]
+    if failure.count > 1:
+        lines += sentence(f"This is the last of {failure.count} failed allocations.", width)
+    if others := sorted({other.at.rank for other in failures} - {at.rank}):
+        lines += sentence(f"Other ranks ran out too: {', '.join(map(str, others))}.", width)
+    if failure.live is None:
+        advice = "What held the memory is known only in recorded steps: run again with --all-steps."
+        return lines + sentence(advice, width)
+    lines += sentence(f"{size(failure.live.bytes)} of tensors were live:", width)
+    rows = [
+        (size(held), _label(part), place(file, line), source(run, file, line))
+        for file, line, _, part, held, _ in failure.live.holders.head(_TOP_LINES).iter_rows()
+    ]
+    return (
+        lines + grid([Column("held"), Column("as", left=True), *_LINE_COLUMNS], rows, width)
+        if rows
+        else lines
+    )
+
+
+def source(run: Run, file: str | None, line: int | None) -> str:
+    return source_of(pl.DataFrame({"file": [file], "line": [line]}), run.sources).item() or ""
+
+
+def sentence(text: str, width: int, style: str = "") -> list[Text]:
+    wrapped = textwrap.wrap(printable(text), max(width - 2, 10), break_on_hyphens=False)
+    return [plain(f"  {line}", style) for line in wrapped]
+
+
+def _label(part: str) -> str:
+    return part.replace("_", " ")
+
+
+def _when(run: Run, at: Moment) -> str:
+    stage = "" if at.stage == run.stage else f"{at.stage} "
+    step = "outside the steps" if at.step is None else f"in {stage}step {at.step}"
+    return f"{step} of rank {at.rank}" if run.ranks.height > 1 or at.rank else step
+
+
+def _where(run: Run, at: Moment) -> str:
+    return _when(run, at) + (f" at {place(at.file, at.line)}" if at.file else "")
+
+
+def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
+    lines = [heading("Memory", device.device)]
+    if device.peak and device.peak_at:
+        peak = f"{'' if device.whole else 'at least '}{size(device.peak.bytes)}"
+        reserved = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
+        title = Text.assemble(
+            heading("Memory"), plain(f"  {peak} peak on {device.device}{reserved}")
+        )
+        where = plain(f"  {_where(run, device.peak_at)}", "dim")
+        lines = [title + where] if title.cell_len + where.cell_len <= width else [title, where]
+        lines += _split(device.peak, width)
+    if device.run_peak_at and (device.run_peak_bytes or 0) > _WORTH_SAYING * (
+        device.peak_bytes or 0
+    ):
+        highest = f"{size(device.run_peak_bytes)} {_where(run, device.run_peak_at)}"
+        lines += sentence(f"The run's highest, not in a recorded step, is {highest}.", width)
+    return lines + _curve(device.run_curve, width)
+
+
+def _split(peak: Snapshot, width: int) -> list[Text]:
+    unknown = any(held is None for held in peak.parts.values())
+    rows = [
+        (
+            "other, with weights" if unknown and part == "other" else _label(part),
+            size(held),
+            share(held, peak.bytes),
+            bar([(held, PLAIN)], peak.bytes, _BAR_WIDTH),
+        )
+        for part, held in peak.parts.items()
+        if held
+    ]
+    return grid([Column(left=True), Column(), Column(), Column(left=True)], rows, width)
+
+
+def _curve(steps: pl.DataFrame, width: int) -> list[Text]:
+    """What each step leaves live, where that changes. The first step only sets things up."""
+    live = steps["live_bytes"].slice(1).drop_nulls().to_list()
+    if len(live) < 3 or max(live) <= _WORTH_SAYING * min(live):
+        return []
+    cells = min(len(live), _CURVE_WIDTH)
+    edges = [len(live) * cell // cells for cell in range(cells + 1)]
+    tops = [max(live[edges[cell] : edges[cell + 1]]) for cell in range(cells)]
+    low, span = min(live), max(live) - min(live)
+    drawn = "".join(_LEVELS[(top - low) * (len(_LEVELS) - 1) // span] for top in tops)
+    row = ("after each step", size(live[0]), plain(drawn, PLAIN[1]), size(live[-1]))
+    return grid([Column(left=True), Column(), Column(left=True), Column()], [row], width)
+
+
+def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
+    """Those that hold the most at the peak, and those that allocate the most."""
+    lines = (
+        run.lines.drop_nulls("alloc_bytes")
+        .group_by("file", "line", maintain_order=True)
+        .agg(pl.sum("peak_bytes", "alloc_bytes"), pl.first("source").fill_null(""))
+    )
+    if not lines["file"].count():
+        return []
+    shown = pl.concat(
+        lines.filter(pl.col(key) > 0).sort(key, descending=True, maintain_order=True).head(count)
+        for key, count in (("peak_bytes", limit), ("alloc_bytes", -(-limit // _TOP_LINES)))
+    ).unique(maintain_order=True)
+    rows = [
+        (
+            size(peak),
+            size(allocated / run.summary.divisor),
+            place(file, line),
+            text if file else plain("no stack is known" if allocated else _NO_LINE, "dim"),
+        )
+        for file, line, peak, allocated, text in shown.iter_rows()
+    ]
+    columns = [Column("at peak"), Column("alloc/step"), *_LINE_COLUMNS]
+    return grid(columns, rows, width) if rows else []
+
+
+def _leaks(run: Run, width: int, limit: int) -> list[Text]:
+    leaks = run.memory.leaks.head(limit)
+    rows = [
+        (
+            plain("leak" if leak["confirmed"] else "leak?", "bold red"),
+            f"+{size(leak['growth_bytes'])} a step",
+            place(leak["file"], leak["line"]),
+            source(run, leak["file"], leak["line"]),
+        )
+        for leak in leaks.iter_rows(named=True)
+    ]
+    lines = grid(
+        [Column(), Column(), Column(left=True, keep_end=True), Column(left=True)], rows, width
+    )
+    if not leaks["confirmed"].all():
+        note = "? It grew in the recorded steps, and could not be followed after them."
+        lines += sentence(note, width, "dim")
+    return lines

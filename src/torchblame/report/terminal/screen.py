@@ -1,0 +1,142 @@
+"""The report in a terminal: its first screen, and the views that `--by` chooses."""
+
+import textwrap
+from collections.abc import Sequence
+
+import polars as pl
+from rich.text import Text
+
+from torchblame.analysis.model.run import Run
+from torchblame.report.terminal import device, findings, groups, lines, memory, modules, ranks, text
+from torchblame.report.terminal.console import WIDTH, Section, render
+from torchblame.report.terminal.text import Column, figure, grid, heading, ms, plain, plural
+
+ALL_ROWS = 2**31 - 1
+_TOP_LINES, _TOP_MODULES = 8, 12
+_NOTABLE_CHANGE = 0.05
+_PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
+
+
+def as_text(run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None) -> str:
+    """The report as plain text, for a file or a log."""
+    return render(sections(run, by, width, limit), width)
+
+
+def sections(
+    run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None
+) -> list[Section]:
+    """`limit` is the most rows in a table; without it, a `--by` view has them all."""
+    if by:
+        return [
+            _title(run, width),
+            *_view(run, by, width, limit),
+            warning_section(run.warnings, width),
+        ]
+    return [
+        _title(run, width),
+        memory.out_of_memory_section(run, width),
+        [plain(run.verdict, "bold")],
+        findings.section(run, width),
+        _step(run, width),
+        ranks.section(run, width),
+        *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
+        modules.section(run, width, limit or _TOP_MODULES, fold=True),
+        _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
+        *device.sections(run, width, limit),
+        memory.section(run, width, limit),
+        warning_section(run.warnings, width),
+    ]
+
+
+def _view(run: Run, by: Sequence[str], width: int, limit: int | None) -> Sequence[Section]:
+    match list(by):
+        case ["line"] if any(found := lines.sections(run, width, limit or ALL_ROWS)):
+            return found
+        case ["module"] if run.modules.height:
+            return [modules.section(run, width, limit or ALL_ROWS)]
+        case ["phase"]:
+            return [_step(run, width)]
+        case ["kernel"] if run.device:
+            return device.kernel_sections(run, width, limit)
+        case ["region"]:
+            return [groups.regions(run, width, limit)]
+    return [groups.section(run, by, width, limit)]
+
+
+def _title(run: Run, width: int) -> Section:
+    summary, meta = run.summary, run.metas[0]
+    if not run.whole_run:
+        facts = ["imported trace", plural(summary.seen, "step") if summary.seen else "no steps"]
+    else:
+        program = meta.argv[0].replace("\\", "/").rpartition("/")[2] if meta.argv else ""
+        steps = f"{summary.recorded:,} of {plural(summary.seen, f'{run.stage} step')} recorded"
+        facts = [program, steps, "portable recorder" * (run.recorder == "portable")]
+    if run.ranks.height > 1:
+        facts.append(f"mean of {run.ranks.height} ranks")
+    elif (meta.world_size or 1) > 1:
+        facts.append(f"rank {meta.rank}")
+    title = [text.shorten(heading("torchblame", " · ".join(filter(None, facts))), width)]
+    if others := [stage for stage in run.stages if stage != run.stage]:
+        title.append(plain("Also recorded: " + ", ".join(f"--stage {s}" for s in others), "dim"))
+    return title
+
+
+def _step(run: Run, width: int) -> Section:
+    summary = run.summary
+    title = Text.assemble(("Step", "bold"), f"  {ms(summary.median_ms)} median")
+    if summary.median_ms is None:
+        title = Text.assemble(("Span", "bold"), f"  {ms(summary.recorded_ms)}")
+    apart = {
+        "start-up": summary.startup_ms,
+        plural(summary.warmup, "warm-up step"): summary.warmup_ms,
+        "compiling": summary.compile_ms,
+    }
+    facts = " · ".join(f"{name} {ms(value)}" for name, value in apart.items() if value)
+    out = [Text.assemble(title, plain(f"   {facts}", "dim")) if facts else title]
+    if out[0].cell_len > width:
+        out = [title, plain(f"  {facts}", "dim")]
+    if not summary.recorded_ms:
+        return out
+
+    steps, largest = summary.divisor, max(run.phases["total_ms"])
+    rows = [
+        [
+            name,
+            f"{figure(total_ms / steps)} ms",
+            text.share(total_ms, summary.recorded_ms),
+            *([f"GPU {figure(device_ms / steps):>5} ms"] if device_ms is not None else []),
+            text.bar([(total_ms, _PHASE_SHADES.get(name, text.PLAIN))], largest, width // 2 - 4),
+        ]
+        for name, total_ms, device_ms in run.phases.iter_rows()
+    ]
+    columns = [Column(left=True), *[Column()] * (len(rows[0]) - 2), Column(left=True)]
+    out += grid(columns, rows, width)
+    mean = summary.recorded_ms / steps
+    if (summary.overhead or 0) >= _NOTABLE_CHANGE:
+        slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
+        out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
+    elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
+        in_steps = run.step_phases["total_ms"].sum() / max(run.step_phases["step"].n_unique(), 1)
+        outside = mean - float(in_steps)
+        note = f"These add up to {ms(mean)}, the mean recorded step."
+        if not run.whole_run and outside >= _NOTABLE_CHANGE * mean:
+            note = f"These add up to {ms(mean)}, of which {ms(outside)} is from outside the steps."
+        out.append(plain(f"  {note}", "dim"))
+    return out
+
+
+def _operators_for_want_of_lines(run: Run, width: int, limit: int) -> Section:
+    if run.lines["file"].count() or run.ops.is_empty():
+        return []
+    return groups.section(run, ["op"], width, limit, with_shapes=False)
+
+
+def warning_section(warnings: pl.DataFrame, width: int) -> Section:
+    out = []
+    for id, message in warnings.iter_rows():
+        label = plain(f"warning [{id}]:").plain
+        whole = f"{label} {plain(message).plain}"
+        wrapped = Text(textwrap.fill(whole, width, subsequent_indent="  ", break_on_hyphens=False))
+        wrapped.stylize("yellow", 0, len(label))
+        out.append(wrapped)
+    return out

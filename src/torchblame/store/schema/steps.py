@@ -1,0 +1,24 @@
+"""The loop's steps, and warnings for the report."""
+
+TABLES: dict[str, dict[str, str]] = {
+    # Where the system counts it: the loop thread's time on a core, and waiting for one, since the
+    # previous step's end. `time_ns` is the step's `end_ns`.
+    "step_cpu": {"time_ns": "int64", "running_ns": "int64", "queued_ns": "int64"},
+    "notes": {"id": "string", "message": "string"},
+    # Steps never overlap. Time between them (evaluation set-up, our own work) is in no step.
+    "steps": {
+        "stage": "string",  # train, validate, test, predict
+        "step": "int64",  # counts from 0 within the stage
+        "thread": "int64",  # the thread that runs the loop
+        "start_ns": "int64",
+        "end_ns": "int64",
+        # What ended it: "optimizer", "batch", "manual", "trace", "run" (the whole run, for want
+        # of steps) or "error" (an exception cut it short, so it doesn't count as a step).
+        "found_by": "string",
+        "open_start": "int8",  # 1: `start_ns` is the recorder's start, so start-up is inside
+        "warmup": "int8",  # 1: one of the first steps, or compiling; shown apart
+        "observed": "int8",  # 1: its events were all captured
+        "recorded": "int8",  # 1: observed, and chosen by the schedule
+        "device": "int8",  # 1: device activity was collected
+    },
+}

@@ -1,0 +1,103 @@
+"""Time outside operators, on the main thread and on others."""
+
+import pytest
+from harness import Project
+
+PROGRAM = """
+import os, queue, threading, time
+jobs, results = queue.Queue(), queue.Queue()
+
+def serve():
+    while (job := jobs.get()) is not None:
+        results.put(job())
+
+threading.Thread(target=serve, name="early").start()
+import numpy, torch
+
+def spin(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end: pass  # spin
+
+def numbers():
+    while True:
+        time.sleep(0.005)  # generator
+        yield 1
+
+def early():
+    return torch.mm(w, w).sum()  # early thread
+
+def late():
+    torch.mm(w, w)  # late thread
+    time.sleep(0.01)  # late sleep
+
+w = torch.randn(200, 200, requires_grad=True)
+tiny, values, stream = torch.ones(1), numpy.random.rand(1_000_000), numbers()
+optimizer = torch.optim.SGD([w], lr=0)
+sorting_s = 0
+for step in range(12):
+    time.sleep(0.02)  # sleep
+    spin(0.02)  # calls spin
+    began = time.perf_counter()
+    numpy.sort(values)  # numpy
+    sorting_s += (time.perf_counter() - began) * (step >= 2)
+    next(stream)
+    for _ in range(100):
+        tiny + tiny  # tiny
+        end = time.perf_counter() + 0.0002
+        while time.perf_counter() < end: pass  # between operators
+    jobs.put(early)
+    loss = results.get()
+    thread = threading.Thread(target=late, name="late")
+    thread.start()
+    thread.join()
+    loss.backward()
+    optimizer.step()
+jobs.put(None)
+print(sorting_s * 1000)
+"""
+SCHEDULE = ("--schedule", "warmup=2,active=10")
+
+
+@pytest.fixture(scope="module")
+def report(record_once):
+    return record_once(PROGRAM, *SCHEDULE)
+
+
+@pytest.mark.parametrize(
+    ("marker", "planted_ms"),
+    [("sleep", 20), ("spin", 20), ("generator", 5), ("between operators", 20)],
+)
+def test_planted_python_time(report, marker, planted_ms):
+    assert 0.5 * planted_ms < report.per_step(marker, "python_ms") < 4 * planted_ms
+
+
+def test_numpy_time_matches_the_programs_own_clock(report):
+    assert report.line("numpy")["python_ms"] == pytest.approx(float(report.process.stdout), rel=0.4)
+
+
+def test_a_caller_has_inclusive_time_only(report):
+    assert report.per_step("calls spin", "python_ms") < 5
+    assert report.per_step("calls spin", "inclusive_ms") > 15
+
+
+def test_the_main_threads_lines_add_up_to_the_step(report):
+    thread = report.line("sleep")["thread"]
+    total_ms = sum(line["total_ms"] or 0 for line in report["lines"] if line["thread"] == thread)
+    assert total_ms == pytest.approx(report["steps"]["recorded_ms"], rel=0.05)
+
+
+def test_threads_started_before_and_during_recording(report):
+    if report["recorder"] == "portable" and "threads-not-covered" in report.ids("warnings"):
+        pytest.skip("declared as not covered")
+    assert report.per_step("early thread", "ops") == 2
+    assert report.per_step("early thread", "backward_ms") > 0  # which ran on the main thread
+    assert report.per_step("late thread", "ops") == 1
+    assert 5 < report.per_step("late sleep", "python_ms") < 40
+    assert report.line("early thread")["thread"] == "early"
+    assert [row["thread"] for row in report.rows("late thread")] == ["late"]
+
+
+def test_the_sampler_works_where_process_vm_readv_is_forbidden(tmp_path):
+    options = {"env": {"TORCHBLAME_SAMPLER": "pipe"}}
+    report = Project(tmp_path, "native").record(PROGRAM, *SCHEDULE, **options)
+    assert 10 < report.per_step("spin", "python_ms") < 80
