@@ -66,7 +66,7 @@ class profile:
         folder, launch = choose_place(out)
         self._settings = Settings(
             out=folder,
-            launch=launch,
+            run_id=launch,
             schedule=describe_schedule(schedule),
             recorder=chosen,
             stacks=stacks,

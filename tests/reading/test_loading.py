@@ -38,12 +38,12 @@ def test_a_parent_folder_a_process_folder_and_a_repeated_path(two_hosts):
 
 
 def test_a_restarted_job_is_combined_and_says_so(tmp_path):
-    training(id="first", launch="a", complete=False).save(tmp_path)
-    training(3, id="second", launch="b").save(tmp_path)
+    training(id="first", run_id="a", complete=False).save(tmp_path)
+    training(3, id="second", run_id="b").save(tmp_path)
     run = load(tmp_path)
     assert (run.summary.recorded, run.complete) == (5, False)
     assert run.warnings["id"].to_list() == ["incomplete", "several-launches"]
-    latest = read_run([tmp_path], Options(), launch="b")
+    latest = read_run([tmp_path], Options(), run_id="b")
     assert (latest.summary.recorded, latest.complete) == (3, True)
     assert read_run([tmp_path], Options(), process="first").warnings.is_empty()
 

@@ -187,7 +187,7 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
         failed = [str(meta.rank) for meta in metas if meta.error == error and meta.rank is not None]
         where = f" on rank {', '.join(failed)}" if failed else ""
         yield Notice("program-failed", f"the program ended{where} with {error[:_LONGEST_ERROR]}")
-    starts = Counter(rank for rank, _ in {(meta.rank or 0, meta.launch) for meta in metas})
+    starts = Counter(rank for rank, _ in {(meta.rank or 0, meta.run_id) for meta in metas})
     if recorded and (launches := max(starts.values())) > 1:
         yield Notice(
             "several-launches",

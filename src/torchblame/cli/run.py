@@ -114,7 +114,7 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     launcher.check_writable(out)
     settings = Settings(
         out=out,
-        launch=launch,
+        run_id=launch,
         schedule="all" if options["all_steps"] else str(options["schedule"] or "default"),
         recorder=options["recorder"],
         stacks=not options["no_stacks"],

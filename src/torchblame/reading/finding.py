@@ -77,7 +77,7 @@ def select_families(
     families: list[Family], rank: int | None, launch: str | None, process: str | None
 ) -> list[Family]:
     families = [
-        f for f in families if launch in (None, f.meta.launch) and process in (None, f.meta.id)
+        f for f in families if launch in (None, f.meta.run_id) and process in (None, f.meta.id)
     ]
     if not families:
         raise TorchblameError(

@@ -12,7 +12,7 @@ DEFAULT_MAX_BYTES = 100 * 10**6
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     out: str  # absolute, since the program may change its directory
-    launch: str
+    run_id: str
     schedule: str = "default"  # as in `ProcessMeta`
     recorder: str = "auto"
     stacks: bool = True

@@ -38,7 +38,7 @@ def launch_processes(recording: Path, launch: str | None = None) -> list[dict[st
     return [
         meta
         for _, meta in _descriptions(recording)
-        if meta.get("role") == "main" and launch in (None, meta.get("launch"))
+        if meta.get("role") == "main" and launch in (None, meta.get("run_id"))
     ]
 
 

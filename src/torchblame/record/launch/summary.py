@@ -63,7 +63,7 @@ def read_in_child(arguments: Sequence[str], failure_id: str) -> str:
 
 
 def print_summary(settings: Settings, write_failed: bool = False) -> None:
-    if not launch_processes(Path(settings.out), settings.launch):
+    if not launch_processes(Path(settings.out), settings.run_id):
         if write_failed:
             return
         say(
@@ -71,7 +71,7 @@ def print_summary(settings: Settings, write_failed: bool = False) -> None:
             "It must import torch, and be one of --ranks."
         )
         return
-    arguments = ["report", settings.out, "--launch", settings.launch]
+    arguments = ["report", settings.out, "--launch", settings.run_id]
     if settings.html:
         arguments += ["--html", settings.html]
     messages = standby.ask(settings.standby, arguments)
@@ -100,7 +100,7 @@ def wait_for_other_ranks(settings: Settings, failed: bool) -> None:
     """Give them a moment to finish writing. A dead or slow rank is reported as far as it got."""
     deadline = time.monotonic() + (_WAIT_AFTER_FAILURE_S if failed else _WAIT_FOR_RANKS_S)
     while time.monotonic() < deadline:
-        metas = launch_processes(Path(settings.out), settings.launch)
+        metas = launch_processes(Path(settings.out), settings.run_id)
         if all(meta.get("complete") or not _may_be_running(meta) for meta in metas):
             return
         time.sleep(0.05)

@@ -27,7 +27,7 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
         id=f"{role}-{unique_name()}",
         recorder="native",
         role=role,
-        launch=settings.launch,
+        run_id=settings.run_id,
         shapes=settings.shapes,
         schedule=settings.schedule,
         start_ns=time.perf_counter_ns(),
