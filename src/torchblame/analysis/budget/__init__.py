@@ -1,0 +1,1 @@
+"""Where the whole run went, from the pulse."""
