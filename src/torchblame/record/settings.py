@@ -13,6 +13,7 @@ DEFAULT_MAX_BYTES = 100 * 10**6
 class Settings:
     out: str  # absolute, since the program may change its directory
     run_id: str
+    series: str = ""  # as in `ProcessMeta`
     schedule: str = "default"  # as in `ProcessMeta`
     recorder: str = "auto"
     stacks: bool = True

@@ -11,6 +11,8 @@ RUNS_FOLDER = "torchblame-runs"
 META_FILE = "process.json"
 WRITES_FILE = "writes.jsonl"
 TABLE_SUFFIX = ".arrows"
+# Begins `ProcessMeta.job` where the ranks are dealt out anew at each restart.
+ELASTIC_JOB = "elastic-"
 
 
 def process_folders(recording: Path) -> list[Path]:

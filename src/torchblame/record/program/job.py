@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from torchblame.store.layout import ELASTIC_JOB
+
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -41,4 +43,20 @@ def shared_launch_id() -> str | None:
         marks = [get("SLURM_JOB_ID"), get("SLURM_STEP_ID"), get("SLURM_RESTART_COUNT")]
     else:
         marks = [get("MASTER_ADDR"), get("MASTER_PORT"), str(os.getppid())]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:10]
+
+
+def job_name() -> str:
+    """What the ranks of one job have in common on every host; empty if the environment is silent.
+
+    A later start of the job may have the same name.
+    """
+    if not rank_from_environment():
+        return ""
+    if (name := os.environ.get("TORCHELASTIC_RUN_ID", "none")) != "none":
+        return f"{ELASTIC_JOB}{_digest(name)}"
+    return os.environ.get("MASTER_PORT", "")
+
+
+def _digest(*marks: object) -> str:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:10]
