@@ -50,12 +50,12 @@ def read_run(
     options: Options,
     rank: int | None = None,
     engine: Engine = "serial",
-    launch: str | None = None,
+    run_id: str | None = None,
     process: str | None = None,
 ) -> Run:
     """`load` for the command line.
 
-    `launch` keeps only the processes of one start of a job. `process` keeps only the main process
+    `run_id` keeps only the processes of one start of a job. `process` keeps only the main process
     with that id, which is asking for its own summary and so has written all that it has.
     """
     found = {path: folders_at(path) for path in paths or [newest()]}
@@ -69,7 +69,7 @@ def read_run(
     if traces:
         return _read_traces(traces, options, rank, engine)
     folders = {folder.resolve() for folders in found.values() for folder in folders}
-    families = select_families(group_families(sorted(folders)), rank, launch, process)
+    families = select_families(group_families(sorted(folders)), rank, run_id, process)
     reduced = [
         reduce(read_process(family.folder), [*map(read_process, family.workers)], options)
         for family in families

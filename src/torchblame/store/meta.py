@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from torchblame.store.schema import FORMAT_VERSION
+from torchblame.store.migration import FORMAT_VERSION
 
 
 class ProcessMeta(msgspec.Struct, kw_only=True):
@@ -16,9 +16,14 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     rank: int | None = None
     world_size: int | None = None
     run_id: str = ""  # one launch of a job: shared by its ranks, workers and restarts
+    series: str = ""  # shared by recordings that continue each other: a Trainer's stages, restarts
+    job: str = ""  # what the environment says that the ranks of this job share, on every host
+    stepped: bool = False  # a step has ended in this process
     complete: bool = False  # the recorder closed in order; a worker is whole after every batch
     writes: int = 0  # once complete, the number of lines in the log of writes
     error: str | None = None  # the exception that ended the program
+    # The most that its files allow, and so any page or export of it: no more than its sources do.
+    mode: int = 0o666
 
     # What this source measures. Analyses ask these, never which recorder it is.
     whole_run: bool = True  # False for an excerpt, such as a trace: no start-up, sums of all of it
@@ -41,6 +46,8 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     versions: dict[str, str] = {}  # torchblame, torch, python
     cpu: str = ""
     torch_threads: int | None = None
+    # torch's global settings that change a step's time: threads, precision, anomaly mode.
+    torch_settings: dict[str, str | int | bool | None] = {}
     devices: dict[str, str] = {}  # "cuda:0" to the product's name
     # One entry for each optimizer: class, foreach, fused, supports_fused, device, tensors.
     optimizers: list[dict[str, str | int | bool | None]] = []

@@ -1,19 +1,32 @@
-"""Reads a recording, including one that is damaged or still being written."""
+"""Reads a recording, including one that is damaged or still being written.
 
-import zlib
+Tables and columns that this version doesn't know are passed over, and those that a recording lacks
+are filled in, so adding one needs no new format.
+"""
+
+import os
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from torchblame.errors import TorchblameError
 from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import FORMAT_VERSION, TABLES
+from torchblame.store.migration import FORMAT_VERSION, upgraded
+from torchblame.store.pieces import TableFile, opened
+from torchblame.store.schema import TABLES
+from torchblame.store.source import EVENT_TABLES, Extent, whole
 from torchblame.store.tables import Process, batch_from_rows, empty_table
 
-# For each table, the length and CRC-32 of what one write added to it.
-_WRITE = msgspec.json.Decoder(dict[str, tuple[int, int]])
+_Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+_WRITE = msgspec.json.Decoder(dict[str, Annotated[tuple[_Number, ...], msgspec.Meta(min_length=2)]])
 
 
 class _Versioned(msgspec.Struct):
@@ -23,15 +36,15 @@ class _Versioned(msgspec.Struct):
 def read_meta(folder: Path) -> ProcessMeta:
     path = folder / META_FILE
     try:
-        data = path.read_bytes()
-        version = msgspec.json.decode(data, type=_Versioned).format
+        description = msgspec.json.decode(path.read_bytes())
+        version = msgspec.convert(description, _Versioned).format
         if version > FORMAT_VERSION:
             raise TorchblameError(
                 "recording-too-new",
                 f"{folder.parent} uses format {version}; this version reads format "
                 f"{FORMAT_VERSION}. Upgrade torchblame to open it.",
             )
-        return msgspec.json.decode(data, type=ProcessMeta)
+        return msgspec.convert(upgraded(description), ProcessMeta)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise TorchblameError(
             "recording-damaged",
@@ -41,57 +54,85 @@ def read_meta(folder: Path) -> ProcessMeta:
 
 
 def read_process(folder: Path) -> Process:
-    """Everything up to the first write that is missing or fails its checksum."""
-    meta = read_meta(folder)
+    """All of it at once. `Stored` needs far less memory."""
+    return whole(Stored(folder))
+
+
+class Stored:
+    """The `Source` of a process's folder, up to the first write that is missing or damaged."""
+
+    def __init__(self, folder: Path) -> None:
+        meta = read_meta(folder)
+        self._files, sound_writes, logged_writes = _sound_files(folder)
+        tables = {
+            table: empty_table(table) if table in EVENT_TABLES else file.read()
+            for table, file in self._files.items()
+        }
+        self.outline = Process(meta, tables)
+        if sound_writes < max(logged_writes, meta.writes):
+            _mark_damaged(folder, self.outline)
+
+    def extent(self, table: str) -> Extent:
+        return self._files[table].extent()
+
+    def chunks(self, table: str, start_ns: int, end_ns: int) -> Iterator[pa.Table]:
+        return self._files[table].chunks(start_ns, end_ns)
+
+    def probes(self, table: str, every: int) -> NDArray[np.int64]:
+        return self._files[table].probes(every)
+
+
+def _sound_files(folder: Path) -> tuple[dict[str, TableFile], int, int]:
+    """The tables as far as the sound writes go, how many those are, and how many were logged."""
     # The log before the tables: a running job has then already written all that it lists.
-    log = _read(folder / WRITES_FILE).split(b"\n")[:-1]
-    files = {table: memoryview(_read(folder / f"{table}{TABLE_SUFFIX}")) for table in TABLES}
-    sizes, sound_writes = _sound_sizes(log, files)
-    damaged = sound_writes < max(len(log), meta.writes)
-    if damaged and not sizes["steps"] and meta.role == "main":
+    with opened(folder / WRITES_FILE) as file:
+        log = file.read().split(b"\n")[:-1]
+    pieces: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+    writes: dict[str, list[int]] = defaultdict(list)
+    sound = len(log)
+    for number, line in enumerate(log):
+        write = _decode(line)
+        # A name with no file is a damaged name, not a later version's table.
+        new = [table for table in write or () if table not in pieces and table not in TABLES]
+        if write is None or not all(os.path.isfile(_path(folder, table)) for table in new):
+            sound = number
+            break
+        for table, piece in write.items():
+            pieces[table].append(piece)
+            writes[table].append(number)
+
+    def file_of(table: str) -> TableFile:
+        count = bisect_left(writes[table], sound)
+        return TableFile(table, _path(folder, table), pieces[table][:count])
+
+    for table in TABLES:
+        count = file_of(table).count_sound()
+        sound = min([sound, *writes[table][count : count + 1]])
+    return {table: file_of(table) for table in TABLES}, sound, len(log)
+
+
+def _decode(line: bytes) -> dict[str, tuple[int, ...]] | None:
+    try:
+        return _WRITE.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _path(folder: Path, table: str) -> Path:
+    return folder / f"{table}{TABLE_SUFFIX}"
+
+
+def _mark_damaged(folder: Path, process: Process) -> None:
+    if not process.tables["steps"].num_rows and process.meta.role == "main":
         raise TorchblameError(
             "recording-damaged",
             f"{folder} is damaged before its first step. Copy the recording again, or move that "
             "folder out of it to report on its other processes.",
         )
-    tables = {table: _decode(table, files[table][: sizes[table]]) for table in TABLES}
-    if damaged:
-        meta.complete = False
-        message = (
-            f"{folder} is damaged; the figures cover what was written before the damage. "
-            "Copy the recording again, or record again."
-        )
-        note = pa.Table.from_batches([batch_from_rows("notes", [("recording-damaged", message)])])
-        tables["notes"] = pa.concat_tables([tables["notes"], note])
-    return Process(meta, tables)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise TorchblameError(
-            "recording-unreadable", f"cannot read {path}: {error.strerror}. Check its permissions."
-        ) from error
-
-
-def _sound_sizes(log: list[bytes], files: dict[str, memoryview]) -> tuple[dict[str, int], int]:
-    """How much of each file the sound writes cover, and how many those are."""
-    sizes = dict.fromkeys(TABLES, 0)
-    for count, line in enumerate(log):
-        try:
-            pieces = _WRITE.decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return sizes, count
-        for table, (length, checksum) in pieces.items():
-            piece = files[table][sizes[table] :][:length] if table in files else None
-            if piece is None or len(piece) != length or zlib.crc32(piece) != checksum:
-                return sizes, count
-        sizes.update({table: sizes[table] + length for table, (length, _) in pieces.items()})
-    return sizes, len(log)
-
-
-def _decode(table: str, data: memoryview) -> pa.Table:
-    return pa.ipc.open_stream(pa.py_buffer(data)).read_all() if data else empty_table(table)
+    process.meta.complete = False
+    message = (
+        f"{folder} is damaged; the figures cover what was written before the damage. "
+        "Copy the recording again, or record again."
+    )
+    note = pa.Table.from_batches([batch_from_rows("notes", [("recording-damaged", message)])])
+    process.tables["notes"] = pa.concat_tables([process.tables["notes"], note])

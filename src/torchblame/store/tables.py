@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import TABLES
+from torchblame.store.schema import NONE, TABLES
 
 # Values in a list, or fixed-width integers already packed.
 Column = Sequence[Any] | bytes
@@ -36,9 +36,11 @@ def empty_table(table: str) -> pa.Table:
 
 
 def batch_from_columns(table: str, columns: Sequence[Column]) -> pa.RecordBatch:
-    """Columns in the schema's order."""
-    kinds = TABLES[table].values()
-    arrays = [_array(kind, column) for kind, column in zip(kinds, columns, strict=True)]
+    """Columns in the schema's order. Those left off the end were not measured."""
+    kinds = list(TABLES[table].values())
+    given = zip(kinds[: len(columns)], columns, strict=True)
+    arrays = [_array(kind, column) for kind, column in given]
+    arrays += [_missing(kind, len(arrays[0])) for kind in kinds[len(columns) :]]
     return pa.RecordBatch.from_arrays(arrays, schema=arrow_schema(table))
 
 
@@ -49,6 +51,24 @@ def batch_from_rows(table: str, rows: Sequence[Sequence[Any]]) -> pa.RecordBatch
 def process_from_rows(meta: ProcessMeta, rows: Mapping[str, Sequence[Sequence[Any]]]) -> Process:
     batches = {table: batch_from_rows(table, rows.get(table, [])) for table in TABLES}
     return Process(meta, {table: pa.Table.from_batches([b]) for table, b in batches.items()})
+
+
+def conformed(table: str, stored: pa.Table) -> pa.Table:
+    """With the columns that this version knows, whichever version wrote it."""
+    schema = arrow_schema(table)
+    if stored.schema == schema:
+        return stored
+    columns = [
+        stored[name] if name in stored.schema.names else _missing(kind, stored.num_rows)
+        for name, kind in TABLES[table].items()
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _missing(kind: str, rows: int) -> pa.Array:
+    if kind == "string":
+        return _array(kind, [""] * rows)
+    return _array(kind, array(_TYPE_CODES[kind], [NONE]).tobytes() * rows)
 
 
 # `pa.array` would import pandas into the training process, so arrays are made from buffers.

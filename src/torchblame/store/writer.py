@@ -1,18 +1,25 @@
 """Appends one process's tables to its folder."""
 
+import errno
+import functools
 import io
 import os
-import zlib
+import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
 
 from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
+from torchblame.store.pieces import checksum
 from torchblame.store.schema import TABLES
+from torchblame.store.source import CHUNK_ROWS, EVENT_TABLES, Extent, extent_of
 from torchblame.store.tables import arrow_schema
+
+_EVERYONE = 0o666
 
 
 class _Stream:
@@ -27,12 +34,27 @@ class _Stream:
 
     def encode(self, batches: Sequence[pa.RecordBatch]) -> bytes:
         for batch in batches:
-            self._writer.write_batch(batch)
+            for row in range(0, batch.num_rows, CHUNK_ROWS):  # a reader decodes a batch whole
+                self._writer.write_batch(batch.slice(row, CHUNK_ROWS))
         self._buffered.flush()
         data = self._piece.getvalue()
         self._piece.seek(0)
         self._piece.truncate()
         return data
+
+
+class Piece(NamedTuple):
+    """What one write adds to one table."""
+
+    data: bytes
+    extent: Extent | None  # of events, so that a reader can pass over the piece
+
+    def log_entry(self) -> list[int]:
+        index = []
+        if self.extent:
+            rows, first_ns, last_ns = self.extent
+            index = [rows, first_ns, last_ns - first_ns]
+        return [len(self.data), checksum(self.data, index), *index]
 
 
 class ProcessWriter:
@@ -47,39 +69,65 @@ class ProcessWriter:
         self._streams: dict[str, _Stream] = {}
         self._writes = 0
         self._written_meta = b""
+        self._mode = self._mode_on_disk = _EVERYONE
 
-    def encode(self, batches: Mapping[str, Sequence[pa.RecordBatch]]) -> dict[str, bytes]:
+    def restrict(self, mode: int) -> None:
+        """From the next write on, no file here is open to anyone whom `mode` doesn't let read."""
+        for readers, access in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
+            if not mode & readers:
+                self._mode &= ~access
+
+    def encode(self, batches: Mapping[str, Sequence[pa.RecordBatch]]) -> dict[str, Piece]:
         encoded = {}
         for table in TABLES:
             filled = [batch for batch in batches.get(table, ()) if batch.num_rows]
             if filled:
                 if table not in self._streams:
                     self._streams[table] = _Stream(table)
-                encoded[table] = self._streams[table].encode(filled)
+                extent = extent_of(table, filled) if table in EVENT_TABLES else None
+                encoded[table] = Piece(self._streams[table].encode(filled), extent)
         return encoded
 
-    def write(self, encoded: Mapping[str, bytes], meta: ProcessMeta) -> None:
+    def write(self, encoded: Mapping[str, Piece], meta: ProcessMeta) -> None:
+        meta = msgspec.structs.replace(meta, mode=self._mode)
         if not self._written_meta:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._write_meta(msgspec.structs.replace(meta, complete=False))
-        for table, data in encoded.items():
-            with open(self.folder / f"{table}{TABLE_SUFFIX}", "ab") as file:
-                file.write(data)
-            self.bytes_written += len(data)
+        if self._mode != self._mode_on_disk:
+            self._narrow_files(meta)
+        for table, piece in encoded.items():
+            self._put(f"{table}{TABLE_SUFFIX}", "ab", piece.data)
+            self.bytes_written += len(piece.data)
         if encoded:
             # The write counts once this line is there, so a reader never sees half of one.
-            pieces = {table: (len(data), zlib.crc32(data)) for table, data in encoded.items()}
-            with open(self.folder / WRITES_FILE, "ab") as file:
-                file.write(msgspec.json.encode(pieces) + b"\n")
+            entries = {table: piece.log_entry() for table, piece in encoded.items()}
+            self._put(WRITES_FILE, "ab", msgspec.json.encode(entries) + b"\n")
             self._writes += 1
         self._write_meta(
             msgspec.structs.replace(meta, writes=self._writes) if meta.complete else meta
         )
 
+    def _narrow_files(self, meta: ProcessMeta) -> None:
+        """Before the data that asks for it is written."""
+        for path in self.folder.iterdir():
+            try:
+                path.chmod(stat.S_IMODE(path.stat().st_mode) & meta.mode)
+            except OSError as error:
+                # On such a file system, the mount decides who reads.
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+        self._write_meta(msgspec.structs.replace(meta, complete=False))
+        self._mode_on_disk = meta.mode
+
+    def _put(self, name: str, how: str, data: bytes) -> None:
+        opener = functools.partial(os.open, mode=self._mode)
+        with open(self.folder / name, how, opener=opener) as file:
+            file.write(data)
+
     def _write_meta(self, meta: ProcessMeta) -> None:
         data = msgspec.json.encode(meta)
         if data != self._written_meta:
-            draft = self.folder / f"{META_FILE}.draft"
-            draft.write_bytes(data)
-            os.replace(draft, self.folder / META_FILE)
+            draft = f"{META_FILE}.draft"
+            self._put(draft, "wb", data)
+            os.replace(self.folder / draft, self.folder / META_FILE)
             self._written_meta = data

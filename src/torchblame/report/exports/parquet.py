@@ -12,7 +12,7 @@ from torchblame.report.output import replacing
 _COST = "op_ms backward_ms recompute_ms python_ms total_ms device_ms device_backward_ms ops"
 _MEMORY = "alloc_bytes peak_bytes growth_bytes"
 # The promised columns. The frames behind them have more, which may change.
-_COLUMNS = {
+_OF_RUN = {
     "steps": "rank step start_ms total_ms warmup recorded",
     "phases": "name total_ms device_ms",
     "lines": f"file line function source process thread {_COST} inclusive_ms estimated_ms "
@@ -26,12 +26,21 @@ _COLUMNS = {
     "costs": "rank process thread stack file line function root path phase op shapes "
     f"{_COST} calls self_ms flops {_MEMORY}",
 }
+_SIZES = ["peak_bytes", "reserved_bytes", *(f"{part}_bytes" for part in PARTS)]
+# Every file that is written, by its stem.
+COLUMNS = {
+    "summary": ["recorder", "complete", "stage", "seen", "recorded", "median_ms", "recorded_ms"],
+    **{name: columns.split() for name, columns in _OF_RUN.items()},
+    "kernels": ["name", "calls", "total_ms"],
+    "memory": ["device", *_SIZES],
+    "stacks": ["stack", "parent", "file", "line", "function", "root", "path"],
+}
 
 
 def write_parquet(run: Run, target: Path) -> None:
     for name, table in _tables(run).items():
         with replacing(target / f"{name}.parquet") as file:
-            table.write_parquet(file)
+            table.select(COLUMNS[name]).write_parquet(file)
 
 
 def _tables(run: Run) -> dict[str, pl.DataFrame]:
@@ -48,7 +57,7 @@ def _tables(run: Run) -> dict[str, pl.DataFrame]:
     kernels = run.regions.clear() if run.kernels is None else run.kernels
     return {
         "summary": summary,
-        **{name: getattr(run, name).select(columns.split()) for name, columns in _COLUMNS.items()},
+        **{name: getattr(run, name) for name in _OF_RUN},
         "kernels": kernels.select("name", pl.col("calls").cast(pl.Float64), "total_ms"),
         "memory": _memory(run),
         "stacks": _stacks(run),
@@ -68,9 +77,8 @@ def _stacks(run: Run) -> pl.DataFrame:
 
 
 def _memory(run: Run) -> pl.DataFrame:
-    sizes = ["peak_bytes", "reserved_bytes", *(f"{part}_bytes" for part in PARTS)]
     rows = [
         {"device": name, **figures} for name, figures in (memory_json(run.memory) or {}).items()
     ]
-    schema = {"device": pl.String, **dict.fromkeys(sizes, pl.Int64)}
+    schema = {"device": pl.String, **dict.fromkeys(_SIZES, pl.Int64)}
     return pl.DataFrame([[row[key] for key in schema] for row in rows], schema, orient="row")
