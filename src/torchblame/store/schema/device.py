@@ -25,6 +25,9 @@ TABLES: dict[str, dict[str, str]] = {
         "dur_ns": "int64",
         "correlation": "int64",
     },
+    # Where `lines` is "sampled": the exact stack of a launch from a C call that ran no operator,
+    # such as a Triton kernel's or a graph's. `time_ns` is the launch's `start_ns`.
+    "launch_sites": {"time_ns": "int64", "correlation": "int64", "stack": "int32"},
     "kernels": {
         "device": "int32",
         "stream": "int64",

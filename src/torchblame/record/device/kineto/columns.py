@@ -25,7 +25,8 @@ class Columns:
         kinds = TABLES[table].values()
         packed = [
             array(_TYPE_CODES[kind], column).tobytes()
-            for kind, column in zip(kinds, columns, strict=True)
+            # The last columns may be left off.
+            for kind, column in zip(kinds, columns, strict=False)
         ]
         self.total_bytes += sum(map(len, packed))
         self._batches.append((table, packed))

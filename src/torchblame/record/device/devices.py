@@ -1,0 +1,62 @@
+"""Which devices the program uses. Nothing here wakes the driver or makes a context."""
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterable
+
+import torch
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
+_FULL_GPU = re.compile(r"GPU (\d+) has a total")
+
+
+def cuda_is_awake() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+def gpus_in_use() -> list[int]:
+    """Those with a context. Making one on another would take hundreds of MB from its owner."""
+    if not cuda_is_awake():
+        return []
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
+def has_gpu() -> bool:
+    if cuda_is_awake():
+        return True
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda._is_compiled() and not hidden and _has_driver()
+
+
+@functools.cache
+def _has_driver() -> bool:
+    if sys.platform != "linux" or any(map(os.path.exists, _DRIVER_FILES)):
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def product_names(places: Iterable[str]) -> dict[str, str]:
+    """For each device in use, such as "cuda:1". `places` are where the program has tensors."""
+    names = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in gpus_in_use()}
+    for place in places:
+        device = torch.device(place)
+        if device.type == "xpu" and torch.xpu.is_initialized():
+            names[f"xpu:{device.index or 0}"] = torch.xpu.get_device_name(device.index or 0)
+        elif device.type not in ("cpu", "cuda", "meta"):
+            names[f"{device.type}:{device.index or 0}"] = device.type.upper()
+    return names
+
+
+def name_of_failed_device(message: str) -> str:
+    """The GPU of an out-of-memory error, which has it only in its text."""
+    if named := _FULL_GPU.search(message):
+        return f"cuda:{named[1]}"
+    used, current = gpus_in_use(), torch.cuda.current_device()
+    return f"cuda:{current if current in used or not used else used[0]}"
