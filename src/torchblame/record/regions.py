@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchblame.record.device.nvtx import Nvtx
+from torchblame.record.device.nvtx import Nvtx, open_nvtx
 from torchblame.record.hooking.compat import never_compile, traced_call_opens_with
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.observers.protocols import Naming
+from torchblame.record.parts import Part, PartContext
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
 
@@ -21,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Target(NamedTuple):
-    observer: Observer
+    observer: Naming
     rows: Rows
     nvtx: Nvtx | None = None
 
@@ -42,6 +43,29 @@ def send_to(target: Target | None) -> None:
 def stop_sending() -> None:
     global _target, _latest
     _target = _latest = None
+
+
+class RegionSwitch(Part):
+    """Regions, and the NVTX ranges that go with them, are followed only inside windows."""
+
+    def __init__(self, context: PartContext) -> None:
+        nvtx = open_nvtx(context.rows, context.meta.recorder) if context.settings.nvtx else None
+        self._target = Target(context.observer, context.rows, nvtx)
+
+    def window_opened(self) -> None:
+        self._switch(True)
+
+    def window_closed(self) -> None:
+        self._switch(False)
+
+    def close(self) -> None:
+        self._switch(False)
+        stop_sending()
+
+    def _switch(self, on: bool) -> None:
+        send_to(self._target if on else None)
+        if self._target.nvtx:
+            self._target.nvtx.switch(on)
 
 
 # When a region began, the count of windows then, and, inside one: the target, thread, stack and

@@ -1,4 +1,4 @@
-"""What a session needs of a recorder."""
+"""What a session needs of a recorder, job by job. Ask for the narrowest that will do."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -15,13 +15,14 @@ COMPILER_ENTRIES = (
 )
 
 
-class Observer(Protocol):
-    """Captures operators, Python time and memory. Called on the loop's thread, unless said."""
+class WindowControl(Protocol):
+    """Turns the capture of operators and Python time on and off, on the loop's thread."""
 
     def start(self, device: bool) -> bool:
         """Begin a window, or go on with it. Returns whether device activity is being collected."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Also called after a `start` or `stop` that an exception cut short."""
 
     def halt(self) -> None:
         """From any thread: capture no more, as soon as that is possible."""
@@ -41,17 +42,22 @@ class Observer(Protocol):
     def covers(self, start_ns: int, end_ns: int) -> bool:
         """False if another tool had displaced it in that time; it has then said so."""
 
-    def captured_bytes(self) -> int:
-        """From any thread: roughly how much has been captured, drained or not."""
+
+class MemoryLedger(Protocol):
+    """Follows CPU tensors. Called on the loop's thread."""
 
     def memory_level(self) -> tuple[int, int, int] | None:
-        """CPU tensors: bytes now, their peak since the last call, and that peak's stack."""
+        """Bytes now, their peak since the last call, and that peak's stack."""
 
     def adopt(self, storage: torch.UntypedStorage) -> None:
         """Count a storage that is older than the recording."""
 
     def catch_up(self) -> None:
-        """Bring the memory ledger up to date, outside a window."""
+        """Bring the ledger up to date, outside a window."""
+
+
+class Naming(Protocol):
+    """Gives the ids by which rows refer to texts, stacks and modules."""
 
     def name(self, text: str) -> int:
         """From any thread."""
@@ -66,11 +72,21 @@ class Observer(Protocol):
     def modules(self) -> Sequence[tuple[torch.nn.Module, int]]:
         """The live modules that have names."""
 
-    def ignore_this_thread(self) -> None:
-        """From the writer's thread."""
+
+class EventBuffer(Protocol):
+    """Holds what was captured until the writer's thread takes it."""
+
+    def captured_bytes(self) -> int:
+        """From any thread: roughly how much has been captured, drained or not."""
+
+    def ignore_this_thread(self) -> None: ...
 
     def drain(self) -> Mapping[str, Sequence[Column]]:
-        """From the writer's thread: each table's new rows, as columns in the schema's order."""
+        """Each table's new rows, as columns in the schema's order."""
+
+
+class Observer(WindowControl, MemoryLedger, Naming, EventBuffer, Protocol):
+    """A whole recorder: the native or the portable one."""
 
     def close(self) -> None:
         """Undo everything. Also called in a forked child, which must not wait for any thread."""

@@ -4,11 +4,11 @@ import _thread
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchblame.errors import say
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.observers.protocols import EventBuffer
 from torchblame.record.program.sources import package_of, source_text
 from torchblame.record.rows import Rows
 from torchblame.store.meta import ProcessMeta
@@ -29,10 +29,17 @@ if hasattr(os, "register_at_fork"):
 
 class Sink:
     def __init__(
-        self, out: str, meta: ProcessMeta, observer: Observer, rows: Rows, quiet: bool = False
+        self,
+        out: str,
+        meta: ProcessMeta,
+        observer: EventBuffer,
+        rows: Rows,
+        before_write: Sequence[Callable[[], None]] = (),
+        quiet: bool = False,
     ) -> None:
         """A `quiet` sink leaves the warning about a failed write to the main process."""
         self._quiet = quiet
+        self._before_write = before_write
         self.folder = Path(out, meta.id)
         self.failed = False
         self._meta = meta
@@ -54,6 +61,8 @@ class Sink:
             if self.failed or self._closed:
                 return
             try:
+                for add_rows in self._before_write:
+                    add_rows()
                 with _encoding:
                     encoded = self._encode()
                 self._meta.complete |= last

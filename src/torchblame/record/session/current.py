@@ -1,5 +1,6 @@
 """The one session that a process may have open."""
 
+import functools
 import os
 import threading
 
@@ -8,6 +9,7 @@ from torchblame.record import regions
 from torchblame.record.session.session import Session, WindowHandler
 from torchblame.record.settings import Settings
 from torchblame.record.steps.schedule import Plan
+from torchblame.record.workers.link import at_worker_start
 
 _lock = threading.Lock()
 _session: Session | None = None
@@ -66,14 +68,15 @@ def finish(error: BaseException | None) -> bool:
     return session is not None and session.sink.failed
 
 
-def abandon() -> None:
+def abandon(forked: bool = False) -> None:
     """Stop without writing: in a forked child, what is buffered is the parent's."""
     global _lock, _session, _opened_by_program
     session, _session, _opened_by_program, _lock = _session, None, False, threading.Lock()
     regions.stop_sending()
     if session:
-        session.abandon()
+        session.close(forked)
 
 
+at_worker_start.append(abandon)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=abandon)
+    os.register_at_fork(after_in_child=functools.partial(abandon, forked=True))

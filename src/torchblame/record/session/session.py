@@ -1,56 +1,52 @@
-"""One recording of one main process: connects the loop's events to the steps and the writer."""
+"""The life of one recording in one main process."""
 
 import functools
 import shutil
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from time import perf_counter_ns
-from typing import Any, Concatenate, ParamSpec
+from typing import ParamSpec
 
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader
-
-from torchblame.record import regions
 from torchblame.record.compile.watch import CompileWatch
-from torchblame.record.device.nvtx import open_nvtx
+from torchblame.record.hooking.shield import from_program, pass_on
 from torchblame.record.memory import failures
-from torchblame.record.memory.census import Census
-from torchblame.record.memory.levels import MemoryLevels
 from torchblame.record.observers.choice import open_observer
+from torchblame.record.observers.protocols import Observer
 from torchblame.record.output.sink import Sink
+from torchblame.record.parts import Clock, PartContext, PartMaker, Parts
 from torchblame.record.program import describe, job
-from torchblame.record.program.thread_names import ThreadNames
 from torchblame.record.rows import Rows
 from torchblame.record.session.capture import POLL_NS, CaptureWatch
+from torchblame.record.session.loop import Loop
+from torchblame.record.session.part_list import PARTS
 from torchblame.record.session.upkeep import Upkeep
 from torchblame.record.settings import Settings
-from torchblame.record.steps.fetches import note_fetch
-from torchblame.record.steps.finder import TRAIN, StepFinder
-from torchblame.record.steps.hooks import LoopHooks, TorchAutograd
-from torchblame.record.steps.keeper import StepKeeper
-from torchblame.record.steps.optimizers import Optimizers
+from torchblame.record.steps.finder import TRAIN
+from torchblame.record.steps.hooks import LoopHooks
+from torchblame.record.steps.keeper import Capture, StepKeeper
 from torchblame.record.steps.schedule import Plan
 from torchblame.record.workers.link import WorkerLink
+from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE, SpanKind
 
 P = ParamSpec("P")
 # Called on the loop's thread with a finished window's start, end and stage.
 WindowHandler = Callable[[int, int, str], None]
 
+# Our work between two steps is in neither; inside a step, it is marked from this length on.
+_OWN_WORK_NOTED_NS = 20_000
 
-def _guarded(
-    method: Callable[Concatenate["Session", P], None],
-) -> Callable[Concatenate["Session", P], None]:
-    """A fault of ours ends the recording, with one warning, and never the training."""
 
-    @functools.wraps(method)
-    def call(session: "Session", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if session.active:
-            try:
-                method(session, *args, **kwargs)
-            except Exception as error:
-                session.give_up(error)
+class State(Enum):
+    """A session only moves down this list."""
 
-    return call
+    STARTING = auto()  # no step has ended: everything is observed, and the rank may be unknown
+    STEPPING = auto()  # the schedule decides what is observed
+    STOPPED = auto()  # by a fault, a failed write or --ranks: the hooks only pass calls on
+    CLOSED = auto()  # nothing of ours is left in the program
+
+
+_RECORDING = (State.STEPPING, State.STARTING)
 
 
 class Session:
@@ -61,192 +57,131 @@ class Session:
         plan: Plan | None = None,
         on_window: WindowHandler | None = None,
         keep_if_idle: bool = True,
+        *,
+        make_observer: Callable[[Settings, Rows, ProcessMeta], Observer] = open_observer,
+        make_parts: Sequence[PartMaker] = PARTS,
+        clock: Clock = perf_counter_ns,
     ) -> None:
         """`startup_ns` is how long the program has run already.
 
         Without `keep_if_idle`, a process that runs no operator leaves nothing behind.
         """
-        self.active = True
+        self.state = State.STARTING
         self.settings = settings
         self.meta = meta = describe.new_meta(settings, "main")
         meta.rank, meta.world_size = job.rank_from_environment() or (None, None)
         self._on_window = on_window
         self._keep_if_idle = keep_if_idle
+        self._clock = clock
         self._rows = rows = Rows()
-        self._observer = observer = open_observer(settings, rows, meta)
-        self._nvtx = open_nvtx(rows, meta.recorder) if settings.nvtx else None
-        self.sink = Sink(settings.out, meta, observer, rows)
-        self._levels = MemoryLevels(observer, rows) if settings.memory else None
-        self._optimizers = optimizers = Optimizers()
-        self._census = Census(observer, rows, optimizers) if settings.memory else None
+        self._observer = observer = make_observer(settings, rows, meta)
+        self._parts = parts = Parts()
+        self.sink = Sink(settings.out, meta, observer, rows, parts.before_write)
         lines = settings.compile_lines and settings.stacks
-        self._compiles = compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
-        self._steps = StepKeeper(
-            observer, rows, self._levels, compiles, settings.schedule, plan, self._switched
+        self._compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
+        self._steps = steps = StepKeeper(
+            observer,
+            rows,
+            parts,
+            clock,
+            settings.schedule,
+            plan,
+            self._compiles.poll,
+            warn_aloud=on_window is not None,  # no summary follows the program's own profiler
         )
-        self._steps.speaks = on_window is not None
-        autograd = TorchAutograd(optimizers.watched_parameter)
-        self._finder: StepFinder | None = StepFinder(self._steps, autograd)
-        self._loop_thread = threading.get_ident()
-        self._fetching: Hashable = None  # the loop's site, while it waits for a batch
-        self._steps_seen = 0
+        self._steps_seen = self._steps_polled = 0
         self._captures = CaptureWatch(settings.out)
-        self._next_poll_ns, self._steps_polled = perf_counter_ns() + POLL_NS, 0
-        self._workers = WorkerLink(settings, meta)
-        self._upkeep = Upkeep(settings, self.sink, observer, rows, self._steps, self._workers)
-        self._upkeep.wanted = keep_if_idle
-        self._hooks = LoopHooks(self)
-        self._thread_names = ThreadNames(rows, lambda: self._steps.observing)
-        self._steps.settle()
-        self._steps.start_ns = perf_counter_ns()
+        workers = WorkerLink(settings, meta)
+        self._upkeep = upkeep = Upkeep(settings, self.sink, observer, rows, steps, workers, clock)
+        upkeep.worth_writing = keep_if_idle
+        context = PartContext(
+            settings,
+            meta,
+            self.sink.folder,
+            rows,
+            observer,
+            clock,
+            steps.request_window,
+            upkeep.flush_soon,
+        )
+        self.loop = Loop(context, steps, self._between_steps)
+        self._hooks = LoopHooks(self.loop, self.guarded)
         # Our own set-up, which may include a build, is not the program's start-up.
-        meta.start_ns = self._steps.start_ns - startup_ns
+        meta.start_ns = clock() - startup_ns
+        try:
+            parts.attach(workers)
+            parts.attach(upkeep)
+            for make in make_parts:
+                if part := make(context):
+                    parts.attach(part)
+            steps.switch_observer()
+        except BaseException:
+            self.close()
+            raise
+        steps.start_ns = clock()
+        meta.start_ns = steps.start_ns - startup_ns
+        self.loop.next_poll_ns = steps.start_ns + POLL_NS
 
     @property
     def steps_ended(self) -> int:
         return self._steps.closed
 
-    @_guarded
-    def adopt_older_tensors(self) -> None:
-        if self._census:
-            self._census.adopt_older_tensors()
-        self._steps.start_ns = perf_counter_ns()
+    def guarded(self, action: Callable[P, None]) -> Callable[P, None]:
+        """For the program's threads. Our fault ends the recording; its exception passes through."""
 
-    # The loop, as its hooks report it
+        @functools.wraps(action)
+        def call(*args: P.args, **kwargs: P.kwargs) -> None:
+            if self.state in _RECORDING:
+                try:
+                    action(*args, **kwargs)
+                except BaseException as error:
+                    if from_program(error):
+                        self._recover()
+                        raise
+                    self._stop_after_fault(error)
 
-    @_guarded
-    def optimizer_stepped(self, optimizer: Optimizer, now_ns: int) -> None:
-        if optimizer is not self._optimizers.latest() and self._optimizers.add(optimizer):
-            describe.add_optimizer(self.meta, optimizer)
-            self._note_rank()
-        if self._finder:
-            if threading.get_ident() != self._loop_thread:
-                self._follow_this_thread()
-            elif self._finder.is_whole_pass(id(optimizer)) and self._steps.close_idle(now_ns):
-                if now_ns > self._next_poll_ns:
-                    self._compiles.poll(self._steps.thread)
-                    self._carry_on(now_ns)
-                return
-            # These must be taken now, in case this proves to be the end of a step.
-            if self._steps.observing_since_ns is not None:
-                self._observer.end_optimizer_range()
-                self._take_census(now_ns, optimizer)
-            if self._levels:
-                self._levels.read(now_ns)
-            self._finder.optimizer_stepped(id(optimizer), now_ns)
-        else:
-            self._take_census(now_ns, optimizer)
-        self._carry_on(now_ns)
+        return call
 
-    @_guarded
-    def iteration_began(self, loader: DataLoader[Any], start_ns: int) -> None:
-        describe.add_loader(self.meta, loader)
-        self._note_fetch(start_ns)
-
-    @_guarded
-    def batch_wanted(self, site: Hashable, now_ns: int) -> None:
-        # A loader inside a dataset, or on a prefetching thread, does not drive the loop.
-        if self._finder and self._fetching is None and threading.get_ident() == self._loop_thread:
-            self._fetching = site
-            self._finder.batch_wanted(site, now_ns)
-            if self._steps.start_ns == now_ns:
-                self._take_census(now_ns, None)
-                self._carry_on(now_ns)
-
-    @_guarded
-    def batch_arrived(self, site: Hashable, iterator: Any, start_ns: int) -> None:
-        if site == self._fetching:
-            self._fetching = None
-        if iterator is not None:
-            self._note_fetch(start_ns, iterator)
-
-    @_guarded
-    def batches_ended(self, site: Hashable, start_ns: int) -> None:
-        self._note_fetch(start_ns)
-        if site == self._fetching:
-            self._fetching = None
-            if self._finder:
-                now_ns = perf_counter_ns()
-                self._finder.batches_ended(site, now_ns)
-                self._carry_on(now_ns)
-
-    # The loop, as the program describes it
-
-    @_guarded
     def end_step(self) -> None:
-        now_ns = perf_counter_ns()
-        self._finder = None
-        self._follow_this_thread()
-        if self._steps.stage:
-            if self._census and not self._census.taken_in_step:
-                self._take_census(now_ns, None)
-            self._steps.close(self._steps.stage, now_ns, "manual")
-        self._carry_on(now_ns)
+        self.guarded(self.loop.end_step)()
 
-    @_guarded
     def begin_step(self, stage: str | None) -> None:
-        now_ns = perf_counter_ns()
-        self._finder = None
-        self._follow_this_thread()
-        self._steps.begin_by_hand()
-        self._steps.reopen(stage, now_ns)
-        self._carry_on(now_ns)
+        self.guarded(self.loop.begin_step)(stage)
+
+    def adopt_older_tensors(self) -> None:
+        if self.loop.census:
+            self.guarded(self.loop.census.adopt_older_tensors)()
+        self._steps.start_ns = self._clock()
 
     # Endings
 
     def finish(self, error: BaseException | None, only_with_steps: bool = False) -> None:
-        if only_with_steps and not self._steps.closed:
-            self._discard()
-        self._write_ending(None if isinstance(error, SystemExit) else error)
-        self._workers.switch(False)
-        self._upkeep.end()
-        self.sink.close()
-        self.abandon()
+        try:
+            if only_with_steps and not self._steps.closed:
+                self._discard()
+            self.guarded(self._write_ending)(None if isinstance(error, SystemExit) else error)
+        finally:
+            self.sink.close()
+            self.close()
 
-    def abandon(self) -> None:
-        self.active = False
-        regions.stop_sending()
-        if self._nvtx:
-            self._nvtx.switch(False)
-        self._upkeep.end()
+    def close(self, forked: bool = False) -> None:
+        """Leave the program, without writing."""
+        self.state = State.CLOSED
         self._hooks.remove()
         self._compiles.remove()
-        self._thread_names.remove()
-        self._workers.remove()
+        self._parts.detach(forked)
         self._observer.close()
-        if self._levels:
-            self._levels.close()
 
-    def give_up(self, error: Exception) -> None:
-        self._rows.note(
-            "recorder-failed",
-            f"recording has stopped after a fault in torchblame ({failures.describe(error)}). "
-            "Training goes on, and what was recorded can be read.",
-            aloud=True,
-        )
-        self._upkeep.flush_soon()
-        self._go_quiet()
-
-    def _go_quiet(self) -> None:
-        """The hooks stay until the end, since torch may be looping over them now."""
-        self.active = False
-        self._observer.halt()
-        self._switched(False)
-
-    @_guarded
     def _write_ending(self, error: BaseException | None) -> None:
-        now_ns = perf_counter_ns()
+        now_ns = self._clock()
         if error is not None:
             self.meta.error = failures.describe(error)
             if failures.is_out_of_memory(error):
                 whole = self.meta.ledger == "whole"
                 failures.note_out_of_memory(error, now_ns, self._observer, self._rows, whole)
-        if self._census and (error is not None or not self._steps.closed):
-            self._census.take(now_ns)
-        if self._finder:
-            self._finder.finish(now_ns, failed=error is not None)
+        self.loop.finish(now_ns, failed=error is not None)
         idle = not self._keep_if_idle and not self._steps.closed
-        self._steps.finish(now_ns, failed=error is not None)
+        self._steps.finish(now_ns, error)
         self._observer.catch_up()
         self._note_rank()
         if not self.settings.records_rank(self.meta.rank):
@@ -257,81 +192,99 @@ class Session:
         self.meta.end_ns = now_ns
         self.sink.flush(only_with_operators=idle, last=True)
 
+    def _recover(self) -> None:
+        """The program's exception has left our work half done. It costs the open step."""
+        try:
+            if self.state in _RECORDING:
+                self.loop.recover()
+                self._steps.switch_observer()
+        except Exception as error:
+            pass_on(error)
+            self._stop_after_fault(error)
+
+    def _stop_after_fault(self, error: BaseException) -> None:
+        self._rows.note(
+            "recorder-failed",
+            f"recording has stopped after a fault in torchblame ({failures.describe(error)}). "
+            "Training goes on, and what was recorded can be read.",
+            aloud=True,
+        )
+        self._upkeep.flush_soon()
+        self._stop()
+
+    def _stop(self) -> None:
+        """The hooks stay until the end, since torch may be looping over them now."""
+        if self.state in _RECORDING:
+            self.state = State.STOPPED
+            try:
+                self._steps.halt()
+            except Exception as error:  # the part at fault may fail again
+                pass_on(error)
+
     def _discard(self) -> None:
-        self._go_quiet()
+        self._stop()
         self.sink.close()
         shutil.rmtree(self.sink.folder, ignore_errors=True)
 
     # Between two stretches of the program
 
-    def _take_census(self, now_ns: int, optimizer: Optimizer | None) -> None:
-        if self._census and self._steps.observing_since_ns is not None:
-            self._census.take_in_step(now_ns, optimizer)
-
-    def _carry_on(self, paused_ns: int) -> None:
+    def _between_steps(self, paused_ns: int) -> None:
+        """Do what is due, and hand back the thread. The program has waited since `paused_ns`."""
         steps = self._steps
         if steps.closed != self._steps_seen:
-            if not self._steps_seen:
-                self._first_step_ended()
+            if self.state is State.STARTING:
+                self._end_startup()
             self._steps_seen = steps.closed
-            if self._census:
-                self._census.taken_in_step = 0
-            if paused_ns > self._next_poll_ns:
+            if self.loop.census:
+                self.loop.census.taken_in_step = 0
+            if paused_ns >= self.loop.next_poll_ns:
                 self._poll(paused_ns)
-            if not self.active:
+            if self.state is not State.STEPPING:
                 return
-        steps.settle()
+        steps.switch_observer()
         if steps.finished_windows:
             self._hand_over_windows()
-        steps.resume(paused_ns)
+        now_ns = self._clock()
+        if steps.start_ns >= paused_ns:
+            steps.start_ns = now_ns
+        elif steps.capture is not Capture.OFF and now_ns - paused_ns > _OWN_WORK_NOTED_NS:
+            name = self._observer.name("torchblame")
+            span = (steps.thread, SpanKind.OWN, name, paused_ns, now_ns - paused_ns, NONE, NONE)
+            self._rows["spans"].append(span)
 
-    def _first_step_ended(self) -> None:
+    def _end_startup(self) -> None:
         describe.add_torch_state(self.meta)
         self._observer.end_startup()
         self._note_rank()
         if self.settings.records_rank(self.meta.rank):
-            self._upkeep.wanted = True
+            self._upkeep.worth_writing = True
+            self.state = State.STEPPING
         else:
             self._discard()
 
     def _poll(self, now_ns: int) -> None:
+        """What need not be looked at after every step."""
         if self.sink.failed:
-            self._go_quiet()
+            self._stop()
             return
+        steps = self._steps
+        if steps.capture is Capture.OFF:
+            self._compiles.poll(steps.thread)
+        self._note_rank()
         if self._captures.has_request():
-            plan = self._steps.plans[TRAIN if self._optimizers else self._steps.stage or TRAIN]
+            plan = steps.plans[TRAIN if steps.plans[TRAIN].step else steps.stage or TRAIN]
             steps_per_poll = self._steps_seen - self._steps_polled
-            if steps := self._captures.answer(
-                plan.step, steps_per_poll, (self.meta.world_size or 1) > 1
-            ):
-                plan.capture(steps)
-        self._next_poll_ns, self._steps_polled = now_ns + POLL_NS, self._steps_seen
-        self._upkeep.steps_went_by(now_ns)
+            several_ranks = (self.meta.world_size or 1) > 1
+            if asked := self._captures.answer(plan.step, steps_per_poll, several_ranks):
+                plan.capture(asked)
+        self.loop.next_poll_ns, self._steps_polled = now_ns + POLL_NS, self._steps_seen
 
     def _hand_over_windows(self) -> None:
-        windows, self._steps.finished_windows = self._steps.finished_windows, []
         self._upkeep.flush_soon()
-        for window in windows if self._on_window else ():
-            assert self._on_window
-            self._on_window(*window)
-
-    def _switched(self, observing: bool) -> None:
-        self._workers.switch(observing)
-        target = regions.Target(self._observer, self._rows, self._nvtx)
-        regions.send_to(target if observing else None)
-        if self._nvtx:
-            self._nvtx.switch(observing)
-        if observing:
-            self._upkeep.watch_closely()
-
-    def _follow_this_thread(self) -> None:
-        if threading.get_ident() != self._loop_thread:
-            self._loop_thread = threading.get_ident()
-            self._steps.thread = threading.get_native_id()
-
-    def _note_fetch(self, start_ns: int, iterator: Any = None) -> None:
-        if self._steps.observing_since_ns is not None:
-            note_fetch(self._observer, self._rows, start_ns, iterator)
+        while self._steps.finished_windows:
+            window = self._steps.finished_windows.popleft()
+            if self._on_window:
+                self._on_window(*window)
 
     def _note_rank(self) -> None:
         if place := job.rank_from_process_group():

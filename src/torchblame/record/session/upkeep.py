@@ -1,9 +1,8 @@
 """When to write, and the bounds on what a process may capture."""
 
-from time import perf_counter_ns
-
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.observers.protocols import EventBuffer
 from torchblame.record.output.sink import Housekeeper, Sink
+from torchblame.record.parts import Clock, Part
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.record.steps.keeper import StepKeeper
@@ -11,31 +10,34 @@ from torchblame.record.workers.link import WorkerLink
 
 _SECOND_NS = 10**9
 _SPILL_BYTES = 4 << 20
-_STEPS_WORTH_A_WRITE, _STEPS_WAIT_NS = 16, 5 * _SECOND_NS
-_FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 20.0
+# Outside windows, writes grow further apart, so that a month's take little room.
+_LEAST_GAP_NS, _GAP_SHARE_OF_RUN = 5 * _SECOND_NS, 0.005
+_FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 2.6
 # While no step has ended, or in one endless step, capture stops here unless all steps are wanted.
 _LONGEST_STEP_BYTES = 96 << 20
 _LONGEST_STARTUP_NS = 600 * _SECOND_NS
 
 
-class Upkeep:
+class Upkeep(Part):
     def __init__(
         self,
         settings: Settings,
         sink: Sink,
-        observer: Observer,
+        observer: EventBuffer,
         rows: Rows,
         steps: StepKeeper,
         workers: WorkerLink,
+        clock: Clock,
     ) -> None:
-        self.wanted = False  # whether this process has shown that it is worth a folder
+        self.worth_writing = False  # whether this process has shown that it deserves a folder
         self._settings = settings
         self._sink = sink
         self._observer = observer
         self._rows = rows
         self._steps = steps
         self._workers = workers
-        self._flushed_ns = perf_counter_ns()
+        self._clock = clock
+        self._began_ns = self._flushed_ns = clock()
         self._flushed_bytes = observer.captured_bytes()
         self._step_began = (0, self._flushed_bytes)  # steps closed, and bytes captured, by then
         self._over_limit = False
@@ -44,25 +46,21 @@ class Upkeep:
     def flush_soon(self) -> None:
         self._housekeeper.wake()
 
-    def watch_closely(self) -> None:
+    def window_opened(self) -> None:
         self._housekeeper.wake(ask=False)
 
-    def steps_went_by(self, now_ns: int) -> None:
-        due = now_ns - self._flushed_ns > _STEPS_WAIT_NS
-        if due and len(self._rows["steps"]) >= _STEPS_WORTH_A_WRITE:
-            self.flush_soon()
-
-    def end(self) -> None:
+    def close(self) -> None:
         self._housekeeper.end()
 
     def _work(self, asked: bool) -> float:
-        now_ns, captured = perf_counter_ns(), self._observer.captured_bytes()
+        now_ns, captured = self._clock(), self._observer.captured_bytes()
         observing = self._steps.observing
         spill = captured - self._flushed_bytes > _SPILL_BYTES
         # A write slows the loop a little, so a short window is left to end first.
-        since_ns = max(self._flushed_ns, self._steps.observing_since_ns or 0)
-        overdue = now_ns - since_ns > _SECOND_NS and (observing or self._rows["steps"])
-        if spill or (self.wanted and (asked or overdue)):
+        since_ns = max(self._flushed_ns, self._steps.capture_since_ns if observing else 0)
+        gap_ns = max(_LEAST_GAP_NS, (now_ns - self._began_ns) * _GAP_SHARE_OF_RUN)
+        overdue = now_ns - since_ns > (_SECOND_NS if observing else gap_ns)
+        if spill or (self.worth_writing and (asked or overdue)):
             self._flushed_ns, self._flushed_bytes = now_ns, captured
             self._sink.flush()
             self._check_size()
@@ -94,5 +92,5 @@ class Upkeep:
         unbounded = self._settings.schedule == "all" and not self._over_limit
         too_long = not self._steps.closed and now_ns - self._steps.start_ns > _LONGEST_STARTUP_NS
         too_large = captured - self._step_began[1] > _LONGEST_STEP_BYTES
-        if (too_long and not (unbounded and self.wanted)) or (too_large and not unbounded):
+        if (too_long and not (unbounded and self.worth_writing)) or (too_large and not unbounded):
             self._steps.halt()

@@ -4,12 +4,12 @@ import threading
 from time import perf_counter_ns
 from typing import Any
 
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.observers.protocols import Naming
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
 
 
-def note_fetch(observer: Observer, rows: Rows, start_ns: int, iterator: Any = None) -> None:
+def note_fetch(observer: Naming, rows: Rows, start_ns: int, iterator: Any = None) -> None:
     """`iterator` is the one that gave a batch. Its seed is what its workers are known by."""
     length_ns = perf_counter_ns() - start_ns
     name, key = "", NONE

@@ -67,6 +67,9 @@ class StepFinder:
         if optimizer == self._closer or not sound:
             self._end_pass(now_ns, sound)
 
+    def feeds_training(self, site: Hashable) -> bool:
+        return site in self._training_sites
+
     def batch_wanted(self, site: Hashable, now_ns: int) -> None:
         if site in self._training_sites:
             if self._by_batch or self._steps.stage is None:
@@ -103,6 +106,11 @@ class StepFinder:
             self._steps.reopen(None if self._training_sites else TRAIN, now_ns)
             self._by_batch = False
         self._batches.pop(site, None)
+
+    def forget_open_step(self) -> None:
+        self._stepped.clear()
+        self._batches.clear()
+        self._latest = None
 
     def finish(self, now_ns: int, failed: bool) -> None:
         if self._latest and not (failed and self._closer is not None):

@@ -37,8 +37,11 @@ class LoopListener(Protocol):
 
 
 class LoopHooks:
-    def __init__(self, listener: LoopListener) -> None:
+    def __init__(self, listener: LoopListener, guard: Callable[[Any], Any]) -> None:
+        """`guard` wraps each of the listener's methods, to keep its faults from the program."""
         self._listener = listener
+        self._guard = guard
+        self._optimizer_stepped = guard(listener.optimizer_stepped)
         self._patches = Patches()
         self._patches.replace(_BaseDataLoaderIter, "__next__", self._wrap_next)
         self._patches.replace(DataLoader, "_get_iterator", self._wrap_get_iterator)
@@ -58,12 +61,12 @@ class LoopHooks:
             if frame.f_code is _STEP_WRAPPER:
                 return
             frame = frame.f_back
-        self._listener.optimizer_stepped(optimizer, now_ns)
+        self._optimizer_stepped(optimizer, now_ns)
 
     def _wrap_next(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        wanted = outside_compiler(self._listener.batch_wanted)
-        arrived = outside_compiler(self._listener.batch_arrived)
-        ended = outside_compiler(self._listener.batches_ended)
+        wanted = outside_compiler(self._guard(self._listener.batch_wanted))
+        arrived = outside_compiler(self._guard(self._listener.batch_arrived))
+        ended = outside_compiler(self._guard(self._listener.batches_ended))
 
         @never_compile
         def __next__(iterator: Any) -> Any:
@@ -94,7 +97,7 @@ class LoopHooks:
         return functools.update_wrapper(__next__, original)
 
     def _wrap_get_iterator(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        began = outside_compiler(self._listener.iteration_began)
+        began = outside_compiler(self._guard(self._listener.iteration_began))
 
         @never_compile
         def _get_iterator(loader: DataLoader[Any]) -> Any:

@@ -1,168 +1,214 @@
 """Keeps the open step, writes each one's row, and turns the observer on and off to match."""
 
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from enum import Enum, auto
+from typing import NamedTuple
 
-from torchblame.record.compile.watch import CompileWatch
-from torchblame.record.memory.levels import MemoryLevels
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.observers.protocols import WindowControl
+from torchblame.record.parts import Clock, Parts, Step, tell
 from torchblame.record.rows import Rows
-from torchblame.record.steps.cpu_levels import CpuLevels
 from torchblame.record.steps.finder import TRAIN
 from torchblame.record.steps.plan import StepPlan
-from torchblame.record.steps.schedule import Action, Plan
-from torchblame.store.schema import NONE, SpanKind
+from torchblame.record.steps.schedule import LATER_WINDOW_STEPS, Action, Plan
 
-# Our work between two steps is in neither; inside a step, it is marked from this length on.
-_OWN_WORK_NOTED_NS = 20_000
 _ENDINGS = ("run", "error")  # ways in which a step is found that is no pass of the loop
-_IDLE = ("optimizer", False, False, False, False, False)  # the rest of such a step's row
+_UNOBSERVED = (False,) * 5  # the flags in such a step's row
+
+
+class Capture(Enum):
+    OFF = auto()
+    ON = auto()
+    HALTED = auto()  # by the writer's thread; the loop's has yet to stop the observer
+
+
+class Window(NamedTuple):
+    start_ns: int
+    end_ns: int
+    stage: str
 
 
 class StepKeeper:
     def __init__(
         self,
-        observer: Observer,
+        observer: WindowControl,
         rows: Rows,
-        levels: MemoryLevels | None,
-        compiles: CompileWatch,
+        parts: Parts,
+        clock: Clock,
         schedule: str,
-        custom: Plan | None,
-        on_switch: Callable[[bool], None],
+        custom: Plan | None = None,
+        has_compiled: Callable[[int], bool] = lambda thread: False,
+        warn_aloud: bool = False,
     ) -> None:
+        """`has_compiled` says whether anything was compiled since it was last asked."""
         self.stage: str | None = TRAIN
-        self.start_ns = time.perf_counter_ns()
+        self.start_ns = clock()
         self.thread = threading.get_native_id()
         self.closed = 0
-        self.speaks = False  # warnings are printed too, where no summary follows
-        self.observing_since_ns: int | None = None
-        self.finished_windows: list[tuple[int, int, str]] = []
+        self.capture = Capture.OFF
+        self.capture_since_ns = 0
+        self.finished_windows: deque[Window] = deque()
         self.plans: dict[str, StepPlan] = defaultdict(lambda: StepPlan(schedule, custom))
         self._observer = observer
         self._rows = rows
         self._step_rows = rows["steps"]
-        self._levels = levels
-        self._cpu = CpuLevels(rows)
-        self._compiles = compiles
+        self._parts = parts
+        self._clock = clock
         self._schedule = schedule
-        self._on_switch = on_switch
-        self._open_start = True
-        self._halted_ns: int | None = None
+        self._has_compiled = has_compiled
+        self._warn_aloud = warn_aloud
+        self._holds_startup = True  # the open step began with the recording
+        self._told_stage: str | None = None
+        self._marked_ns = self._halted_ns = 0
         self._thinned = False
+        self._requests: deque[int] = deque(maxlen=1)  # the length of an extra window
         self._device_since_ns: int | None = None
-        self._windows: dict[str, tuple[int, int]] = {}  # the open one of each stage
-        self._held: deque[tuple[Any, ...]] = deque()  # rows that wait for their events
-        self._observed_step_ended = False
+        self._windows: dict[str, Window] = {}  # the open one of each stage
+        self._held: deque[Step] = deque()  # rows that wait for their events
+        self._held_windows: list[Window] = []
+        self._observed_step_ended = self._observer_holds_events = False
+        self._switching = False  # still true afterwards if an exception cut that short
 
     @property
     def observing(self) -> bool:
-        return self.observing_since_ns is not None and self._halted_ns is None
+        return self.capture is Capture.ON
+
+    def may_end(self, now_ns: int) -> None:
+        """At each moment that may later be given to `close`. That of the call itself needs none."""
+        if now_ns > self._marked_ns:
+            self._marked_ns = now_ns
+            tell(self._parts.step_may_end, now_ns)
 
     def close(self, stage: str, end_ns: int, found_by: str, sound: bool = True) -> None:
-        plan = self.plans[stage]
-        step = plan.step
+        """End the open step as one of `stage`, and open the next."""
+        self.may_end(end_ns)
+        plan, start_ns = self.plans[stage], self.start_ns
+        number = plan.step
         if self._thinned:
             plan.thin()
-        action, warmup = plan.advance(self._compiles.poll(self.thread))
+        action, warmup = plan.advance(self._has_compiled(self.thread))
         observed = recorded = device = False
-        rows = self._step_rows
-        if self.observing_since_ns is not None:
-            rows, self._observed_step_ended = self._held, True
-            observed = self.observing_since_ns <= self.start_ns and self._whole(end_ns)
+        if self.capture is not Capture.OFF:
+            self._observed_step_ended = self._observer_holds_events = True
+            observed = self.capture_since_ns <= start_ns and self._captured_whole(end_ns)
             if found_by in _ENDINGS:
                 recorded = observed and found_by == "run"
             else:
                 observed &= sound or self._schedule == "all"
                 recorded = observed and action in (Action.RECORD, Action.RECORD_AND_SAVE)
             since_ns = self._device_since_ns
-            device = observed and since_ns is not None and since_ns <= self.start_ns
+            device = observed and since_ns is not None and since_ns <= start_ns
             if recorded:
-                self._windows[stage] = (self._windows.get(stage, (self.start_ns,))[0], end_ns)
-        open_start = self._open_start and found_by != "batch"
-        warmup = warmup and found_by not in _ENDINGS
-        flags = (open_start, warmup, observed, recorded, device)
-        rows.append((stage, step, self.thread, self.start_ns, end_ns, found_by, *flags))
-        self._cpu.end_step(self.thread, end_ns)
-        if self._levels:
-            self._levels.end_step(end_ns)
+                first = self._windows.get(stage)
+                self._windows[stage] = Window(first.start_ns if first else start_ns, end_ns, stage)
+        open_start = self._holds_startup and found_by != "batch"
+        flags = (open_start, warmup and found_by not in _ENDINGS, observed, recorded, device)
+        step = Step(stage, number, self.thread, start_ns, end_ns, found_by, *flags)
+        self.closed += 1
+        self._holds_startup &= stage != TRAIN
+        self.stage, self.start_ns = stage, end_ns
+        self._held.append(step)
+        if found_by not in _ENDINGS:
+            self._tell_stage(stage, end_ns if open_start else start_ns)
+        tell(self._parts.step_ended, step)
         if action is Action.RECORD_AND_SAVE:
             self._end_window(stage)
-        self.closed += 1
-        self._open_start &= stage != TRAIN
-        self.stage, self.start_ns = stage, end_ns
 
-    def close_idle(self, end_ns: int) -> bool:
+    def close_unobserved(self, end_ns: int, found_by: str) -> bool:
         """The short way to end a training step, if neither it nor the next one is observed.
 
         Most steps are such, and each has pushed our code out of the processor's caches.
         """
-        if self.stage != TRAIN or self.observing_since_ns is not None:
+        if self.stage != TRAIN or self.capture is not Capture.OFF or self._requests or self._held:
             return False
         plan = self.plans[TRAIN]
         if self._thinned:
             plan.thin()
-        if plan.step + 1 >= plan.idle_until:
+        number, start_ns = plan.step, self.start_ns
+        if number + 1 >= plan.idle_until:
             return False
-        thread = self.thread
-        self._step_rows.append((TRAIN, plan.step, thread, self.start_ns, end_ns, *_IDLE))
-        self._cpu.end_step(thread, end_ns)
-        if self._levels:
-            self._levels.end_step(end_ns)
+        for step_may_end in self._parts.step_may_end:
+            step_may_end(end_ns)
+        row = (TRAIN, number, self.thread, start_ns, end_ns, found_by, *_UNOBSERVED)
+        step = tuple.__new__(Step, row)  # without running Python code
         plan.step += 1
         self.closed += 1
-        self.start_ns = time.perf_counter_ns()
+        self.start_ns = end_ns
+        self._step_rows.append(step)
+        for step_ended in self._parts.step_ended:
+            step_ended(step)
+        self.start_ns = self._clock()
         return True
 
     def reopen(self, stage: str | None, start_ns: int) -> None:
+        """Drop the open step, and open one of `stage`."""
         self.stage, self.start_ns = stage, start_ns
+        if self.closed or not self._holds_startup:
+            self._tell_stage(stage, start_ns)
 
     def begin_by_hand(self) -> None:
         """The program says where its steps begin, so there is no start-up to look for."""
-        self._open_start = False
+        self._holds_startup = False
 
-    def settle(self) -> None:
+    def move_to(self, thread: int) -> None:
+        self.thread = thread
+        tell(self._parts.loop_moved, thread)
+
+    def request_window(self, steps: int = LATER_WINDOW_STEPS) -> bool:
+        """From any thread."""
+        granted = self._schedule == "default" and not self._thinned
+        if granted:
+            self._requests.append(steps)
+        return granted
+
+    def switch_observer(self) -> None:
         """Observe or not, as the open step needs."""
+        self._switching = True
         plan = self.plans[self.stage] if self.stage else None
+        if plan and self._requests:
+            plan.add_window(self._requests.pop())
         # Until the first step has ended, only the events can tell what the steps are.
-        wanted = (plan and not plan.idle) or not self.closed
-        if self._halted_ns is not None:
+        wanted = bool(plan and not plan.idle) or not self.closed
+        if self.capture is Capture.HALTED:
             self._stop()
-            wanted = wanted and self.start_ns >= self._halted_ns
+        wanted = wanted and self.start_ns >= self._halted_ns
         if self._observed_step_ended:
             self._observed_step_ended = False
-            if self._observer.end_step(bool(wanted)):
-                self._release_rows()
+            self._observer_holds_events = not self._observer.end_step(wanted)
         if wanted:
-            self._start(bool(plan and plan.wants_device))
+            self._start(bool(plan and not plan.idle))
         else:
             self._stop()
+        self._switching = False
+        if self._held and not self._observer_holds_events:
+            self._release_if_complete()
 
-    def resume(self, paused_ns: int) -> None:
-        """Hand the thread back to the program, which has been waiting since `paused_ns`."""
-        now_ns = time.perf_counter_ns()
-        if self.start_ns >= paused_ns:
-            self.start_ns = now_ns
-        elif self.observing_since_ns is not None and now_ns - paused_ns > _OWN_WORK_NOTED_NS:
-            name = self._observer.name("torchblame")
-            span = (self.thread, SpanKind.OWN, name, paused_ns, now_ns - paused_ns, NONE, NONE)
-            self._rows["spans"].append(span)
+    def recover(self) -> None:
+        """An exception of the program's has cut short any one of these methods."""
+        for plan in self.plans.values():
+            plan.plan_step()
+        if self._switching:
+            self.capture = Capture.ON  # for all we know
+            self._stop()
+        if self.closed:
+            self.start_ns = self._clock()
 
     def halt(self) -> None:
-        """From the writer's thread: the open step has captured too much."""
-        if self._halted_ns is None and self.observing_since_ns is not None:
-            self._halted_ns = time.perf_counter_ns()
+        """From any thread: capture no more of the open step."""
+        if self.capture is Capture.ON:
+            self._halted_ns = self._clock()
+            self.capture = Capture.HALTED
             self._observer.halt()
-            self._on_switch(False)
+            tell(self._parts.window_closed)
 
     def thin(self) -> None:
+        """From any thread: the size limit is reached."""
         self._thinned = True
 
-    def finish(self, now_ns: int, failed: bool) -> None:
+    def finish(self, now_ns: int, error: BaseException | None) -> None:
         if self.stage and not self.closed:
-            if self._halted_ns is not None:
+            if self._halted_ns:
                 seconds = (self._halted_ns - self.start_ns) / 1e9
                 self._rows.note(
                     "run-cut",
@@ -170,14 +216,31 @@ class StepKeeper:
                     "Mark steps with torchblame.profile's step(), or use --all-steps.",
                 )
             self.close(self.stage, self._halted_ns or now_ns, "run")
-        elif self.stage and failed:
+        elif self.stage and error is not None:
             self.close(self.stage, now_ns, "error")
-        self._compiles.poll(self.thread)
-        self._cpu.close()
+        self._has_compiled(self.thread)
         self._note_unfinished_schedule()
         for stage in list(self._windows):
             self._end_window(stage)
+        tell(self._parts.run_ended, now_ns, error)
         self._stop()
+        self.release()
+
+    def release(self) -> None:
+        """Pass on the steps and windows that wait for their events."""
+        held, windows = self._held, self._held_windows
+        self._held, self._held_windows = deque(), []
+        self._step_rows += held
+        self.finished_windows += windows
+
+    def _release_if_complete(self) -> None:
+        if not any(awaits_events() for awaits_events in self._parts.awaits_events):
+            self.release()
+
+    def _tell_stage(self, stage: str | None, at_ns: int) -> None:
+        if stage != self._told_stage:
+            self._told_stage = stage
+            tell(self._parts.stage_changed, stage, at_ns)
 
     def _note_unfinished_schedule(self) -> None:
         if self._schedule in ("default", "all") or not self.plans:
@@ -190,10 +253,10 @@ class StepKeeper:
                 "schedule-unfinished",
                 f"The run ended after {plan.step} steps, {place}; what was observed is kept. "
                 "Run more steps, or shorten the schedule.",
-                aloud=self.speaks,
+                aloud=self._warn_aloud,
             )
 
-    def _whole(self, end_ns: int) -> bool:
+    def _captured_whole(self, end_ns: int) -> bool:
         if self._observer.lost_events():
             self._rows.note(
                 "events-lost",
@@ -203,7 +266,7 @@ class StepKeeper:
             return False
         if not self._observer.covers(self.start_ns, end_ns):
             return False
-        if self._halted_ns is None or end_ns <= self._halted_ns:
+        if self.capture is Capture.ON or end_ns <= self._halted_ns:
             return True
         if self.closed and not self._thinned:
             self._rows.note(
@@ -214,24 +277,22 @@ class StepKeeper:
 
     def _start(self, device: bool) -> None:
         collecting = self._observer.start(device)
-        now_ns = time.perf_counter_ns()
+        now_ns = self._clock()
         self._device_since_ns = (self._device_since_ns or now_ns) if collecting else None
-        if self.observing_since_ns is None:
-            self.observing_since_ns = now_ns
-            self._halted_ns = None
-            self._on_switch(True)
+        if self.capture is Capture.OFF:
+            self.capture_since_ns, self._halted_ns = now_ns, 0
+            self.capture = Capture.ON
+            tell(self._parts.window_opened)
 
     def _stop(self) -> None:
-        if self.observing_since_ns is not None:
-            self.observing_since_ns = self._device_since_ns = None
+        if self.capture is not Capture.OFF:
+            was_on = self.capture is Capture.ON
+            self.capture, self._device_since_ns = Capture.OFF, None
             self._observer.stop()
-            self._release_rows()
-            self._on_switch(False)
-
-    def _release_rows(self) -> None:
-        self._step_rows.extend(self._held)
-        self._held.clear()
+            self._observer_holds_events = False
+            if was_on:
+                tell(self._parts.window_closed)
 
     def _end_window(self, stage: str) -> None:
         if window := self._windows.pop(stage, None):
-            self.finished_windows.append((*window, stage))
+            self._held_windows.append(window)

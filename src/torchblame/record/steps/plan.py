@@ -24,22 +24,20 @@ class StepPlan:
         if custom is None and schedule not in ("default", "all"):
             self._custom = parse_schedule(schedule)
         self._first_window_left = FIRST_WINDOW_STEPS
-        self._capture = range(0)
+        self._capture = range(0)  # the steps that were asked for, beside the schedule's
         self._thin_window: range | None = None
         self.windows_done = 0
         self.idle_until = 0  # nothing need be decided before this step
-        self._plan_step()
-
-    @property
-    def wants_device(self) -> bool:
-        """Each stop of device collection synchronises, so it is kept to where it was asked for."""
-        if self.idle:
-            return False
-        return self._custom is not None or not self.windows_done or self.step in self._capture
+        self.plan_step()
 
     def capture(self, steps: range) -> None:
         self._capture = steps
-        self._plan_step()
+        self.plan_step()
+
+    def add_window(self, steps: int) -> None:
+        """Record from the open step on, unless that would displace the first or a captured one."""
+        if not self._first_window_left and self._capture.stop <= self.step:
+            self.capture(range(self.step, self.step + steps))
 
     def thin(self) -> None:
         """From here on, one short window each time the step count doubles."""
@@ -62,10 +60,10 @@ class StepPlan:
             self.windows_done += action is Action.RECORD_AND_SAVE
         self.step += 1
         if self.step >= self.idle_until:
-            self._plan_step()
+            self.plan_step()
         return action, warmup
 
-    def _plan_step(self) -> None:
+    def plan_step(self) -> None:
         self.idle_until = 0
         self.action = self._decide()
         self.idle = self.action is Action.NONE

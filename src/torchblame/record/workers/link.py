@@ -15,6 +15,7 @@ from torchblame.record import regions
 from torchblame.record.hooking.patches import Patches, hide_frame
 from torchblame.record.observers.choice import open_observer
 from torchblame.record.output.sink import Sink
+from torchblame.record.parts import Part
 from torchblame.record.program.describe import new_meta
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
@@ -23,8 +24,11 @@ from torchblame.store.schema import SpanKind
 
 _OBSERVING, _BYTES_WRITTEN = range(2)
 
+# Called in each worker as it starts. Under the launcher, a spawned one has begun as a main process.
+at_worker_start: list[Callable[[], None]] = []
 
-class WorkerLink:
+
+class WorkerLink(Part):
     """The main process's side: two numbers in shared memory, and the workers' entry point."""
 
     def __init__(self, settings: Settings, meta: ProcessMeta) -> None:
@@ -42,10 +46,18 @@ class WorkerLink:
     def bytes_written(self) -> int:
         return int(self._shared[_BYTES_WRITTEN])
 
-    def switch(self, observing: bool) -> None:
-        self._shared[_OBSERVING] = observing
+    def window_opened(self) -> None:
+        self._shared[_OBSERVING] = True
 
-    def remove(self) -> None:
+    def window_closed(self) -> None:
+        self._shared[_OBSERVING] = False
+
+    def close(self) -> None:
+        self.window_closed()
+        self._patches.undo()
+
+    def forked(self) -> None:
+        """The shared numbers are still the parent's."""
         self._patches.undo()
 
 
@@ -67,9 +79,8 @@ class WorkerLoop:
         return WorkerLoop, (None, self._settings, self._parent, self._shared)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        from torchblame.record.session import current
-
-        current.abandon()  # under the launcher, a spawned worker has begun as a main process
+        for action in at_worker_start:
+            action()
         patches = Patches()
         for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
             patches.replace(fetcher, "fetch", self._wrap_fetch)
