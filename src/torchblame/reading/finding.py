@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torchblame.errors import TorchblameError
 from torchblame.store.layout import META_FILE, RUNS_FOLDER, newest_recording, process_folders
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.reader import read_meta
+from torchblame.store.runs import Member, RunGroup, newest_run, sort_into_runs
 
 _SEARCH_DEPTH = 3  # how far below a given folder a recording may be
 
@@ -74,11 +76,15 @@ def group_families(folders: list[Path]) -> list[Family]:
 
 
 def select_families(
-    families: list[Family], rank: int | None, launch: str | None, process: str | None
+    families: list[Family],
+    rank: int | None,
+    launch: str | None,
+    process: str | None,
+    run: int | None = None,
 ) -> list[Family]:
-    families = [
-        f for f in families if launch in (None, f.meta.run_id) and process in (None, f.meta.id)
-    ]
+    """Those of one run: the one with that number, else the newest (of `launch`, if given)."""
+    ids = {process} if process else _ids_of_run(_runs(families), run, launch)
+    families = [family for family in families if family.meta.id in ids]
     if not families:
         raise TorchblameError(
             "no-recording",
@@ -92,3 +98,33 @@ def select_families(
             "no-such-rank", f"there is no rank {rank} in this recording. Choose from: {ranks}."
         )
     return chosen
+
+
+def other_runs(families: list[Family], selected: list[Family]) -> str | None:
+    """What to tell the reader if `selected` are not of the only run."""
+    runs = _runs(families)
+    if len(runs) < 2:
+        return None
+    wanted = selected[0].meta.id
+    number = next(n for n, run in enumerate(runs, 1) if any(m.id == wanted for m in run.metas))
+    started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(runs[number - 1].start_ns / 1e9))
+    return (
+        f"this is run {number} of {len(runs)} in the recording, started {started}. "
+        "--run N picks another; 1 is the oldest."
+    )
+
+
+def _runs(families: list[Family]) -> list[RunGroup]:
+    return sort_into_runs(Member.of(family.meta, family.folder) for family in families)
+
+
+def _ids_of_run(runs: list[RunGroup], number: int | None, launch: str | None) -> set[str]:
+    if number is None:
+        runs = [run for run in runs if launch is None or run.has_launch(launch)]
+        return {meta.id for meta in newest_run(runs).metas} if runs else set()
+    if not 1 <= number <= len(runs):
+        choice = f"Choose from 1 to {len(runs)}" if len(runs) > 1 else "It holds only run 1"
+        raise TorchblameError(
+            "no-such-run", f"there is no run {number} in this recording. {choice}."
+        )
+    return {meta.id for meta in runs[number - 1].metas}
