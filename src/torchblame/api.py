@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import itertools
 import multiprocessing.util
 import os
 import sys
@@ -12,12 +13,14 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torchblame.errors import TorchblameError, say
+from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.launch.launcher import choose_place
-from torchblame.record.launch.summary import read_in_child
-from torchblame.record.program.job import rank_from_environment
+from torchblame.record.launch.reader import read_in_child
+from torchblame.record.program.job import rank_from_environment, torchrun_agent
 from torchblame.record.session.trace_handler import picklable
 from torchblame.record.settings import RECORDERS, Settings
 from torchblame.record.steps.schedule import Plan, describe_schedule, schedule_from_torch
+from torchblame.store.layout import link_process, unique_name
 
 if TYPE_CHECKING:
     from torchblame.record.session.session import Session
@@ -26,6 +29,7 @@ Handler = Callable[["profile"], object]
 Stage = Literal["train", "validate", "test", "predict"]
 
 _STAGES = ("train", "validate", "test", "predict")
+_series_numbers = itertools.count()
 
 
 class profile:
@@ -67,6 +71,7 @@ class profile:
         self._settings = Settings(
             out=folder,
             run_id=launch,
+            series=_new_series(),
             schedule=describe_schedule(schedule),
             recorder=chosen,
             stacks=stacks,
@@ -77,12 +82,14 @@ class profile:
             compile_lines=compile_lines,
         )
         self._named_out = bool(out)
+        self._made_in = os.getpid()
         self._plan = schedule if callable(schedule) else None
         self._on_trace_ready = picklable(on_trace_ready)
         self._running = False
         self._session: Session | None = None  # the latest, running or not
         self._window: tuple[int, int, str] | None = None
         self._child_exit: multiprocessing.util.Finalize[None] | None = None
+        self._end_exec_watch: Callable[[], None] | None = None
         self._handler_failed = False
 
     @property
@@ -105,12 +112,17 @@ class profile:
         """The number of steps that have ended since `start()`."""
         return self._session.steps_ended if self._session else 0
 
-    def start(self) -> None:
+    def start(self, *, same_run: bool = False) -> None:
+        """Begin a new run in `out`, or with `same_run` add to this profiler's last."""
         from torchblame.record.session import current
 
         if self._running:
             raise TorchblameError("already-recording", "this profiler is running. Stop it first.")
+        if not same_run:
+            self._settings = dataclasses.replace(self._settings, series=_new_series())
         settings = self._settings.under_launcher()
+        if same_run and os.getpid() != self._made_in:  # each stage may have its own processes
+            settings = dataclasses.replace(settings, series=self._settings.series)
         place = rank_from_environment()
         session = None
         if not place or settings.records_rank(place[0]):
@@ -124,6 +136,7 @@ class profile:
                 say(f"warning [recorder-failed]: not recording: {error}")
         self._session, self._running = session, True
         atexit.register(self._stop_at_exit)
+        self._end_exec_watch = before_exec(self._stop_for_exec)
         if multiprocessing.parent_process():  # a forked child leaves past atexit
             self._child_exit = multiprocessing.util.Finalize(
                 None, self._stop_at_exit, exitpriority=-99
@@ -152,6 +165,8 @@ class profile:
             return
         self._running = False
         atexit.unregister(self._stop_at_exit)
+        if self._end_exec_watch:
+            self._end_exec_watch()
         if self._child_exit:
             self._child_exit.cancel()
         if (session := self._session) and session.meta.pid == os.getpid():
@@ -179,7 +194,7 @@ class profile:
         """What `torchblame report` prints for this process, with its options: `"--by", "op"`."""
         session = self._flushed_session()
         arguments = ["report", session.settings.out, "--process", session.meta.id, *options]
-        return read_in_child(arguments, "summary-failed")
+        return read_in_child(arguments, "summary-failed").stdout
 
     def __enter__(self) -> Self:
         self.start()
@@ -195,7 +210,7 @@ class profile:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same folder and settings, and is not running."""
-        live = dict.fromkeys(("_session", "_window", "_child_exit"))
+        live = dict.fromkeys(("_session", "_window", "_child_exit", "_end_exec_watch"))
         return {**vars(self), **live, "_running": False}
 
     def _stop_at_exit(self) -> None:
@@ -203,9 +218,13 @@ class profile:
         unhandled = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         self.stop(sys.exception() or unhandled)
 
-    def _link_from_own_folder(self, session: "Session") -> None:
-        from torchblame.store.layout import link_process
+    def _stop_for_exec(self, _still_recorded: bool) -> Callable[[], None]:
+        if not (self._running and self._session and self._session.meta.pid == os.getpid()):
+            return lambda: None
+        self.stop()
+        return lambda: self.start(same_run=True)
 
+    def _link_from_own_folder(self, session: "Session") -> None:
         if os.path.realpath(session.settings.out) == os.path.realpath(self.out):
             return
         if not self._named_out:
@@ -242,6 +261,12 @@ class profile:
                 f"nothing could be written to {session.settings.out}. Choose another folder.",
             )
         return session
+
+
+def _new_series() -> str:
+    """When torchrun restarts a program, its nth run continues the nth of the last attempt."""
+    agent = torchrun_agent()
+    return f"{agent}-{next(_series_numbers)}" if agent else unique_name()
 
 
 def _check_out(out: object) -> None:

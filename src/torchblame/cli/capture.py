@@ -7,7 +7,7 @@ import click
 from torchblame.errors import TorchblameError, printable
 from torchblame.record.session.capture import request_capture
 from torchblame.record.steps.schedule import FIRST_WINDOW_STEPS
-from torchblame.store.layout import launch_processes
+from torchblame.store.runs import may_be_running, runs_in
 
 
 @click.command("capture")
@@ -15,13 +15,13 @@ from torchblame.store.layout import launch_processes
 @click.option("--steps", type=click.IntRange(min=1), default=FIRST_WINDOW_STEPS, show_default=True)
 def command(folder: Path, steps: int) -> None:
     """Ask the job that is recording into DIR to record its next steps now."""
-    processes = launch_processes(folder)
-    if not processes:
+    runs = runs_in(folder)
+    if not runs:
         raise TorchblameError(
             "not-a-recording",
             f"{folder} holds no recording. Give the job's --out folder, once the job has begun.",
         )
-    if all(process.get("complete") for process in processes):
+    if not any(may_be_running(meta) for run in runs for meta in run.metas):
         raise TorchblameError(
             "job-ended", f"the job in {folder} has ended. `torchblame report` reads its recording."
         )

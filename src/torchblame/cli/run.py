@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchblame.errors import TorchblameError
 from torchblame.record.launch import launcher
 from torchblame.record.settings import DEFAULT_MAX_BYTES, RECORDERS, Settings
 from torchblame.record.steps.schedule import parse_schedule
+from torchblame.store.layout import unique_name
 
 _SIZE_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 
@@ -109,12 +111,13 @@ def command(ctx: click.Context, /, **options: Any) -> None:
         raise TorchblameError(
             "bad-option", "--schedule and --all-steps conflict. Give one of them."
         )
-    is_command = program[0] == "--"
     out, launch = launcher.choose_place(options["out"])
     launcher.check_writable(out)
     settings = Settings(
         out=out,
         run_id=launch,
+        series=unique_name(),
+        launched_ns=time.time_ns(),
         schedule="all" if options["all_steps"] else str(options["schedule"] or "default"),
         recorder=options["recorder"],
         stacks=not options["no_stacks"],
@@ -125,11 +128,10 @@ def command(ctx: click.Context, /, **options: Any) -> None:
         compile_lines=options["compile_lines"],
         ranks=options["ranks"],
         max_bytes=options["max_size"] or DEFAULT_MAX_BYTES,
-        root_pid=None if is_command else os.getpid(),
         html=options["html"] and os.path.abspath(options["html"]),
     )
-    if is_command:
-        launcher.supervise(program[1:], settings)
+    if program[0] == "--":
+        launcher.become_command(program[1:], settings)
     launcher.become_python(program, settings)
 
 

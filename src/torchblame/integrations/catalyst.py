@@ -22,11 +22,14 @@ class BlameCallback(Callback):  # type: ignore[misc]
         super().__init__(order=_AFTER_THE_OTHERS)
         self.profiler = profile(out, **options)
         self._accumulators: list[Any] = []
+        self._has_trained = False
 
     def on_experiment_start(self, runner: Any) -> None:
         callbacks = (getattr(one, "callback", one) for one in runner.callbacks.values())
         self._accumulators = [one for one in callbacks if hasattr(one, "_accumulation_counter")]
-        start_or_warn(self.profiler)
+        trains = any(name.startswith("train") for name in runner.loaders)
+        start_or_warn(self.profiler, same_run=not (trains and self._has_trained))
+        self._has_trained |= trains
 
     def on_loader_start(self, runner: Any) -> None:
         # The fetch comes before `on_batch_start`, so a step begins where the last one ended.

@@ -4,10 +4,10 @@ from torchblame.api import profile
 from torchblame.errors import TorchblameError, say
 
 
-def start_or_warn(profiler: profile) -> None:
+def start_or_warn(profiler: profile, same_run: bool) -> None:
     """No step is open afterwards. If it cannot start, the profiler ignores all further calls."""
     try:
-        profiler.start()
+        profiler.start(same_run=same_run)
     except TorchblameError as error:
         say(f"warning [{error.id}]: not recording: {error.message} Training goes on.")
     else:

@@ -27,6 +27,7 @@ class BlameCallback(TrainerCallback):
         self.profiler = profile(out, **options)
         self._active = False
         self._training = False
+        self._has_trained = False
         self._in_epoch = False
         self._stage: Stage | None = None
 
@@ -86,7 +87,8 @@ class BlameCallback(TrainerCallback):
             _latest.stop()
         _latest = self.profiler
         self._active, self._training, self._in_epoch, self._stage = True, training, False, None
-        start_or_warn(self.profiler)
+        start_or_warn(self.profiler, same_run=not (training and self._has_trained))
+        self._has_trained |= training
 
     def _stop(self) -> None:
         self._begin(None)

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import os
 
+from torchblame.record.program import job
+
 ENVIRONMENT_KEY = "TORCHBLAME_SETTINGS"
 RECORDERS = ("auto", "native", "portable")
 DEFAULT_MAX_BYTES = 100 * 10**6
@@ -24,10 +26,12 @@ class Settings:
     compile_lines: bool = False
     ranks: list[int] | None = None
     max_bytes: int = DEFAULT_MAX_BYTES
-    # `torchblame run` became this process, which therefore prints the summary.
-    root_pid: int | None = None
-    standby: list[int] | None = None  # as in `standby.py`
     html: str | None = None
+    launched_ns: int = 0  # Unix time
+    root_pid: int | None = None  # `torchblame run` became this script or module,
+    command_pid: int | None = None  # or this command,
+    stderr: list[int] | None = None  # whose stderr has this device and inode
+    reporter_pid: int | None = None  # the outermost Python, which prints the summary
 
     def encode(self) -> str:
         return json.dumps(vars(self))
@@ -38,13 +42,17 @@ class Settings:
         text = os.environ.get(ENVIRONMENT_KEY)
         return cls(**json.loads(text)) if text else None
 
+    def for_this_process(self) -> "Settings":
+        """The launcher's settings, with the series of this one of its processes."""
+        return dataclasses.replace(self, series=job.process_series(self.series))
+
     def under_launcher(self) -> "Settings":
         """Under `torchblame run` there is one recording, the launcher's, with both's wishes."""
         launcher = Settings.inherited()
         if launcher is None:
             return self
         return dataclasses.replace(
-            launcher,
+            launcher.for_this_process(),
             schedule=launcher.schedule if self.schedule == "default" else self.schedule,
             recorder=launcher.recorder if self.recorder == "auto" else self.recorder,
             stacks=self.stacks and launcher.stacks,

@@ -36,14 +36,6 @@ def _descriptions(recording: Path) -> Iterator[tuple[Path, dict[str, object]]]:
             yield folder, json.loads((folder / META_FILE).read_bytes())
 
 
-def launch_processes(recording: Path, launch: str | None = None) -> list[dict[str, object]]:
-    return [
-        meta
-        for _, meta in _descriptions(recording)
-        if meta.get("role") == "main" and launch in (None, meta.get("run_id"))
-    ]
-
-
 def link_process(recording: Path, process_id: str, other: Path) -> None:
     """Make a process and its workers part of another folder too, without copying them."""
     other.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ not share too. So a process states only its series, and series are joined here, 
 import contextlib
 import dataclasses
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -96,21 +97,24 @@ def sort_into_runs(members: Iterable[Member]) -> list[RunGroup]:
     """Oldest first."""
     ranked, alone, stepless = [], [], []
     for group in sorted(_series(members), key=lambda group: group.start_ns):
+        stepped = any(meta.stepped for meta in group.metas)
         if not group.metas[0].series:  # format 1 can't tell its runs apart
             alone.append(group)
-        elif group.ranks:
+        elif group.world_sizes - {1} or (group.ranks and stepped):
             ranked.append(group)
         else:
-            (alone if any(meta.stepped for meta in group.metas) else stepless).append(group)
+            (alone if stepped else stepless).append(group)
     runs = sorted(alone + _join_ranks(ranked), key=lambda run: run.start_ns)
 
     # A process without a step, such as one that starts the others, is no run beside them.
     latest = {launch: run for run in runs for launch in run.launches}
     for group in stepless:
-        if run := latest.get(launch := group.metas[0].run_id):
+        first = group.metas[0]
+        run = latest.get(first.run_id)
+        if run and all((meta.host, meta.pid) != (first.host, first.pid) for meta in run.metas):
             run.metas += group.metas
         else:
-            latest[launch] = group
+            latest[first.run_id] = group
             runs.append(group)
     return sorted(runs, key=lambda run: run.start_ns)
 
@@ -124,6 +128,19 @@ def newest_run(runs: list[RunGroup]) -> RunGroup:
         if run.launches & last.launches and not last.ranks and run.end_ns >= last.end_ns
     )
     return next(around, last)
+
+
+def may_be_running(meta: ProcessMeta) -> bool:
+    """Only a process on this host can be known to have been killed."""
+    if meta.complete:
+        return False
+    if os.name != "posix" or meta.host != os.uname().nodename:
+        return True
+    try:
+        os.kill(meta.pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def _series(members: Iterable[Member]) -> list[RunGroup]:

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,7 @@ _SWITCHES = {
     "with_flops": "shapes",
 }
 _PASSED_ON = ("schedule", "on_trace_ready", "recorder")
-_LIVE = ("_marker", "_lightning_module", "_listener", "_handled", "_output_file", "_write_stream")
+_LIVE = ("_marker", "_last_trainer", "_lightning_module", "_listener", "_handled", "_output_file", "_write_stream")
 
 
 class BlameProfiler(Profiler):
@@ -83,6 +84,7 @@ class BlameProfiler(Profiler):
         self._record_functions = None if record_functions is None else frozenset(record_functions)
         self._lightning_module: Any = None  # the Trainer sets it before `setup`
         self._marker: StepMarker | None = None  # set while a stage runs
+        self._last_trainer: weakref.ref[Any] | None = None
         self._listener: Any = None
         self._handled: BaseException | None = None
         self._spans: dict[tuple[int, str], list[Any]] = {}
@@ -100,7 +102,9 @@ class BlameProfiler(Profiler):
             self._listener = _lightning().Callback()
             trainer.callbacks.append(self._listener)
         self._handled = sys.exception()  # `fit` may be a retry, called in an `except` block
-        start_or_warn(self.profiler)
+        same_trainer = self._last_trainer is None or self._last_trainer() is trainer
+        self._last_trainer = weakref.ref(trainer)
+        start_or_warn(self.profiler, same_run=same_trainer)
         self._marker = StepMarker(self.profiler, trainer)
 
     def start(self, action_name: str) -> None:

@@ -1,9 +1,10 @@
 """Starts a program so that every Python process in it records itself.
 
-The program is run by a real `python`, not emulated: `boot/sitecustomize.py`, found through
-PYTHONPATH, is all that differs.
+This process becomes the program, so the pid, signals, terminal and exit status are the program's
+own, and nothing is relayed. `boot/sitecustomize.py`, found through PYTHONPATH, is all that differs.
 """
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -15,14 +16,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchblame.errors import TorchblameError
-from torchblame.record.launch import standby
-from torchblame.record.launch.summary import print_summary, with_standby
-from torchblame.record.program.job import rank_from_environment, shared_launch_id
+from torchblame.record.launch import summary, watcher
+from torchblame.record.program.job import is_first_rank, shared_launch_id
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import RUNS_FOLDER, unique_name
 
 _BOOT_FOLDER = str(Path(__file__).parent / "boot")
-CAN_REPLACE_PROCESS = os.name == "posix"
 
 
 def choose_place(out: str | os.PathLike[str] | None) -> tuple[str, str]:
@@ -44,60 +43,57 @@ def check_writable(folder: str) -> None:
 
 
 def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
-    """Replace this process, so that its pid, signals and exit status are the program's own."""
     command = [sys.executable, *_interpreter_flags(), *arguments]
-    if not CAN_REPLACE_PROCESS:
-        supervise(command, settings)
-    place = rank_from_environment()
-    if not (place and place[0]):
-        settings = with_standby(settings)
-        standby.pass_on_exec(settings.standby, True)
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.flush()
-    os.execve(sys.executable, command, _environment(settings))
+    if os.name != "posix":
+        become_command(command, settings)
+    pid = os.getpid()
+    _replace_process(
+        sys.executable, command, dataclasses.replace(settings, root_pid=pid, reporter_pid=pid)
+    )
 
 
-def supervise(command: Sequence[str], settings: Settings) -> NoReturn:
-    """Run a command that may start many processes, then summarise them all."""
-    if shutil.which(command[0]) is None:
+def become_command(command: Sequence[str], settings: Settings) -> NoReturn:
+    """The outermost Python in it will print the summary, or failing that the watcher."""
+    program = shutil.which(command[0])
+    if program is None:
         raise TorchblameError(
             "command-not-found",
             f"cannot run {command[0]}: there is no such program. "
             "To run a Python script, leave out the `--`.",
         )
+    settings = dataclasses.replace(
+        settings, command_pid=os.getpid(), stderr=summary.stderr_identity()
+    )
     try:
-        child = subprocess.Popen(command, env=_environment(settings), close_fds=False)
+        if os.name != "posix":
+            _run_as_child(command, settings)
+        if is_first_rank():
+            watcher.start(settings)
+        _replace_process(program, command, settings)
     except OSError as error:
+        watcher.dismiss(settings)
         raise TorchblameError(
             "command-not-found", f"cannot run {command[0]}: {error.strerror}. Check the command."
         ) from error
 
-    def forward(number: int, _frame: object) -> None:
-        # A terminal sends Ctrl-C to the whole foreground group, the child included.
-        if number != signal.SIGINT or not _in_foreground():
-            child.send_signal(number)
 
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), forward)
-    settings = with_standby(settings)
-    status = child.wait()
-    print_summary(settings)
-    if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
+def _replace_process(program: str, command: Sequence[str], settings: Settings) -> NoReturn:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    # Python ignores these for itself, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program, list(command), _environment(settings))
+
+
+def _run_as_child(command: Sequence[str], settings: Settings) -> NoReturn:
+    """For Windows, which can't replace a process. Its console gives Ctrl-C to the child too."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    watcher.expect_summary(settings)
+    status = subprocess.call(command, env=_environment(settings), close_fds=False)
+    if watcher.dismiss(settings) and is_first_rank():
+        summary.print_summary(settings)
     sys.exit(status)
-
-
-def _in_foreground() -> bool:
-    if os.name != "posix":
-        return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _environment(settings: Settings) -> dict[str, str]:

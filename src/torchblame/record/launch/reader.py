@@ -1,0 +1,41 @@
+"""Runs torchblame's reading side in a child process, since Polars must stay out of this one."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from torchblame.errors import TorchblameError
+from torchblame.record.settings import ENVIRONMENT_KEY
+
+# The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
+# and faulting the next one in costs a fifth of a large report's time.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# The program may change `sys.executable`, as some do for multiprocessing.
+_PYTHON = sys.executable
+
+
+def read_in_child(
+    arguments: Sequence[str], failure_id: str, stdout: int = subprocess.PIPE
+) -> subprocess.CompletedProcess[str]:
+    """Run a verb. If it fails, its last words are raised under `failure_id`."""
+    inherited = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_KEY}
+    try:
+        done = subprocess.run(
+            # -P: a file of the user's in the working directory must not stand in for a library.
+            [_PYTHON, "-P", "-m", "torchblame", *arguments],
+            env=_ALLOCATOR | inherited,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        if error.errno is None:  # not the system's: a TimeoutError from the program's alarm, say
+            raise
+        raise TorchblameError(failure_id, f"cannot start {_PYTHON}: {error}") from error
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2].removeprefix("torchblame: ")
+        raise TorchblameError(failure_id, last_line or f"exit status {done.returncode}")
+    return done
