@@ -6,8 +6,11 @@ from pathlib import Path
 
 import click
 
-from torchblame.cli._lists import split_commas
+from torchblame.cli._options import split_commas
 from torchblame.errors import TorchblameError, say
+from torchblame.report.file_kinds import Kind
+from torchblame.report.output import no_more_readable_than
+from torchblame.report.overwriting import check_file
 
 
 def _fraction(_ctx: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -51,6 +54,8 @@ def command(
     stage: str | None,
 ) -> None:
     """Show what got slower or faster between two recordings or traces."""
+    if html:
+        check_file(html, Kind.PAGE, [before, after])
     # Imported here, so that `--help` needn't wait for Polars.
     from torchblame.analysis.diff import compare
     from torchblame.analysis.model.stages import Options
@@ -68,10 +73,9 @@ def command(
         console.show(view.sections(diff, console.width_of(sys.stdout)), sys.stdout)
     if html:
         from torchblame.report.html import write_diff_html
-        from torchblame.report.output import refuse_to_replace
 
-        refuse_to_replace([before, after], html)
-        write_diff_html(diff, html)
+        with no_more_readable_than(meta.mode for meta in (*old.metas, *new.metas)):
+            write_diff_html(diff, html)
         say(f"wrote {html}")
     if limit is None:
         return

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from torchblame.cli._lists import split_commas
+from torchblame.cli._options import split_commas
 from torchblame.errors import TorchblameError, say
+from torchblame.report import overwriting
+from torchblame.report.file_kinds import Kind
+from torchblame.report.output import no_more_readable_than
 
 if TYPE_CHECKING:
     from torchblame.analysis.model.run import Run
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 _FORMATS = ("perfetto", "speedscope", "folded", "tensorboard", "parquet")
 _TRACES = ("perfetto", "tensorboard")
+_FILE_KINDS = {"speedscope": Kind.SPEEDSCOPE, "folded": Kind.FOLDED}
 
 
 @click.command("export")
@@ -58,9 +62,8 @@ def command(
     # Imported here, so that `--help` needn't wait for Polars.
     from torchblame.analysis.model.stages import Options
     from torchblame.reading.loading import read_run
-    from torchblame.report.output import refuse_to_replace
 
-    refuse_to_replace(paths, out)
+    _check_target(form, out, list(paths))
     packages = split_commas(include)
     options = Options(packages, stage)
     if process and between:
@@ -69,13 +72,25 @@ def command(
     run = read_run(paths, options, rank, "process", process=process)
     if device and run.device is None:
         raise TorchblameError("no-device-time", "there are no kernels here. Leave out --device.")
-    _write(run, form, out, device)
+    with no_more_readable_than(meta.mode for meta in run.metas):
+        _write(run, form, out, device)
     if not run.summary.recorded_ms:
         say("warning [no-recorded-step]: no step was recorded, so there are no events to export.")
     elif not run.complete:
         say("warning [incomplete]: the input is cut short; this covers what it holds.")
     if not process:
         say(f"wrote {out}")
+
+
+def _check_target(form: str, out: Path, inputs: list[Path]) -> None:
+    if form == "parquet":
+        from torchblame.report.exports.parquet import COLUMNS
+
+        overwriting.check_tables(out, COLUMNS, inputs)
+    elif form == "tensorboard" and not out.name.removesuffix(".gz").endswith(".pt.trace.json"):
+        overwriting.check_trace_folder(out, inputs)
+    else:
+        overwriting.check_file(out, _FILE_KINDS.get(form, Kind.TRACE), inputs)
 
 
 def _write(run: Run, form: str, out: Path, device: bool) -> None:
@@ -113,4 +128,6 @@ def _write_window(
     family[0].meta.complete = True  # it has written all of this window
     write = chrome.write_perfetto if form == "perfetto" else chrome.write_tensorboard
     linked = (link(member, options) for member in family)
-    write(linked, [member.meta for member in family], lambda meta: meta.epoch_offset_ns, out)
+    metas = [member.meta for member in family]
+    with no_more_readable_than(meta.mode for meta in metas):
+        write(linked, metas, lambda meta: meta.epoch_offset_ns, out)

@@ -9,10 +9,13 @@ from typing import Literal
 
 import click
 
-from torchblame.cli._lists import split_commas
+from torchblame.cli._options import split_commas
 from torchblame.errors import TorchblameError, say
+from torchblame.report.file_kinds import Kind
+from torchblame.report.output import no_more_readable_than
+from torchblame.report.overwriting import check_file
 
-_GROUPINGS = ("line", "module", "op", "phase", "kernel", "region", "stack")
+_GROUPINGS = ("line", "function", "module", "op", "phase", "kernel", "region", "stack")
 
 
 def _keys(by: tuple[str, ...]) -> list[str]:
@@ -84,6 +87,8 @@ def command(
     With no PATH, it is the newest recording in torchblame-runs.
     """
     keys = _keys(by)
+    if html and not launch:  # `run` has looked, and its summary is wanted whatever has changed
+        check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
     with _uncollected():
         from torchblame.analysis.model.stages import Options
@@ -103,8 +108,7 @@ def command(
         console.show(screen.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
     if html:
         from torchblame.report.html import write_html
-        from torchblame.report.output import refuse_to_replace
 
-        refuse_to_replace(paths, html)
-        write_html(run, html)
+        with no_more_readable_than(meta.mode for meta in run.metas):
+            write_html(run, html)
         say(f"wrote {html}")

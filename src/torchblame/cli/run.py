@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -112,6 +113,8 @@ def command(ctx: click.Context, /, **options: Any) -> None:
             "bad-option", "--schedule and --all-steps conflict. Give one of them."
         )
     out, launch = launcher.choose_place(options["out"])
+    if options["html"]:
+        _check_page(Path(options["html"]), out, program)
     launcher.check_writable(out)
     settings = Settings(
         out=out,
@@ -133,6 +136,18 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     if program[0] == "--":
         launcher.become_command(program[1:], settings)
     launcher.become_python(program, settings)
+
+
+def _check_page(page: Path, out: str, program: list[str]) -> None:
+    from torchblame.report.file_kinds import Kind
+    from torchblame.report.output import cannot_write
+    from torchblame.report.overwriting import check_file
+
+    if Path(out).is_relative_to(os.path.abspath(page)):
+        raise cannot_write(page, "the recording goes there")
+    # Any word may name a file that the program reads, also after `--flag=`.
+    words = {part for word in program for part in (word, word.partition("=")[2])}
+    check_file(page, Kind.PAGE, map(Path, words))
 
 
 def _check_program(program: list[str]) -> None:

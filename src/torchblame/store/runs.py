@@ -17,6 +17,7 @@ import msgspec
 
 from torchblame.store.layout import ELASTIC_JOB, META_FILE, WRITES_FILE, process_folders
 from torchblame.store.meta import ProcessMeta
+from torchblame.store.migration import upgraded
 
 # Ranks of one run may not overlap: hosts' clocks differ, and each may record only a moment.
 _MOST_APART_NS = 120 * 10**9
@@ -87,7 +88,8 @@ def runs_in(recording: Path) -> list[RunGroup]:
     members = []
     for folder in process_folders(recording):
         with contextlib.suppress(OSError, msgspec.MsgspecError):
-            meta = msgspec.json.decode((folder / META_FILE).read_bytes(), type=ProcessMeta)
+            described = msgspec.json.decode((folder / META_FILE).read_bytes(), type=dict)
+            meta = msgspec.convert(upgraded(described), ProcessMeta)
             if meta.role == "main":
                 members.append(Member.of(meta, folder))
     return sort_into_runs(members)
@@ -95,7 +97,9 @@ def runs_in(recording: Path) -> list[RunGroup]:
 
 def sort_into_runs(members: Iterable[Member]) -> list[RunGroup]:
     """Oldest first."""
-    ranked, alone, stepless = [], [], []
+    ranked: list[RunGroup] = []
+    alone: list[RunGroup] = []
+    stepless: list[RunGroup] = []
     for group in sorted(_series(members), key=lambda group: group.start_ns):
         stepped = any(meta.stepped for meta in group.metas)
         if not group.metas[0].series:  # format 1 can't tell its runs apart
@@ -147,7 +151,7 @@ def _series(members: Iterable[Member]) -> list[RunGroup]:
     series: dict[str, list[Member]] = defaultdict(list)
     for member in members:
         series[member.meta.series].append(member)
-    groups = []
+    groups: list[RunGroup] = []
     for name, together in series.items():
         # Copies of one profiler in processes that are not ranks, as in a sweep, stay apart.
         apart = name and all(member.meta.rank is None for member in together)

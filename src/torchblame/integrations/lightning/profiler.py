@@ -43,7 +43,15 @@ _SWITCHES = {
     "with_flops": "shapes",
 }
 _PASSED_ON = ("schedule", "on_trace_ready", "recorder")
-_LIVE = ("_marker", "_last_trainer", "_lightning_module", "_listener", "_handled", "_output_file", "_write_stream")
+_LIVE = (
+    "_marker",
+    "_last_trainer",
+    "_lightning_module",
+    "_listener",
+    "_handled",
+    "_output_file",
+    "_write_stream",
+)
 
 
 class BlameProfiler(Profiler):
