@@ -11,8 +11,9 @@ from typing import Any
 from torch.nn import Module
 
 from torchblame.record.compile.inductor_marks import MARK, InductorMarks
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.protocols import Observer
-from torchblame.record.program.module_names import live_instances
+from torchblame.record.program.reach import reachable
 from torchblame.record.program.sources import source_text
 from torchblame.record.rows import Rows
 from torchblame.store.schema import COMPILED_MODULE_MARKER, NONE, RESUMED_FUNCTION
@@ -46,7 +47,7 @@ class GraphLines:
                     self._rows["graph_lines"].extend((file, line, stack, weight) for line in lines)
                     classes.update(f[1].split()[0] for f in path if f[0] == COMPILED_MODULE_MARKER)
         # A model that only ever runs inside a graph is never seen being called.
-        for module in live_instances(Module) if classes else ():
+        for module in reachable(Module) if classes else ():
             if type(module).__name__ in classes:
                 self._observer.module_id(module)
 
@@ -113,7 +114,8 @@ def _text(file: str) -> str:
     try:
         with open(file, encoding="utf-8", errors="replace") as source:
             return source.read()
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return ""
 
 

@@ -17,6 +17,7 @@ import torch
 
 from torchblame.record.hooking.import_watch import after_import
 from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.memory import failures
 from torchblame.record.rows import Rows
 from torchblame.store.schema import COMPILED_MODULE_MARKER
@@ -79,6 +80,7 @@ class InductorMarks:
             try:
                 paths = _kernel_paths(f"{kernel_name}:{debug_handle}")
             except Exception as error:
+                pass_on(error)
                 self._rows.note(
                     "compile-lines-failed",
                     f"Some kernels' lines could not be read ({failures.describe(error)}), so they "

@@ -1,6 +1,5 @@
 """Fills in what a recording says about its process, machine, optimizers and loaders."""
 
-import contextlib
 import inspect
 import os
 import platform
@@ -8,11 +7,15 @@ import sys
 import time
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchblame._version import __version__
+from torchblame.record.hooking.shield import suppress
+from torchblame.record.program.job import job_name
+from torchblame.record.program.objects import attributes, is_a, parameters_of, storages_of
 from torchblame.record.settings import Settings
 from torchblame.store.layout import unique_name
 from torchblame.store.meta import ProcessMeta
@@ -28,6 +31,8 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
         recorder="native",
         role=role,
         run_id=settings.run_id,
+        series=settings.series,
+        job=job_name(),
         shapes=settings.shapes,
         schedule=settings.schedule,
         start_ns=time.perf_counter_ns(),
@@ -52,34 +57,50 @@ def add_torch_state(meta: ProcessMeta) -> None:
     """Once the program has chosen: asking for the thread count early would fix it."""
     meta.argv = [_encodable(word) for word in sys.argv]
     meta.torch_threads = torch.get_num_threads()
+    meta.torch_settings |= {
+        "threads": meta.torch_threads,
+        "anomaly_detection": torch.is_anomaly_enabled(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn_benchmark": bool(torch._C._get_cudnn_benchmark()),
+    }
+    with suppress(RuntimeError):  # torch refuses to say once its two kinds of switch are mixed
+        meta.torch_settings["float32_matmul_precision"] = torch.get_float32_matmul_precision()
     if torch.cuda.is_initialized():
         index = torch.cuda.current_device()
         meta.devices = {f"cuda:{index}": torch.cuda.get_device_name(index)}
 
 
 def add_optimizer(meta: ProcessMeta, optimizer: Optimizer) -> None:
-    groups = optimizer.param_groups
-    tensors = [tensor for group in groups for tensor in group["params"]]
-    first = groups[0] if groups else {}
+    tensors = parameters_of(optimizer)
+    first = dict(next(iter(attributes(optimizer).get("param_groups", ())), {}))
+    storage = next(storages_of(tensors[:1]), None)
     facts: Facts = {
         "class": type(optimizer).__name__,
-        "foreach": None if first.get("foreach") is None else bool(first["foreach"]),
-        "fused": None if first.get("fused") is None else bool(first["fused"]),
+        "foreach": _plain(first.get("foreach")),
+        "fused": _plain(first.get("fused")),
         "supports_fused": "fused" in inspect.signature(type(optimizer).__init__).parameters,
-        "device": tensors[0].device.type if tensors else None,
+        "device": None if storage is None else storage.device.type,
         "tensors": len(tensors),
     }
     _add_once(meta.optimizers, facts)
 
 
 def add_loader(meta: ProcessMeta, loader: DataLoader[Any]) -> None:
+    own = attributes(loader)
     facts: Facts = {
-        "dataset": type(loader.dataset).__name__,
-        "num_workers": int(loader.num_workers),
-        "batch_size": None if loader.batch_size is None else int(loader.batch_size),
-        "persistent_workers": bool(loader.persistent_workers),
+        "dataset": type(own.get("dataset")).__name__,
+        "num_workers": _plain(own.get("num_workers")),
+        "batch_size": _plain(own.get("batch_size")),
+        "persistent_workers": bool(_plain(own.get("persistent_workers"))),
     }
     _add_once(meta.loaders, facts)
+
+
+def _plain(setting: object) -> int | bool | None:
+    """Converting any other object would call its code."""
+    if type(setting) is bool:
+        return setting
+    return int(setting) if is_a(setting, np.integer) or type(setting) is int else None
 
 
 def _add_once(listed: list[Facts], facts: Facts) -> None:
@@ -92,7 +113,7 @@ def _encodable(text: object) -> str:
 
 
 def _processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpus:
+    with suppress(OSError), open("/proc/cpuinfo") as cpus:
         for line in cpus:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()

@@ -1,46 +1,29 @@
 """Gives each module its path in the model that it belongs to, holding no module alive."""
 
 import functools
-import gc
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
 
+from torchblame.record.program.objects import attributes, is_a
+from torchblame.record.program.reach import members, reachable, scripted_inside
 from torchblame.record.rows import Rows
 
-T = TypeVar("T")
-
 _FREE_SEARCHES = 8
+_REUSED_LABELS = 256  # for each class; looking further for a dead model's would be quadratic
 _SEARCH_TIME_SHARE = 0.005
 
 
-def live_instances(kind: type[T]) -> list[T]:
-    # By type, never by `isinstance`: that would wake every lazy proxy in the process.
-    objects = gc.get_objects()
-    kinds = {cls for cls in set(map(type, objects)) if issubclass(cls, kind)}
-    return [item for item in objects if type(item) in kinds]
-
-
-def _compiled(module: Module) -> Module:
-    """A traced module is a shell around the scripted one that has its members."""
-    compiled: Module = vars(module).get("_actual_script_module", module)
-    return compiled
-
-
 def class_name(module: Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        return str(getattr(_compiled(module), "original_name", type(module).__name__))
+    compiled = attributes(scripted_inside(module)).get("_c")
+    if is_a(module, torch.jit.ScriptModule) and compiled is not None:
+        return str(compiled._type().name())
     return type(module).__name__
-
-
-def members(module: Module, kind: str) -> list[tuple[str, Any]]:
-    """`_modules`, `_parameters` or `_buffers`, without the user's `__getattr__`."""
-    found = vars(_compiled(module)).get(kind) or {}
-    return [(name, member) for name, member in found.items() if member is not None]
 
 
 def children(module: Module) -> list[tuple[str, Module]]:
@@ -67,6 +50,8 @@ class ModuleNames:
         self._ids: dict[tuple[str, str, str], int] = {}
         self._known: dict[int, tuple[weakref.ref[Module], int]] = {}
         self._roots: dict[str, weakref.ref[Module]] = {}
+        self._labels: dict[int, str] = {}  # by the root's address
+        self._later_numbers = itertools.count(_REUSED_LABELS + 1)
         self._searches = 0
         self._next_search_ns = 0
         self._prune_at = 1024
@@ -88,13 +73,15 @@ class ModuleNames:
         return entry[1] if entry and entry[0]() is module else None
 
     def _root_of(self, module: Module) -> Module:
-        """A module does not know its parent, and the root may never be called: search the heap."""
+        """A module does not know its parent, and the root may never be called: look for it."""
         start_ns = time.perf_counter_ns()
         # A program that makes modules in every step must not pay for a search each time.
         if self._searches >= _FREE_SEARCHES and start_ns < self._next_search_ns:
             return module
         parents: dict[int, list[Module]] = {}
-        for parent in live_instances(Module):
+        roots = [reference() for reference in list(self._roots.values())]
+        candidates = [layer for root in roots if root is not None for _, layer in descendants(root)]
+        for parent in {id(m): m for m in (*candidates, *reachable(Module))}.values():
             for _, child in children(parent):
                 parents.setdefault(id(child), []).append(parent)
         ancestors, pending = {id(module): module}, [module]
@@ -120,15 +107,19 @@ class ModuleNames:
                 self._known[id(module)] = weakref.ref(module, callback), self._ids[key]
         if len(self._known) > self._prune_at:
             self._known = {key: e for key, e in self._known.items() if e[0]() is not None}
+            self._labels = {key: text for key, text in self._labels.items() if key in self._known}
             self._prune_at = 2 * len(self._known) + 1024
 
     def _label(self, root: Module) -> str:
         """The class, numbered while several models of it are alive."""
-        label, count = class_name(root), 1
-        while label in self._roots and (holder := self._roots[label]()) is not None:
-            if holder is root:
-                break
-            count += 1
-            label = f"{class_name(root)}#{count}"
-        self._roots[label] = weakref.ref(root)
+        label = self._labels.get(id(root), "")
+        if label in self._roots and self._roots[label]() is root:
+            return label
+        name = class_name(root)
+        labels = (name if n == 1 else f"{name}#{n}" for n in range(1, _REUSED_LABELS + 1))
+        free = (
+            label for label in labels if label not in self._roots or self._roots[label]() is None
+        )
+        label = next(free, None) or f"{name}#{next(self._later_numbers)}"
+        self._roots[label], self._labels[id(root)] = weakref.ref(root), label
         return label
