@@ -30,7 +30,8 @@ def mask_arguments(words: Sequence[str]) -> list[str]:
 
 
 def _blank(text: str, spans: Iterable[Span]) -> str:
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end, filler in sorted(spans):
         if end > done:
             start = max(start, done)

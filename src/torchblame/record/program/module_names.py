@@ -117,9 +117,7 @@ class ModuleNames:
             return label
         name = class_name(root)
         labels = (name if n == 1 else f"{name}#{n}" for n in range(1, _REUSED_LABELS + 1))
-        free = (
-            label for label in labels if label not in self._roots or self._roots[label]() is None
-        )
+        free = (text for text in labels if text not in self._roots or self._roots[text]() is None)
         label = next(free, None) or f"{name}#{next(self._later_numbers)}"
         self._roots[label], self._labels[id(root)] = weakref.ref(root), label
         return label

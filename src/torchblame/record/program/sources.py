@@ -31,7 +31,7 @@ _kept_bytes = 0
 
 
 def keep_sources() -> Callable[[], None]:
-    """Copy each of the user's files as it is loaded, and those loaded so far. Returns the undoing."""
+    """Copy the user's files, those loaded so far and each as it is loaded. Returns the undoing."""
     _known_folders()  # now, since it imports
     if sys.argv and not hasattr(sys.modules["__main__"], "__file__"):
         _keep(sys.argv[0])  # Python is starting, and has yet to read the script
@@ -154,7 +154,7 @@ def _compiles_to(code: CodeType, data: bytes) -> bool:
 
 
 def _matches_its_cache(file: str, module: dict[str, Any], data: bytes) -> bool:
-    """A `.pyc` notes the time and size of the source that was imported, if Python could write it."""
+    """A `.pyc` notes the time and size of the source that was imported, where it is written."""
     cached = module.get("__cached__")
     if type(cached) is str and type(module.get("__loader__")) is SourceFileLoader:
         with suppress(OSError, struct.error), open(cached, "rb") as bytecode:
