@@ -7,12 +7,13 @@ import itertools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torchblame.errors import TorchblameError, say
+from torchblame.record.hooking import shield
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.launch.launcher import choose_place
 from torchblame.record.launch.reader import read_in_child
@@ -133,6 +134,7 @@ class profile:
                     self._session = None
                 raise
             except Exception as error:
+                shield.pass_on(error)
                 say(f"warning [recorder-failed]: not recording: {error}")
         self._session, self._running = session, True
         atexit.register(self._stop_at_exit)
@@ -230,7 +232,7 @@ class profile:
         if not self._named_out:
             self._settings = dataclasses.replace(self._settings, out=session.settings.out)
             return
-        with contextlib.suppress(OSError):
+        with shield.suppress(OSError):
             link_process(Path(session.settings.out), session.meta.id, self.out)
 
     def _window_ended(self, start_ns: int, end_ns: int, stage: str) -> None:
@@ -240,6 +242,7 @@ class profile:
         try:
             self._on_trace_ready(self)
         except Exception as error:
+            shield.pass_on(error)
             if not self._handler_failed:
                 say(f"warning [handler-failed]: on_trace_ready raised {error!r}. Training goes on.")
             self._handler_failed = True
@@ -261,6 +264,23 @@ class profile:
                 f"nothing could be written to {session.settings.out}. Choose another folder.",
             )
         return session
+
+
+@contextlib.contextmanager
+def warning_only(id: str, consequence: str) -> Iterator[None]:
+    """For adapters: a failure to write a result must not end someone's training."""
+    try:
+        yield
+    except Exception as error:
+        shield.pass_on(error)
+        # Whatever kept this process from recording has been said already, or was asked for.
+        if not (isinstance(error, TorchblameError) and error.id == "nothing-recorded"):
+            say(f"warning [{id}]: {consequence}: {error}")
+
+
+def mode_for_reports(profiler: profile) -> int:
+    """For adapters: the most that a new file may allow if it quotes the recorded sources."""
+    return profiler._flushed_session().meta.mode
 
 
 def _new_series() -> str:

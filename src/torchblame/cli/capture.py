@@ -1,5 +1,6 @@
 """`torchblame capture`"""
 
+import time
 from pathlib import Path
 
 import click
@@ -7,7 +8,9 @@ import click
 from torchblame.errors import TorchblameError, printable
 from torchblame.record.session.capture import request_capture
 from torchblame.record.steps.schedule import FIRST_WINDOW_STEPS
-from torchblame.store.runs import may_be_running, runs_in
+from torchblame.store.runs import RunGroup, may_be_running, runs_in
+
+_LONGEST_SILENCE_NS = 30 * 10**9
 
 
 @click.command("capture")
@@ -21,7 +24,7 @@ def command(folder: Path, steps: int) -> None:
             "not-a-recording",
             f"{folder} holds no recording. Give the job's --out folder, once the job has begun.",
         )
-    if not any(may_be_running(meta) for run in runs for meta in run.metas):
+    if not any(map(_is_live, runs)):
         raise TorchblameError(
             "job-ended", f"the job in {folder} has ended. `torchblame report` reads its recording."
         )
@@ -35,3 +38,11 @@ def command(folder: Path, steps: int) -> None:
     click.echo(
         f"Asked for {steps} steps. Read them with: torchblame report {printable(str(folder))}"
     )
+
+
+def _is_live(run: RunGroup) -> bool:
+    if any(map(may_be_running, run.metas)):
+        return True
+    # In a container, it may have this host's name and pids of its own.
+    just_wrote = time.time_ns() - run.end_ns < _LONGEST_SILENCE_NS
+    return just_wrote and not all(meta.complete for meta in run.metas)

@@ -25,8 +25,8 @@ class BlameCallback(Callback):  # type: ignore[misc]
         self._has_trained = False
 
     def on_experiment_start(self, runner: Any) -> None:
-        callbacks = (getattr(one, "callback", one) for one in runner.callbacks.values())
-        self._accumulators = [one for one in callbacks if hasattr(one, "_accumulation_counter")]
+        callbacks = (vars(one).get("callback", one) for one in runner.callbacks.values())
+        self._accumulators = [one for one in callbacks if "_accumulation_counter" in vars(one)]
         trains = any(name.startswith("train") for name in runner.loaders)
         start_or_warn(self.profiler, same_run=not (trains and self._has_trained))
         self._has_trained |= trains

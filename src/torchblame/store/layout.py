@@ -32,7 +32,7 @@ def unique_name() -> str:
 def _descriptions(recording: Path) -> Iterator[tuple[Path, dict[str, object]]]:
     """Each process's folder and its description as plain JSON, passing over unreadable ones."""
     for folder in process_folders(recording):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(FileNotFoundError, PermissionError, json.JSONDecodeError):
             yield folder, json.loads((folder / META_FILE).read_bytes())
 
 

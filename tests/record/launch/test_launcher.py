@@ -81,22 +81,6 @@ print("ready", flush=True)
 time.sleep(300)
 """
 
-TIDYING = """
-import atexit, os, socket, subprocess
-try:
-    os.waitpid(-1, os.WNOHANG)
-except ChildProcessError:
-    print("childless")
-listing = subprocess.run("ls -l /proc/self/fd/", shell=True, close_fds=False, capture_output=True)
-print(sum(b"socket:" in line and b" 0 -> " not in line for line in listing.stdout.splitlines()))
-os.closerange(3, 64)
-near, far = socket.socketpair()  # takes the descriptor that the launcher had
-far.send(b"mine")
-atexit.register(lambda: print(near.recv(99)))
-import torch
-torch.ones(2)
-"""
-
 ARGUMENTS = ["--out", "x", "-m", "--", "a b", "--help"]
 
 
@@ -153,19 +137,12 @@ def test_ctrl_c_ends_the_program_and_gives_the_report(project, through):
     assert project.report()["steps"]["seen"] == 9
 
 
-def test_the_summarys_reader_is_no_child_of_the_program_and_may_be_lost(project):
-    report = project.record(TIDYING)
-    assert report.process.stdout.split() == ["childless", "0", "b'mine'"]
-    assert "train.py:" in report.process.stderr
-    assert "warning [summary" not in report.process.stderr
-
-
-def test_the_waiting_reader_prints_the_summary(project):
-    # With this Python gone, no other reader can be started.
-    project.write("import sys, torch\nsys.executable = 'gone'\ntorch.ones(2)")
-    printed = project.torchblame("run", "--out", "out", "--html", "page.html", "train.py").stderr
-    assert "train.py:3" in printed
-    assert printed.count("torchblame: wrote") == 1
+@pytest.mark.parametrize("through", [["train.py"], ["--", sys.executable, "train.py"]])
+def test_the_program_has_no_child_or_descriptor_of_ours(project, through):
+    project.write("import os\nprint(os.listdir('/proc/self/fd'))\nos.waitpid(-1, os.WNOHANG)")
+    done = project.torchblame("run", *through, status=1)
+    assert done.stdout == project.python("train.py", status=1).stdout
+    assert "ChildProcessError" in done.stderr
 
 
 def test_without_stderr_the_summary_stays_out_of_the_programs_files(project):
@@ -190,10 +167,13 @@ def test_out_adds_to_a_folder_and_destroys_nothing(project):
     project.write("import torch; torch.ones(2)")
     project.torchblame("run", "--out", "out", "train.py")
     before = {path: path.read_bytes() for path in project.out.rglob("*") if path.is_file()}
-    project.torchblame("run", "--out", "out", "train.py")
+    project.write("import torch; torch.ones(2), torch.ones(2), torch.ones(2)")
+    done = project.torchblame("run", "--out", "out", "train.py")
     assert keepsake in before
     assert {path: path.read_bytes() for path in before} == before
-    assert project.report().named("ops", "aten::ones")["calls"] == 2
+    assert "run 2 of 2" in done.stderr
+    assert project.report().named("ops", "aten::ones")["calls"] == 3
+    assert project.report("--run", 1).named("ops", "aten::ones")["calls"] == 1
 
 
 def test_a_child_process_that_trains_is_recorded(either):
@@ -231,6 +211,10 @@ def test_a_child_process_that_trains_is_recorded(either):
         (["--ranks", "a", "train.py"], "whole numbers"),
         (["--max-size", "big", "train.py"], "KB, MB or GB"),
         (["--out", "train.py", "train.py"], "cannot write a recording"),
+        (["--html", "train.py", "train.py"], "train.py is the file being read"),
+        (["--html", "train.py", "-m", "train"], "is not a page of torchblame's"),
+        (["--html", ".", "train.py"], "cannot write ."),
+        (["--html", "train.py/page.html", "train.py"], "is not a folder"),
     ],
 )
 def test_a_mistake_gets_one_message_before_anything_runs(project, arguments, message):

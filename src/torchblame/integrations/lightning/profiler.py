@@ -8,14 +8,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.profiler import ProfilerActivity
 
 import torchblame
-from torchblame.errors import TorchblameError, say
+from torchblame.api import mode_for_reports, warning_only
 from torchblame.integrations.lightning.report import ReportStyle
 from torchblame.integrations.lightning.steps import StepMarker
 from torchblame.integrations.starting import start_or_warn
@@ -147,15 +147,16 @@ class BlameProfiler(Profiler):
     def describe(self) -> None:
         self._finish(None)
         if self._stages and (not self._local_rank or (self.filename and self.dirpath)):
-            with _warning_only("summary-failed", "the report was not written"):
+            with warning_only("summary-failed", "the report was not written"):
                 text = self.summary()  # first, so that a failure leaves no empty file
+                self._create_report_file()
                 self._prepare_streams()
                 assert self._write_stream
                 self._write_stream(text)
                 self.teardown(self._stage)
         if self._unexported and self.dirpath and _local(self.dirpath):
             name = f"{self._prepare_filename(extension='')}.{time.time_ns()}.pt.trace.json"
-            with _warning_only("export-failed", "the Chrome trace was not written"):
+            with warning_only("export-failed", "the Chrome trace was not written"):
                 self.profiler.export_chrome_trace(os.path.join(self.dirpath, name))
         self._unexported = False
 
@@ -168,6 +169,14 @@ class BlameProfiler(Profiler):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(_LIVE), "_spans": {}, "_stages": []}
+
+    def _create_report_file(self) -> None:
+        """Lightning adds to the file, and would make it as readable as any other."""
+        if self.filename and self.dirpath and _local(self.dirpath):
+            os.makedirs(self.dirpath, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                report = Path(self.dirpath, self._prepare_filename())
+                report.touch(mode_for_reports(self.profiler), exist_ok=False)
 
     def _finish(self, error: BaseException | None) -> None:
         if not (marker := self._marker):
@@ -214,13 +223,3 @@ def _wants_device(activities: object) -> bool:
 def _local(path: str | Path | None) -> str | Path | None:
     """None for a URL: Lightning can write the report there, but a recording needs a disk."""
     return None if "://" in str(path) else path
-
-
-@contextlib.contextmanager
-def _warning_only(id: str, consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # Whatever kept this process from recording has been said already, or was asked for.
-        if not (isinstance(error, TorchblameError) and error.id == "nothing-recorded"):
-            say(f"warning [{id}]: {consequence}: {error}")

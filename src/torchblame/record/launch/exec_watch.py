@@ -57,7 +57,7 @@ def _is_our_python(path: Any) -> bool:
     try:
         with open(path, "rb") as file:
             named = file.read(1024).startswith(b"#!" + os.fsencode(python))
-    except OSError:
+    except (PermissionError, FileNotFoundError):
         named = False
     return named or os.path.abspath(os.fsdecode(path)).startswith(python)
 

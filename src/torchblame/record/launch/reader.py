@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchblame.errors import TorchblameError
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.settings import ENVIRONMENT_KEY
 
 # The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
@@ -32,8 +33,7 @@ def read_in_child(
             errors="replace",
         )
     except OSError as error:
-        if error.errno is None:  # not the system's: a TimeoutError from the program's alarm, say
-            raise
+        pass_on(error)
         raise TorchblameError(failure_id, f"cannot start {_PYTHON}: {error}") from error
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2].removeprefix("torchblame: ")

@@ -79,6 +79,9 @@ class _Launch:
 
             current.open_for_launcher(self._settings.for_this_process(), startup_ns)
         except Exception as error:
+            from torchblame.record.hooking.shield import pass_on
+
+            pass_on(error)
             if isinstance(error, TorchblameError) and self._settings.recorder != "auto":
                 # The user asked for this recorder, and the program has done nothing yet.
                 say(f"error [{error.id}]: {error.message}")
@@ -133,7 +136,7 @@ class _Launch:
             self._dismiss_watcher()
         if metas or not self._write_failed:
             for stream in (sys.stdout, sys.stderr) if last else ():  # an exec drops what is unsent
-                with contextlib.suppress(OSError, ValueError, AttributeError):
+                with contextlib.suppress(Exception):
                     stream.flush()
             summary.print_summary(settings, hasattr(sys, "last_value"), aloud)
 
