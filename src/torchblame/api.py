@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torchblame.errors import TorchblameError, say
+from torchblame.masking import mask_text
 from torchblame.record.hooking import shield
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.launch.launcher import choose_place
@@ -21,7 +22,7 @@ from torchblame.record.program.job import rank_from_environment, torchrun_agent
 from torchblame.record.session.trace_handler import picklable
 from torchblame.record.settings import RECORDERS, Settings
 from torchblame.record.steps.schedule import Plan, describe_schedule, schedule_from_torch
-from torchblame.store.layout import link_process, unique_name
+from torchblame.store.layout import META_FILE, link_process, unique_name
 
 if TYPE_CHECKING:
     from torchblame.record.session.session import Session
@@ -244,7 +245,8 @@ class profile:
         except Exception as error:
             shield.pass_on(error)
             if not self._handler_failed:
-                say(f"warning [handler-failed]: on_trace_ready raised {error!r}. Training goes on.")
+                cause = mask_text(repr(error))
+                say(f"warning [handler-failed]: on_trace_ready raised {cause}. Training goes on.")
             self._handler_failed = True
         finally:
             self._window = None
@@ -275,12 +277,12 @@ def warning_only(id: str, consequence: str) -> Iterator[None]:
         shield.pass_on(error)
         # Whatever kept this process from recording has been said already, or was asked for.
         if not (isinstance(error, TorchblameError) and error.id == "nothing-recorded"):
-            say(f"warning [{id}]: {consequence}: {error}")
+            say(f"warning [{id}]: {consequence}: {mask_text(str(error))}")
 
 
 def mode_for_reports(profiler: profile) -> int:
     """For adapters: the most that a new file may allow if it quotes the recorded sources."""
-    return profiler._flushed_session().meta.mode
+    return (profiler._flushed_session().sink.folder / META_FILE).stat().st_mode & 0o666
 
 
 def _new_series() -> str:

@@ -123,7 +123,8 @@ def test_a_folder_format_replaces_only_its_own_files(folder):
 def test_a_new_output_is_no_more_readable_than_the_sources(folder, writer):
     write(f"{WRITERS[writer]} open")
     assert mode("open") & 0o044 == 0o044
-    training(id="main", mode=0o600).save(folder / "private")
+    description = training(id="main").save(folder / "private") / "main/process.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"mode": 0o600}))
     write(f"{WRITERS[writer].replace('rec', 'private', 1)} shut")
     assert {mode(path) & 0o077 for path in [folder / "shut", *folder.glob("shut/*")]} == {0}
     assert os.umask(0o022) == 0o022

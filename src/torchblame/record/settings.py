@@ -26,6 +26,9 @@ class Settings:
     compile_lines: bool = False
     ranks: list[int] | None = None
     max_bytes: int = DEFAULT_MAX_BYTES
+    step_at: str | None = None  # "FILE:LINE", with an absolute path
+    phases: list[str] | None = None  # "NAME=FILE:FUNCTION", likewise
+    stop_after: int | None = None
     html: str | None = None
     launched_ns: int = 0  # Unix time
     root_pid: int | None = None  # `torchblame run` became this script or module,

@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 from torchblame.errors import TorchblameError, say
 from torchblame.record.hooking.import_watch import after_import
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.program import job
+from torchblame.record.program.sources import keep_sources
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import unique_name
 
@@ -24,6 +26,7 @@ def arm() -> None:
     if settings and not any("compile_worker" in word for word in sys.orig_argv):
         if settings.reporter_pid is None:
             settings = _as_outermost_python(settings)
+        keep_sources()
         launch = _Launch(settings)
         _launches.append(launch)
         # The first handler registered runs last, after the program's own.
@@ -79,8 +82,6 @@ class _Launch:
 
             current.open_for_launcher(self._settings.for_this_process(), startup_ns)
         except Exception as error:
-            from torchblame.record.hooking.shield import pass_on
-
             pass_on(error)
             if isinstance(error, TorchblameError) and self._settings.recorder != "auto":
                 # The user asked for this recorder, and the program has done nothing yet.
