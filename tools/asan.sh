@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 export CXX=g++ TORCHBLAME_CXXFLAGS="-fsanitize=address -fno-omit-frame-pointer -g1 -O1"
 export TORCHBLAME_TEST_RECORDERS=native
 # Built but not loaded: only a process under the sanitizer can load it.
-.venv/bin/python -c "from torchblame.record.observers.native.build import built_library; built_library()"
+.venv/bin/python -c "from torchblame.record.observers.native.build import built_libraries; built_libraries()"
 
 # libstdc++ must be loaded with the sanitizer, or it cannot intercept C++ exceptions.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"

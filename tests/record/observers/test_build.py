@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 from harness import TORCHBLAME
 
-from torchblame.record.observers.native import cache
-from torchblame.record.observers.native.build import built_library
+from torchblame.record.observers.native import build, cache
+from torchblame.record.observers.native.build import built_libraries
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the observer needs Linux")
 
@@ -18,8 +19,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the observer ne
 def test_eight_processes_mend_a_corrupt_cache_with_one_build(project):
     folder = project.folder / "cache"
     folder.mkdir()
-    good = built_library()
-    (folder / good.name).write_bytes(good.read_bytes()[:5000])
+    core, bridge = built_libraries()
+    (folder / core.name).write_bytes(core.read_bytes()[:5000])
+    shutil.copy(bridge, folder)
     log = project.folder / "compiler.log"
     compiler = project.write(f'#!/bin/sh\necho run >>{log}\nexec g++ -Werror "$@"\n', "compiler")
     compiler.chmod(0o755)
@@ -32,14 +34,43 @@ def test_eight_processes_mend_a_corrupt_cache_with_one_build(project):
     assert log.read_text() == "run\n"
 
 
+def test_it_builds_on_a_distributions_own_python(project):
+    version = "{}.{}".format(*sys.version_info)
+    python = Path(f"/usr/bin/python{version}")
+    if not python.exists() or not Path(f"/usr/include/python{version}/Python.h").exists():
+        pytest.skip("needs the system's Python of this version, with its headers")
+    borrowed = [path for path in sys.path if not path.startswith(sysconfig.get_path("stdlib"))]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(borrowed),
+        "TORCHBLAME_CACHE": str(project.folder / "cache"),
+        "TORCHBLAME_CXXFLAGS": "-Werror -O0",
+    }
+    command = [python, "-m", "torchblame", "doctor"]
+    done = subprocess.run(
+        command, env=project.environment(environment), capture_output=True, text=True, timeout=600
+    )
+    assert "recorder   native" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("knows_cpp20", [True, False])
+def test_a_failed_build_blames_the_standard_only_if_the_compiler_lacks_it(project, knows_cpp20):
+    script = f"#!/bin/sh\ncase $* in *-fsyntax-only*) exit {int(not knows_cpp20)};; esac\nexit 1\n"
+    compiler = project.write(script, "compiler")
+    compiler.chmod(0o755)
+    with pytest.raises(build.NativeUnavailable) as raised:
+        build._build(build._Library("core", (), list), [str(compiler)], [], project.folder)
+    assert ("C++20" in raised.value.message) != knows_cpp20
+
+
 def test_a_read_only_cache_needs_no_compiler(project):
     folder = project.folder / "cache"
     folder.mkdir()
-    shutil.copy(built_library(), folder)
+    for library in built_libraries():
+        shutil.copy(library, folder)
     folder.chmod(0o555)
     environment = {"TORCHBLAME_CACHE": str(folder), "CXX": "no-such-compiler", "HOME": "/dev/null"}
     assert project.record("import torch; torch.ones(1)", env=environment)["recorder"] == "native"
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.iterdir())) == 2
 
 
 def test_doctor_explains_a_failed_build_and_native_does_not_fall_back(project):

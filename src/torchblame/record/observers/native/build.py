@@ -1,5 +1,6 @@
-"""Compiles the observer against this Python and this torch."""
+"""Compiles the observer's two libraries: the core for this Python, the bridge for this torch."""
 
+import functools
 import hashlib
 import os
 import platform
@@ -9,7 +10,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +22,8 @@ from torchblame.record.observers.native import cache
 _SOURCES = Path(__file__).parent / "csrc"
 _PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 _BUILD_TIMEOUT_S = 600
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-pthread", "-Wall", "-Wextra")
+_CPP20_PROBE = "#include <span>\nstruct S { bool operator==(const S&) const = default; };\n"
 
 
 class NativeUnavailable(TorchblameError):
@@ -29,16 +34,48 @@ class NativeUnavailable(TorchblameError):
         self.details = details
 
 
-def built_library() -> Path:
-    """From the cache, after building it if need be."""
+class _Library(NamedTuple):
+    name: str  # of its folder in `csrc`, and of its one translation unit
+    built_for: tuple[object, ...]
+    flags: Callable[[], list[str]]
+
+    @property
+    def key(self) -> str:
+        digest = hashlib.sha256(repr((self.built_for, platform.machine(), _extra_flags())).encode())
+        sources = [*sorted((_SOURCES / self.name).iterdir()), _SOURCES / "boundary.h"]
+        for path in (*sources, Path(__file__)):
+            digest.update(path.read_bytes())
+        return f"{self.name}-{digest.hexdigest()[:20]}"
+
+
+@functools.cache
+def built_libraries() -> tuple[Path, Path]:
+    """The core and the bridge, from the cache, after building them if need be."""
     _check_platform()
-    key = _cache_key()
-    for folder in cache.cache_folders():
-        if found := cache.find_library(folder, key):
-            return found
-    command = _compile_command()
-    writable = cache.writable_folder()
-    if writable is None:
+    python_build = sys.version, sysconfig.get_config_var("SOABI")
+    torch_build = torch.__version__, torch.version.git_version, torch._C._GLIBCXX_USE_CXX11_ABI
+    wanted = (
+        _Library("core", python_build, _core_flags),
+        _Library("bridge", torch_build, _bridge_flags),
+    )
+    core, bridge = found = [_cached(library) for library in wanted]
+    if not all(found):
+        _build_all([library for library, path in zip(wanted, found, strict=True) if not path])
+        core, bridge = map(_cached, wanted)
+    if not core or not bridge:
+        raise NativeUnavailable("the built library has left the cache. Run `torchblame doctor`.")
+    return core, bridge
+
+
+def _cached(library: _Library) -> Path | None:
+    found = (cache.find_library(folder, library.key) for folder in cache.cache_folders())
+    return next(filter(None, found), None)
+
+
+def _build_all(libraries: list[_Library]) -> None:
+    compiler, flags = _compiler(), [library.flags() for library in libraries]
+    folder = cache.writable_folder()
+    if folder is None:
         raise NativeUnavailable(
             f"no cache folder is both writable and private (tried {cache.cache_folders()[0]}). "
             "Set TORCHBLAME_CACHE to a folder that only you can write."
@@ -47,11 +84,15 @@ def built_library() -> Path:
 
     # Ranks start together: one builds, and the others wait for it.
     try:
-        with filelock.FileLock(writable / f"observer-{key}.lock", mode=0o600):
-            return cache.find_library(writable, key) or _build(command, writable, key)
+        with filelock.FileLock(folder / f"{libraries[-1].key}.lock", mode=0o600):
+            if not all(map(_cached, libraries)):
+                say(f"building the native observer for torch {torch.__version__} (once, about 15 s)")
+            for library, own_flags in zip(libraries, flags, strict=True):
+                if not _cached(library):
+                    _build(library, compiler, own_flags, folder)
     except OSError as error:
         raise NativeUnavailable(
-            f"cannot build in {writable}: {error}. Set TORCHBLAME_CACHE to another folder."
+            f"cannot build in {folder}: {error}. Set TORCHBLAME_CACHE to another folder."
         ) from error
 
 
@@ -74,16 +115,6 @@ def _extra_flags() -> list[str]:
     return shlex.split(os.environ.get("TORCHBLAME_CXXFLAGS", ""))
 
 
-def _cache_key() -> str:
-    digest = hashlib.sha256()
-    for path in [*sorted(_SOURCES.iterdir()), Path(__file__)]:
-        digest.update(path.read_bytes())
-    torch_build = (torch.__version__, torch.version.git_version, torch._C._GLIBCXX_USE_CXX11_ABI)
-    python_build = (sys.version, sysconfig.get_config_var("SOABI"), platform.machine())
-    digest.update(repr((torch_build, python_build, _extra_flags())).encode())
-    return digest.hexdigest()[:20]
-
-
 def _compiler() -> list[str]:
     chosen = os.environ.get("CXX")
     for candidate in [shlex.split(chosen)] if chosen else [["g++"], ["clang++"], ["c++"]]:
@@ -98,54 +129,57 @@ def _compiler() -> list[str]:
     )
 
 
-def _compile_command() -> list[str]:
-    compiler = _compiler()
-    python_headers = Path(sysconfig.get_path("include"))
-    if not (python_headers / "Python.h").exists():
+def _core_flags() -> list[str]:
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
         raise NativeUnavailable(
-            f"Python's headers are not in {python_headers}. Install them (python3-dev on Debian)."
+            f"Python's headers are not in {headers}. Install them (python3-dev on Debian)."
         )
-    torch_folder = Path(torch.__file__).parent
-    # conda keeps torch's headers and libraries beside Python's.
-    headers = [torch_folder / "include", python_headers, Path(sys.base_prefix, "include")]
-    libraries = [torch_folder / "lib", Path(sys.base_prefix, "lib")]
+    return ["-isystem", str(headers), "-ldl"]
+
+
+def _bridge_flags() -> list[str]:
+    folder = Path(torch.__file__).parent
     return [
-        *compiler,
-        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
-        *("-Wall", "-Wextra", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"),
-        *_extra_flags(),
-        *(word for folder in headers for word in ("-isystem", str(folder))),
-        str(_SOURCES / "module.cpp"),
-        *(f"-L{folder}" for folder in libraries),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
+        *("-isystem", str(folder / "include"), f"-L{folder / 'lib'}"),
+        # conda keeps torch's headers and libraries beside Python's. For a distribution's Python
+        # this is /usr/include, which must stay behind the C++ library's own headers.
+        *("-idirafter", str(Path(sys.base_prefix, "include")), f"-L{Path(sys.base_prefix, 'lib')}"),
         *("-lc10", "-ltorch_cpu"),
     ]
 
 
-def _build(command: list[str], folder: Path, key: str) -> Path:
-    say(f"building the native observer for torch {torch.__version__} (once, about 15 s)")
+def _build(library: _Library, compiler: list[str], flags: list[str], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        output = Path(scratch, "observer.so")
-        command = [*command, "-o", str(output)]
-        try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_BUILD_TIMEOUT_S,
-            )
-        except subprocess.TimeoutExpired:
-            raise NativeUnavailable(f"{command[0]} did not finish. Set CXX to another.") from None
+        output = Path(scratch, "library.so")
+        source = _SOURCES / library.name / f"{library.name}.cpp"
+        command = [*compiler, *_FLAGS, "-shared", "-fvisibility=hidden", *_extra_flags()]
+        command += [str(source), *flags, "-o", str(output)]
+        done = _run(command)
         if done.returncode or not output.exists():
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             cause = errors[0].rpartition("error:")[2].strip() if errors else "no library came out"
+            probe = _run([*compiler, *_FLAGS, "-fsyntax-only", "-x", "c++", "-"], _CPP20_PROBE)
+            need = "It needs C++20 (g++ 10 or clang 14). " if probe.returncode else ""
             raise NativeUnavailable(
-                f"{command[0]} could not build the native observer ({cause}). It needs C++20 "
-                "(g++ 10 or clang 14); `torchblame doctor` shows the compiler's output.",
+                f"{compiler[0]} could not build the native observer ({cause}). {need}"
+                "`torchblame doctor` shows the compiler's output.",
                 details=f"{shlex.join(command)}\n{done.stderr}",
             )
         output.chmod(0o755)
-        library = folder / cache.library_name(key, output.read_bytes())
-        os.replace(output, library)
-        return library
+        os.replace(output, folder / cache.library_name(library.key, output.read_bytes()))
+
+
+def _run(command: list[str], source: str = "") -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(
+            command,
+            input=source,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_BUILD_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise NativeUnavailable(f"{command[0]} did not finish. Set CXX to another.") from None

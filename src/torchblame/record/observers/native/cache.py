@@ -52,12 +52,12 @@ def _others_can_write(status: os.stat_result) -> bool:
 
 def library_name(key: str, content: bytes) -> str:
     """The name carries a checksum, since loading a damaged library would crash the process."""
-    return f"observer-{key}-{hashlib.sha256(content).hexdigest()[:16]}{_SUFFIX}"
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:16]}{_SUFFIX}"
 
 
 def find_library(folder: Path, key: str) -> Path | None:
     try:
-        for path in sorted(folder.glob(f"observer-{key}-*{_SUFFIX}")):
+        for path in sorted(folder.glob(f"{key}-*{_SUFFIX}")):
             if is_private(path) and path.name == library_name(key, path.read_bytes()):
                 return path.resolve()
     except OSError:

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from time import perf_counter_ns
@@ -10,11 +9,12 @@ from time import perf_counter_ns
 import torch
 from torch.nn import Module
 
-from torchblame.record.device.kineto.device import has_gpu
+from torchblame.record.device.devices import has_gpu
 from torchblame.record.hooking.compat import outside_compiler
+from torchblame.record.hooking.shield import pass_on
+from torchblame.record.observers.native import core
 from torchblame.record.observers.native.gpu import Gpu
-from torchblame.record.observers.native.library import load_library
-from torchblame.record.observers.protocols import COMPILER_ENTRIES
+from torchblame.record.observers.native.library import samples_through_pipe
 from torchblame.record.program.module_names import ModuleNames, class_name, descendants
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
@@ -26,33 +26,30 @@ _IMPORT_CODE = vars(importlib.import_module("importlib._bootstrap"))["_find_and_
 
 
 def _utf8(text: str) -> bytes:
-    return text.encode("utf-8", "backslashreplace")
+    return text.encode("utf-8", "surrogatepass")
 
 
 class NativeObserver:
     def __init__(self, settings: Settings, rows: Rows, meta: ProcessMeta) -> None:
-        self._native = native = load_library()
         self._rows = rows
         self._settings = settings
         self._is_main = meta.role == "main"
         self._gpu: Gpu | None = None
-        self._names = ModuleNames(rows, native.forget_module)
+        self._names = ModuleNames(rows, core.forget_module)
         call_code = Module._call_impl.__code__
-        self._follows_memory = native.open(
+        self._follows_memory = core.open(
             settings.stacks,
             settings.shapes,
             settings.memory,
-            os.environ.get("TORCHBLAME_SAMPLER") == "pipe",
+            samples_through_pipe(),
             call_code,
             call_code.co_varnames[0] in call_code.co_cellvars,
             torch._C._get_tracing_state,
             outside_compiler(self._name_module),
         )
-        for entry in COMPILER_ENTRIES:
-            native.add_compiler_entry(*entry)
         if meta.role == "main":
-            native.fold_imports(_IMPORT_CODE)
-        gc.callbacks.append(native.note_collection)
+            core.fold_imports(_IMPORT_CODE)
+        gc.callbacks.append(core.note_collection)
 
         meta.recorder = "native"
         meta.lines = "sampled" if settings.stacks else "none"
@@ -66,57 +63,57 @@ class NativeObserver:
             )
 
     def start(self, device: bool) -> bool:
-        self._native.start()
+        core.start()
         if self._gpu is None and self._is_main and has_gpu():
-            self._gpu = Gpu(self._native, self._settings, self._rows)
+            self._gpu = Gpu(core, self._settings, self._rows)
         return self._gpu is not None and self._gpu.start(device)
 
     def stop(self) -> None:
-        self._native.stop()
+        core.stop()
         if self._gpu:
             self._gpu.stop()
 
     def halt(self) -> None:
-        self._native.stop()
+        core.stop()
 
     def end_startup(self) -> None:
-        self._native.fold_imports(None)
+        core.fold_imports(None)
 
     def end_optimizer_range(self) -> None:
-        self._native.close_optimizer_ranges()
+        core.close_optimizer_ranges()
 
     def end_step(self, more_to_come: bool) -> bool:
         return self._gpu is None or self._gpu.end_step(more_to_come)
 
     def lost_events(self) -> bool:
-        return bool(self._native.take_lost())
+        return core.take_lost()
 
     def covers(self, start_ns: int, end_ns: int) -> bool:
         return self._gpu is None or self._gpu.covers(start_ns, end_ns)
 
     def captured_bytes(self) -> int:
-        return int(self._native.captured_bytes())
+        return core.captured_bytes()
 
     def memory_level(self) -> tuple[int, int, int] | None:
-        return self._native.take_memory_level() if self._follows_memory else None
+        return core.take_memory_level() if self._follows_memory else None
 
     def adopt(self, storage: torch.UntypedStorage) -> None:
         if storage.device.type == "cpu":
-            self._native.adopt_storage(storage._cdata)
+            core.adopt_storage(storage._cdata)
 
     def catch_up(self) -> None:
-        self._native.catch_up()
+        core.catch_up()
         if self._gpu:
             self._gpu.finish()
 
     def name(self, text: str) -> int:
-        return int(self._native.name(_utf8(text)))
+        return core.name(_utf8(text))
 
     def stack(self) -> int:
-        return int(self._native.stack())
+        return core.stack()
 
     def child_stack(self, parent: int, file: str, function: str, line: int, module: int) -> int:
-        return int(self._native.child_stack(parent, _utf8(file), _utf8(function), line, module))
+        return core.child_stack(parent, _utf8(file), _utf8(function), line, module)
 
     def module_id(self, module: Module) -> int:
         return self._names.id_of(module)
@@ -125,30 +122,36 @@ class NativeObserver:
         return self._names.live()
 
     def ignore_this_thread(self) -> None:
-        self._native.ignore_this_thread()
+        core.ignore_this_thread()
 
     def drain(self) -> Mapping[str, Sequence[Column]]:
         activity = self._gpu.columns.take() if self._gpu else {}  # before the names that it uses
-        return {**activity, **self._native.drain()}
+        return {**activity, **core.drain()}
 
     def close(self) -> None:
-        if self._native.note_collection in gc.callbacks:
-            gc.callbacks.remove(self._native.note_collection)
+        if core.note_collection in gc.callbacks:
+            gc.callbacks.remove(core.note_collection)
         if self._gpu:
             self._gpu.close()
-        self._native.close()
+        core.close()
 
     def _name_module(self, module: Module) -> None:
-        """Called from C++ at a module's first call."""
+        """Called from C++ at a module's first call. What this raises reaches the program."""
+        try:
+            self._add_module(module)
+        except Exception as error:
+            pass_on(error)  # after a fault of ours, the module only goes without a name
+
+    def _add_module(self, module: Module) -> None:
         start_ns = perf_counter_ns()
         number = self._names.id_of(module)
         if isinstance(module, torch.jit.ScriptModule):
             for _, parent in descendants(module):
                 for path, child in descendants(parent):
-                    self._native.add_script_child(
+                    core.add_script_child(
                         self._names.id_of(parent), path, class_name(child), self._names.id_of(child)
                     )
-        self._native.add_module(id(module), number)
+        core.add_module(id(module), number)
         thread, length_ns = threading.get_native_id(), perf_counter_ns() - start_ns
         span = (thread, SpanKind.OWN, self.name("torchblame"), start_ns, length_ns, NONE, NONE)
         self._rows["spans"].append(span)

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
 
-#include <string>
+#include "core_calls.h"
 
 namespace torchblame {
 
@@ -52,6 +53,13 @@ inline std::string input_values(c10::ArrayRef<const c10::IValue> inputs) {
   std::string json;
   append_list(json, inputs, [&](const c10::IValue& input) { append_value(json, input); });
   return json;
+}
+
+inline Inputs describe_inputs(const void* record) {
+  const auto& call = *static_cast<const at::RecordFunction*>(record);
+  if (!call.needsInputs()) return {};
+  return {core.name_id(text_of(input_shapes(call.inputs()))),
+          core.name_id(text_of(input_values(call.inputs())))};
 }
 
 }  // namespace torchblame

@@ -5,15 +5,15 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <iterator>
 #include <mutex>
 #include <new>
 
+#include "../boundary.h"
 #include "spin_lock.h"
 
 namespace torchblame {
-
-constexpr int32_t kNone = -1;
 
 constexpr size_t kChunkBytes = 32 * 1024;
 
@@ -56,6 +56,15 @@ class ChunkPool {
 inline ChunkPool chunk_pool;
 inline std::atomic<int64_t> filled_chunks{0};
 inline std::atomic<bool> events_lost{false};
+
+template <class Work>
+void quietly(Work work) noexcept {
+  try {
+    work();
+  } catch (const std::exception&) {
+    events_lost = true;
+  }
+}
 
 template <class Event>
 class Log {

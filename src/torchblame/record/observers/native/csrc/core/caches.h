@@ -1,16 +1,17 @@
 // What one thread remembers of the catalog, so that the usual operator takes no lock.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
 #include <array>
 
 #include "catalog.h"
+#include "flat_map.h"
 
 namespace torchblame {
 
 class StackCache {
  public:
+  explicit StackCache(Catalog& source) : catalog_(source) {}
+
   // `positions` is innermost first. Empty when a frame could not be read.
   template <class Memory>
   std::optional<Stack> resolve(Memory& memory, const std::vector<Position>& positions) {
@@ -31,10 +32,10 @@ class StackCache {
     Stack stack = shared ? path_.back().stack : Stack{};
     for (; next != positions.rend() && !stack.in_compiler; ++next) {
       const Key key{stack.id, next->instruction, next->module};
-      const auto known = children_.find(key);
+      const Stack* known = children_.find(key);
       bool lasting = true;
-      if (known != children_.end()) {
-        stack = known->second;
+      if (known) {
+        stack = *known;
       } else if (!look_up(memory, key, *next, stack, lasting)) {
         return std::nullopt;
       }
@@ -63,9 +64,9 @@ class StackCache {
   template <class Memory>
   [[gnu::noinline]] bool look_up(Memory& memory, const Key& key, const Position& at, Stack& stack,
                                  bool& lasting) {
-    std::lock_guard lock(catalog_lock);
-    const int32_t module = at.module ? catalog.module_at(at.module) : kNone;
-    const auto child = catalog.child(memory, key.parent, at, module);
+    std::lock_guard lock(catalog_.lock);
+    const int32_t module = at.module ? catalog_.module_at(at.module) : kNone;
+    const auto child = catalog_.child(memory, key.parent, at, module);
     if (!child) return false;
     stack = *child;
     lasting = !at.module || module != kNone;  // an unnamed module may get its name later
@@ -73,8 +74,9 @@ class StackCache {
     return true;
   }
 
+  Catalog& catalog_;
   uint64_t epoch_ = 0;
-  ska::flat_hash_map<Key, Stack, KeyHash> children_;
+  FlatMap<Key, Stack, KeyHash> children_;
   std::vector<Step> path_;
 };
 
@@ -94,20 +96,19 @@ class NameCache {
   }
 
   const Name& by_content(std::string_view text) {
-    const auto known = by_text_.find(text);
-    if (known != by_text_.end()) return *known->second;
+    if (const auto* known = by_text_.find(text)) return **known;
     Name& name = names_.emplace_back();
     name.text = text;
     name.is_backward_task = text.starts_with("autograd::engine::evaluate_function");
     by_text_.emplace(name.text, &name);
-    std::lock_guard lock(catalog_lock);
+    std::lock_guard lock(catalog.lock);
     name.id = catalog.names.id(name.text);
     return name;
   }
 
  private:
   std::deque<Name> names_;
-  ska::flat_hash_map<std::string_view, const Name*> by_text_;
+  FlatMap<std::string_view, const Name*> by_text_;
   std::array<const Name*, 509> recent_{};
 };
 

@@ -1,11 +1,26 @@
-// The native observer's Python interface. One translation unit, so torch's headers are read once.
+// The part of the native observer that depends on Python's version. core.pyi has its interface.
 #define PY_SSIZE_T_CLEAN
 #include "interpreter.h"  // first, as Python.h requires
 
+#include "connection.h"
 #include "lifecycle.h"
 
 namespace torchblame {
 namespace {
+
+PyObject* connect(PyObject*, PyObject* arguments) {
+  const char* path;
+  if (!PyArg_ParseTuple(arguments, "y", &path)) return nullptr;
+  connect_bridge(path);
+  Py_RETURN_NONE;
+}
+
+void need_bridge() {
+  if (!bridge.watch_operators) throw std::logic_error("the bridge to torch is not connected");
+}
+
+// Kept apart from any catalog, since a recording and the pulse both start from them.
+CompilerEntries& compiler_entries = *new CompilerEntries;
 
 PyObject* open(PyObject*, PyObject* arguments) {
   int stacks, shapes, memory, through_pipe, self_is_cell;
@@ -15,20 +30,26 @@ PyObject* open(PyObject*, PyObject* arguments) {
                         &namer)) {
     return nullptr;
   }
+  need_bridge();
   PyMethodDef* method = reinterpret_cast<PyCFunctionObject*>(tracing_state)->m_ml;
   if (!detour_for(*method)) {
     return PyErr_Format(PyExc_RuntimeError, "this torch calls modules in an unknown way");
   }
   open_recording({stacks != 0, shapes != 0}, through_pipe);
+  {
+    std::lock_guard lock(catalog.lock);
+    catalog.compiler_entries = compiler_entries;
+  }
   module_call_code = reinterpret_cast<PyCodeObject*>(Py_NewRef(call_code));
   module_self_is_cell = self_is_cell;
   tracing_state_method = method;
   tracing_state_entry = method->ml_meth;
   Py_XSETREF(name_module, Py_NewRef(namer));
-  return PyBool_FromLong(memory && FollowingAllocator::install());
+  return PyBool_FromLong(memory && bridge.follow_cpu_memory());
 }
 
 PyObject* close(PyObject*, PyObject*) {
+  need_bridge();
   close_recording();
   Py_CLEAR(name_module);
   Py_RETURN_NONE;
@@ -37,6 +58,13 @@ PyObject* close(PyObject*, PyObject*) {
 template <void (*action)()>
 PyObject* call(PyObject*, PyObject*) {
   action();
+  Py_RETURN_NONE;
+}
+
+template <void (*Bridge::*action)()>
+PyObject* call_bridge(PyObject*, PyObject*) {
+  need_bridge();
+  (bridge.*action)();
   Py_RETURN_NONE;
 }
 
@@ -71,10 +99,10 @@ PyObject* take_memory_level(PyObject*, PyObject*) {
 }
 
 PyObject* adopt_storage(PyObject*, PyObject* address) {
-  auto* storage = static_cast<c10::StorageImpl*>(PyLong_AsVoidPtr(address));
+  void* storage = PyLong_AsVoidPtr(address);
   if (!storage) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   try {
-    if (following_memory) FollowingAllocator::adopt(*storage);
+    if (recording_is_open) bridge.adopt_storage(storage);
   } catch (const std::exception&) {
     // A fake or functional tensor's storage has no data to ask for.
   }
@@ -98,7 +126,7 @@ PyObject* child_stack(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "iyyii", &parent, &file, &function, &line, &module)) {
     return nullptr;
   }
-  std::lock_guard lock(catalog_lock);
+  std::lock_guard lock(catalog.lock);
   return PyLong_FromLong(catalog.child(parent, file, function, line, kPythonFrame, module));
 }
 
@@ -106,7 +134,7 @@ PyObject* add_module(PyObject*, PyObject* arguments) {
   unsigned long long address;
   int id;
   if (!PyArg_ParseTuple(arguments, "Ki", &address, &id)) return nullptr;
-  std::lock_guard lock(catalog_lock);
+  std::lock_guard lock(catalog.lock);
   catalog.modules[reinterpret_cast<const void*>(address)] = id;
   Py_RETURN_NONE;
 }
@@ -116,7 +144,7 @@ PyObject* forget_module(PyObject*, PyObject* arguments) {
   unsigned long long address;
   PyObject* reference;
   if (!PyArg_ParseTuple(arguments, "KO", &address, &reference)) return nullptr;
-  std::lock_guard lock(catalog_lock);
+  std::lock_guard lock(catalog.lock);
   if (catalog.modules.erase(reinterpret_cast<const void*>(address))) ++address_epoch;
   Py_RETURN_NONE;
 }
@@ -125,7 +153,7 @@ PyObject* add_script_child(PyObject*, PyObject* arguments) {
   int parent, id;
   const char *path, *type;
   if (!PyArg_ParseTuple(arguments, "issi", &parent, &path, &type, &id)) return nullptr;
-  std::lock_guard lock(catalog_lock);
+  std::lock_guard lock(catalog.lock);
   auto& children = catalog.script_children[parent];
   std::erase_if(children, [&](const ScriptChild& child) { return child.path == path; });
   children.push_back({path, type, id});
@@ -135,13 +163,47 @@ PyObject* add_script_child(PyObject*, PyObject* arguments) {
 PyObject* add_compiler_entry(PyObject*, PyObject* arguments) {
   const char *file_end, *function_start;
   if (!PyArg_ParseTuple(arguments, "ss", &file_end, &function_start)) return nullptr;
-  std::lock_guard lock(catalog_lock);
-  catalog.compiler_entries.emplace_back(file_end, function_start);
+  compiler_entries.emplace_back(file_end, function_start);
   Py_RETURN_NONE;
 }
 
-PyObject* fold_imports(PyObject*, PyObject* code) {
-  if (sampler) sampler->import_code = PyCode_Check(code) ? (PyCodeObject*)code : nullptr;
+PyObject* set_import_code(PyObject*, PyObject* code) {
+  import_code = PyCode_Check(code) ? reinterpret_cast<PyCodeObject*>(code) : nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* start_pulse(PyObject*, PyObject* arguments) {
+  const char *path, *identity;
+  int counts, with_stacks, through_pipe;
+  if (!PyArg_ParseTuple(arguments, "yyppp", &path, &identity, &counts, &with_stacks,
+                        &through_pipe)) {
+    return nullptr;
+  }
+  stop_pulse();
+  pulse = new Pulse({path, counts != 0, with_stacks != 0, through_pipe != 0}, identity,
+                    compiler_entries);
+  watch_code_deaths();
+  Py_RETURN_NONE;
+}
+
+PyObject* take_pulse(PyObject*, PyObject*) { return pulse ? pulse->take() : Py_NewRef(Py_None); }
+
+PyObject* set_identity(PyObject*, PyObject* json) {
+  const char* text = PyBytes_AsString(json);
+  if (text && pulse) pulse->set_identity(text);
+  return text ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* set_stage(PyObject*, PyObject* stage) {
+  const char* text = PyBytes_AsString(stage);
+  if (text && pulse) pulse->set_stage(text);
+  return text ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* note_step(PyObject*, PyObject* arguments) {
+  long long thread, end_ns;
+  if (!PyArg_ParseTuple(arguments, "LL", &thread, &end_ns)) return nullptr;
+  if (pulse) pulse->note_step(thread, end_ns);
   Py_RETURN_NONE;
 }
 
@@ -165,9 +227,7 @@ PyObject* note_collection(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-void ignore_this_thread() {
-  if (sampler) sampler->ignored_thread = syscall(SYS_gettid);
-}
+void ignore_this_thread() { ignored_thread = syscall(SYS_gettid); }
 
 // Each thread's `pthread_t` and its id, since CUPTI may name a thread by the first.
 PyObject* thread_handles(PyObject*, PyObject*) {
@@ -206,6 +266,7 @@ PyObject* guarded(PyObject* self, PyObject* arguments) {
 }
 
 PyMethodDef methods[] = {
+    {"connect", guarded<connect>, METH_VARARGS, nullptr},
     {"open", guarded<open>, METH_VARARGS, nullptr},
     {"close", guarded<close>, METH_NOARGS, nullptr},
     {"start", guarded<call<start_observing>>, METH_NOARGS, nullptr},
@@ -213,11 +274,13 @@ PyMethodDef methods[] = {
     {"close_optimizer_ranges", guarded<call<close_optimizer_ranges>>, METH_NOARGS, nullptr},
     {"catch_up", guarded<call<catch_up>>, METH_NOARGS, nullptr},
     {"ignore_this_thread", guarded<call<ignore_this_thread>>, METH_NOARGS, nullptr},
-    {"take_slot", guarded<call<DeviceMemory::take_slot>>, METH_NOARGS, nullptr},
-    {"leave_slot", guarded<call<DeviceMemory::leave_slot>>, METH_NOARGS, nullptr},
-    {"lift_kineto", guarded<call<lift_kineto>>, METH_NOARGS, nullptr},
-    {"return_kineto", guarded<call<return_kineto>>, METH_NOARGS, nullptr},
-    {"start_nvtx", guarded<call<start_nvtx>>, METH_NOARGS, nullptr},
+    {"follow_device_memory", guarded<call_bridge<&Bridge::follow_device_memory>>, METH_NOARGS,
+     nullptr},
+    {"unfollow_device_memory", guarded<call_bridge<&Bridge::unfollow_device_memory>>, METH_NOARGS,
+     nullptr},
+    {"set_kineto_aside", guarded<call_bridge<&Bridge::set_kineto_aside>>, METH_NOARGS, nullptr},
+    {"put_kineto_back", guarded<call_bridge<&Bridge::put_kineto_back>>, METH_NOARGS, nullptr},
+    {"start_nvtx", guarded<call_bridge<&Bridge::start_nvtx>>, METH_NOARGS, nullptr},
     {"thread_handles", guarded<thread_handles>, METH_NOARGS, nullptr},
     {"drain", guarded<drain>, METH_NOARGS, nullptr},
     {"captured_bytes", guarded<captured_bytes>, METH_NOARGS, nullptr},
@@ -231,7 +294,13 @@ PyMethodDef methods[] = {
     {"forget_module", guarded<forget_module>, METH_VARARGS, nullptr},
     {"add_script_child", guarded<add_script_child>, METH_VARARGS, nullptr},
     {"add_compiler_entry", guarded<add_compiler_entry>, METH_VARARGS, nullptr},
-    {"fold_imports", guarded<fold_imports>, METH_O, nullptr},
+    {"fold_imports", guarded<set_import_code>, METH_O, nullptr},
+    {"start_pulse", guarded<start_pulse>, METH_VARARGS, nullptr},
+    {"stop_pulse", guarded<call<stop_pulse>>, METH_NOARGS, nullptr},
+    {"take_pulse", guarded<take_pulse>, METH_NOARGS, nullptr},
+    {"set_identity", guarded<set_identity>, METH_O, nullptr},
+    {"set_stage", guarded<set_stage>, METH_O, nullptr},
+    {"note_step", guarded<note_step>, METH_VARARGS, nullptr},
     {"note_collection", guarded<note_collection>, METH_VARARGS, nullptr},
     {"read_own_frames", guarded<read_own_frames>, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -1,24 +1,17 @@
 // What the observer does for a GPU: its allocator's reports, NVTX ranges, and Kineto's handle.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/csrc/profiler/orchestration/observer.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
-#include "ledger.h"
+#include "core_calls.h"
 
 namespace torchblame {
 
 namespace profiler = torch::profiler::impl;
 using Slot = c10::ThreadLocalDebugInfo;
-
-struct DeviceAllocEvent {
-  AllocEvent block;
-  int64_t total_bytes, reserved_bytes;
-  int32_t device;
-};
-
-inline Log<DeviceAllocEvent>& device_allocs = *new Log<DeviceAllocEvent>;  // under ledger_lock
 
 // Sits in the thread's profiler slot, which autograd copies to its own threads. A device's
 // allocator reports to whatever is there; the CPU's asks first, and is told not to.
@@ -26,11 +19,11 @@ class DeviceMemory final : public profiler::ProfilerStateBase {
  public:
   DeviceMemory() : ProfilerStateBase(profiler::ProfilerConfig(profiler::ProfilerState::Disabled)) {}
 
-  static void take_slot() {
+  static void follow() {
     if (!in_slot()) Slot::_push(c10::DebugInfoKind::PROFILER_STATE, std::make_shared<DeviceMemory>());
   }
 
-  static void leave_slot() {
+  static void unfollow() {
     if (dynamic_cast<DeviceMemory*>(in_slot())) Slot::_pop(c10::DebugInfoKind::PROFILER_STATE);
   }
 
@@ -39,15 +32,9 @@ class DeviceMemory final : public profiler::ProfilerStateBase {
   // The allocator holds its lock, so the GIL must not be waited for.
   void reportMemoryUsage(void* address, int64_t bytes, size_t total, size_t reserved,
                          c10::Device device) override {
-    if (device.is_cpu() || !observing.load(std::memory_order_relaxed)) return;
-    quietly([&] {
-      Thread& thread = this_thread();
-      const int32_t name = thread.names->by_content(device.str()).id;
-      const int32_t stack = bytes > 0 ? thread.current_stack() : kNone;
-      const AllocEvent block{ticks(), address, bytes, static_cast<int32_t>(thread.id), stack};
-      std::lock_guard lock(ledger_lock);
-      device_allocs.append({block, int64_t(total), int64_t(reserved), name});
-    });
+    if (device.is_cpu()) return;
+    quietly(
+        [&] { core.device_block_changed(text_of(device.str()), address, bytes, total, reserved); });
   }
 
  private:
@@ -58,9 +45,9 @@ class DeviceMemory final : public profiler::ProfilerStateBase {
 // here in between, it leaves the slot to DeviceMemory and can be stopped from any thread.
 inline auto& kineto_state = *new std::shared_ptr<c10::DebugInfoBase>;
 
-inline void lift_kineto() { kineto_state = Slot::_pop(c10::DebugInfoKind::PROFILER_STATE); }
+inline void set_kineto_aside() { kineto_state = Slot::_pop(c10::DebugInfoKind::PROFILER_STATE); }
 
-inline void return_kineto() {
+inline void put_kineto_back() {
   if (kineto_state) Slot::_push(c10::DebugInfoKind::PROFILER_STATE, std::exchange(kineto_state, {}));
 }
 

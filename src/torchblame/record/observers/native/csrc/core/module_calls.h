@@ -6,7 +6,7 @@
 // torch.compile guards on does.
 #pragma once
 
-#include "operators.h"
+#include "threads.h"
 
 namespace torchblame {
 
@@ -23,7 +23,7 @@ inline void note_module_call() {
   Stack stack = thread.stack_under(frame);
   if (stack.in_compiler) return;
 
-  std::unique_lock lock(catalog_lock);
+  std::unique_lock lock(catalog.lock);
   const bool named = catalog.module_at(module) != kNone;
   lock.unlock();
   if (!named) {
@@ -39,10 +39,8 @@ inline void note_module_call() {
 template <class... Arguments>
 PyObject* tracing_state_detour(Arguments... arguments) {
   quietly(note_module_call);
-  if (PyErr_Occurred()) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;  // Ctrl-C is the program's
-    PyErr_Clear();
-  }
+  // `name_module` keeps our own faults to itself, so this is the program's: a signal handler's.
+  if (PyErr_Occurred()) return nullptr;
   const auto entry = reinterpret_cast<void (*)()>(tracing_state_entry);
   return reinterpret_cast<PyObject* (*)(Arguments...)>(entry)(arguments...);
 }

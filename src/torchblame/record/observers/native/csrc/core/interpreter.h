@@ -119,7 +119,8 @@ inline bool is_shim([[maybe_unused]] char owner) {
 
 // Innermost first. False when the chain is torn, or longer than `most`.
 template <class Memory>
-bool walk(Memory& memory, const Frame* frame, size_t most, std::vector<Position>& positions) {
+bool walk(Memory& memory, const Frame* frame, size_t most, std::vector<Position>& positions,
+          bool with_modules = true) {
   positions.clear();
   for (size_t seen = 0; frame; ++seen) {
     char owner;
@@ -130,8 +131,9 @@ bool walk(Memory& memory, const Frame* frame, size_t most, std::vector<Position>
     }
     if (!is_shim(owner)) {
       const PyCodeObject* code = frame_code(memory, frame);
-      positions.push_back({code, read_instruction(memory, frame),
-                           code == module_call_code ? frame_module(memory, frame) : nullptr});
+      const bool enters = with_modules && code == module_call_code;
+      positions.push_back(
+          {code, read_instruction(memory, frame), enters ? frame_module(memory, frame) : nullptr});
     }
     frame = previous;
   }
@@ -166,8 +168,9 @@ std::optional<CodeHeader> read_code_header(Memory& memory, const PyCodeObject* c
   return std::nullopt;
 }
 
+// As Python's `surrogatepass` does it: a path that isn't UTF-8 has lone surrogates for its bytes.
 inline void append_utf8(std::string& text, uint32_t c) {
-  if ((c >= 0xD800 && c < 0xE000) || c > 0x10FFFF) c = 0xFFFD;
+  if (c > 0x10FFFF) c = 0xFFFD;
   if (c < 0x80) return text.push_back(static_cast<char>(c));
   const int tail = c < 0x800 ? 1 : c < 0x10000 ? 2 : 3;
   text.push_back(static_cast<char>((0xFF80 >> tail) | (c >> (6 * tail))));

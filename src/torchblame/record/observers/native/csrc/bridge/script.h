@@ -1,4 +1,4 @@
-// Extends a Python stack with the frames and modules of the TorchScript that runs under it.
+// Reads the frames and modules of the TorchScript that the calling thread is running.
 #pragma once
 
 #include <torch/csrc/jit/frontend/source_range.h>
@@ -6,7 +6,7 @@
 #include <charconv>
 #include <sstream>
 
-#include "threads.h"
+#include "core_calls.h"
 
 // Declared here because their header takes longer to compile than all the rest.
 namespace torch::jit {
@@ -67,26 +67,7 @@ inline std::vector<Level> script_levels(const std::vector<torch::jit::StackEntry
   return levels;
 }
 
-// `level` reads `name(Type)::method`. Containers are missing from the hierarchy, so `0(Linear)`
-// may be `layers.0`: the nearest match is taken, and none if two are as near.
-inline int32_t script_child(int32_t parent, std::string_view level) {
-  const size_t open = level.find('('), close = level.find(')');
-  const auto children = catalog.script_children.find(parent);
-  if (close == level.npos || open > close || children == catalog.script_children.end()) return kNone;
-  const std::string name(level.substr(0, open));
-  const auto type = level.substr(open + 1, close - open - 1);
-  int32_t nearest = kNone;
-  ptrdiff_t least_depth = PTRDIFF_MAX;
-  for (const ScriptChild& child : children->second) {
-    if (child.type != type || !(child.path == name || child.path.ends_with("." + name))) continue;
-    const ptrdiff_t depth = std::count(child.path.begin(), child.path.end(), '.');
-    if (depth <= least_depth) nearest = depth < least_depth ? child.id : kNone;
-    least_depth = std::min(depth, least_depth);
-  }
-  return nearest;
-}
-
-[[gnu::noinline]] inline int32_t script_stack(Thread& thread, int32_t python_stack) {
+inline int32_t script_stack(int32_t python_stack) {
   const auto entries = torch::jit::currentCallstack();
   const auto levels = torch::jit::currentModuleHierarchy();
   std::string key;
@@ -102,24 +83,17 @@ inline int32_t script_child(int32_t parent, std::string_view level) {
     add_to_key(entry.range.end());
   }
   for (const auto& level : levels) key += level;
-  const auto known = thread.script_stacks.find(key);
-  if (known != thread.script_stacks.end()) return known->second;
+  if (int32_t known; core.find_script_stack(text_of(key), &known)) return known;
 
   const std::vector<Level> frames = script_levels(entries);
-  std::lock_guard lock(catalog_lock);
-  int32_t stack = python_stack;
-  int32_t module = catalog.innermost_module(stack);
+  std::vector<ScriptStep> steps;
   for (size_t i = 0; i < frames.size(); ++i) {
-    const int32_t entered = i < levels.size() ? script_child(module, levels[i]) : kNone;
-    if (entered != kNone) {
-      module = entered;
-      stack = catalog.child(stack, "<torchscript>", "Module._call_impl", 0, kScriptFrame, module);
-    }
+    if (i < levels.size()) steps.push_back({nullptr, levels[i].c_str(), 0});
     for (const ScriptFrame& frame : frames[i]) {
-      stack = catalog.child(stack, frame.file, frame.function, frame.line, kScriptFrame, kNone);
+      steps.push_back({frame.file.c_str(), frame.function.c_str(), frame.line});
     }
   }
-  return thread.script_stacks[key] = stack;
+  return core.add_script_stack(text_of(key), python_stack, steps.data(), steps.size());
 }
 
 }  // namespace torchblame

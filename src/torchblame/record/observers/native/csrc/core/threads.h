@@ -12,7 +12,7 @@
 
 namespace torchblame {
 
-enum OpKind : int8_t { kOperator = 0, kBackwardNode = 1, kBackwardTask = 2, kScriptFunction = 3 };
+inline Bridge bridge{};  // empty until it is connected
 
 struct OpEvent {
   Ticks start, end;
@@ -37,7 +37,7 @@ struct ModuleCallEvent {
 
 struct OpenOp {
   OpEvent event;
-  const void* owner;  // its RecordFunction
+  const void* call;
   const Frame* frame;
   const void* instruction;
   Stack python_stack;
@@ -58,8 +58,6 @@ inline std::atomic<bool> observing{false};
 // Raised for each recording, whose ids start afresh.
 inline std::atomic<uint64_t> generation{0};
 
-struct Range;
-
 struct Thread {
   const int64_t id = syscall(SYS_gettid);
   const pthread_t handle = pthread_self();
@@ -74,6 +72,7 @@ struct Thread {
   Log<ModuleCallEvent> module_calls;
 
   std::vector<OpenOp> open;
+  uint64_t ops_opened = 0;
   std::vector<Range*> optimizer_ranges;
   std::unique_ptr<NameCache> names = std::make_unique<NameCache>();
   std::unordered_map<std::string, int32_t> script_stacks;
@@ -109,12 +108,12 @@ struct Thread {
   }
 
  private:
-  StackCache stacks_;
+  StackCache stacks_{catalog};
   std::vector<Position> positions_;
 };
 
 inline std::vector<Thread*>& threads = *new std::vector<Thread*>;
-inline std::mutex threads_lock;  // taken before catalog_lock
+inline std::mutex threads_lock;  // taken before catalog.lock
 inline thread_local Thread* own_thread = nullptr;
 
 // The drain frees an exited thread, once it has taken its events.

@@ -1,51 +1,11 @@
-// Turns the buffered events into columns, in the order of store/schema.py.
+// Turns the buffered events into columns, in the order of store/schema.
 #pragma once
 
-#include "device.h"
+#include "columns.h"
+#include "ledger.h"
 #include "sampler.h"
 
 namespace torchblame {
-
-template <class... Types>
-class Columns {
- public:
-  void add(Types... values) { add_each(std::index_sequence_for<Types...>{}, values...); }
-
-  // A tuple with packed bytes for each integer column, and a list for each text column.
-  PyObject* to_python() const {
-    return std::apply(
-        [](const auto&... column) {
-          PyObject* tuple = PyTuple_New(sizeof...(Types));
-          Py_ssize_t i = 0;
-          if (tuple) (PyTuple_SET_ITEM(tuple, i++, convert(column)), ...);
-          if (PyErr_Occurred()) Py_CLEAR(tuple);
-          return tuple;
-        },
-        columns_);
-  }
-
- private:
-  template <size_t... I>
-  void add_each(std::index_sequence<I...>, Types... values) {
-    (std::get<I>(columns_).push_back(std::move(values)), ...);
-  }
-
-  template <class Integer>
-  static PyObject* convert(const std::vector<Integer>& column) {
-    return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(column.data()),
-                                     column.size() * sizeof(Integer));
-  }
-
-  static PyObject* convert(const std::vector<std::string>& column) {
-    PyObject* list = PyList_New(column.size());
-    for (size_t i = 0; list && i < column.size(); ++i) {
-      PyList_SET_ITEM(list, i, PyUnicode_DecodeUTF8(column[i].data(), column[i].size(), "replace"));
-    }
-    return list;
-  }
-
-  std::tuple<std::vector<Types>...> columns_;
-};
 
 inline Timeline& timeline = *new Timeline;
 inline std::mutex drain_lock;  // taken before all others; guards `timeline` and `sampler`
@@ -125,7 +85,7 @@ struct Drained {
 
   void take_memory() {
     const i32 cpu = [] {
-      std::lock_guard lock(catalog_lock);
+      std::lock_guard lock(catalog.lock);
       return catalog.names.id("cpu");
     }();
     ledger.events.drain([&](const AllocEvent& event) {
@@ -146,7 +106,7 @@ struct Drained {
   }
 
   void take_catalog() {
-    std::lock_guard lock(catalog_lock);
+    std::lock_guard lock(catalog.lock);
     catalog.names.drain([&](i32 id, const std::string& text) { names.add(id, text); });
     catalog.frames.drain([&](i32 id, const auto& row) {
       const auto [file, function, line, kind] = row;

@@ -1,4 +1,4 @@
-// The process's interned names, frames and stacks. Threads come here only when their own caches
+// Interned names, frames and stacks. Threads come here only when their own caches
 // miss. It holds no reference to any Python object.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include "interpreter.h"
 #include "log.h"
@@ -31,6 +32,8 @@ class Interned {
     if (added) rows_.push_back(&entry->first);
     return entry->second;
   }
+  bool has(const Row& row) const { return ids_.contains(row); }
+  size_t size() const { return rows_.size(); }
   const Row& operator[](int32_t id) const { return *rows_[id]; }
 
   template <class Visit>
@@ -50,11 +53,20 @@ struct ScriptChild {
   int32_t id;
 };
 
-struct Catalog {
+// Where torch.compile's compiler is entered: the end of a file's name, the start of a function's.
+using CompilerEntries = std::vector<std::pair<std::string, std::string>>;
+
+struct CatalogContents {
   struct Code {
     CodeHeader header;
     int32_t file, function;
     std::string line_table;
+    bool starts_compiler;
+  };
+
+  struct Place {
+    int32_t file, function;
+    int line;
     bool starts_compiler;
   };
 
@@ -65,8 +77,8 @@ struct Catalog {
   std::unordered_map<const void*, Code> codes;
   std::unordered_map<const void*, int32_t> modules;
   std::unordered_map<int32_t, std::vector<ScriptChild>> script_children;
-  // The end of a file's name, and the start of a function's.
-  std::vector<std::pair<std::string, std::string>> compiler_entries;
+  CompilerEntries compiler_entries;
+  size_t most_stacks = SIZE_MAX;  // from there on, a new stack counts as its longest known part
 
   int32_t child(int32_t parent, const std::string& file, const std::string& function, int line,
                 FrameKind kind, int32_t module) {
@@ -75,13 +87,23 @@ struct Catalog {
   }
 
   template <class Memory>
-  std::optional<Stack> child(Memory& memory, int32_t parent, const Position& at, int32_t module) {
+  std::optional<Place> place_of(Memory& memory, const Position& at) {
     const Code* code = find_code(memory, at.code);
     const ptrdiff_t index = instruction_index(at);
     if (!code || index < -1 || index > code->header.units) return std::nullopt;
     const int line = line_at(code->line_table, code->header.first_line, index);
-    const int32_t frame = frames.id({code->file, code->function, line, kPythonFrame});
-    return Stack{stacks.id({parent, frame, module}), code->starts_compiler};
+    return Place{code->file, code->function, line, code->starts_compiler};
+  }
+
+  template <class Memory>
+  std::optional<Stack> child(Memory& memory, int32_t parent, const Position& at, int32_t module) {
+    const auto place = place_of(memory, at);
+    if (!place) return std::nullopt;
+    const int32_t frame = frames.id({place->file, place->function, place->line, kPythonFrame});
+    if (stacks.size() >= most_stacks && !stacks.has({parent, frame, module})) {
+      return Stack{parent, true};
+    }
+    return Stack{stacks.id({parent, frame, module}), place->starts_compiler};
   }
 
   int32_t module_at(const void* address) const {
@@ -119,30 +141,24 @@ struct Catalog {
   }
 };
 
-// Globals are never destroyed: daemon threads may still be inside an operator at exit.
-inline Catalog& catalog = *new Catalog;
-inline std::mutex catalog_lock;
-
 // Raised when a known code object or module dies, since caches are keyed by their addresses.
 inline std::atomic<uint64_t> address_epoch{1};
 
-inline destructor python_code_dealloc = nullptr;
+struct Catalog : CatalogContents {
+  std::mutex lock;
 
-inline void forget_code(PyObject* code) {
-  {
-    std::lock_guard lock(catalog_lock);
-    if (catalog.codes.erase(code)) ++address_epoch;
+  void clear() {
+    std::lock_guard clearing(lock);
+    static_cast<CatalogContents&>(*this) = {};
   }
-  python_code_dealloc(code);
-}
 
-// One way for all versions: 3.11 has no PyCode_AddWatcher.
-inline void watch_code_deaths(bool watch) {
-  if (watch && !python_code_dealloc) {
-    python_code_dealloc = std::exchange(PyCode_Type.tp_dealloc, forget_code);
-  } else if (!watch && PyCode_Type.tp_dealloc == forget_code) {
-    PyCode_Type.tp_dealloc = std::exchange(python_code_dealloc, nullptr);
+  void forget_code(const void* code) {
+    std::lock_guard forgetting(lock);
+    if (codes.erase(code)) ++address_epoch;
   }
-}
+};
+
+// The recording's. Globals are never destroyed: daemon threads may be inside an operator at exit.
+inline Catalog& catalog = *new Catalog;
 
 }  // namespace torchblame

@@ -1,0 +1,105 @@
+// Finds where Python spends the time between operators.
+//
+// A sampler that waited for the GIL would wake mostly where an operator releases it. This one
+// copies other threads' frames as they run, and drops the few samples that come out torn.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <random>
+
+#include "background.h"
+#include "threads.h"
+
+namespace torchblame {
+
+struct SampleEvent {
+  Ticks at, weight;
+  int32_t thread, stack;
+};
+
+class Sampler {
+ public:
+  Log<SampleEvent> events;
+
+  // With the GIL. If it gets no thread, Python time is reported as unexplained.
+  explicit Sampler(bool through_pipe)
+      : memory_(through_pipe), thread_(start_background_thread([this] { run(); })) {}
+
+  ~Sampler() {
+    set_state(kEnded);
+    if (thread_.joinable()) thread_.join();
+  }
+
+  void resume() { set_state(kRunning); }
+  void pause() { set_state(kPaused); }
+
+ private:
+  enum State { kPaused, kRunning, kEnded };
+
+  void set_state(State state) {
+    {
+      std::lock_guard lock(state_lock_);
+      state_ = state;
+      previous_tick_ = ticks();
+    }
+    changed_.notify_one();
+  }
+
+  void run() {
+    ask_for_prompt_wakeups();
+    std::minstd_rand random(static_cast<uint32_t>(ticks()));
+    // Jitter keeps the samples from locking on to a loop's period.
+    std::uniform_int_distribution<int> microseconds(500, 1500);
+    std::unique_lock lock(state_lock_);
+    while (state_ != kEnded) {
+      if (state_ == kPaused) {
+        changed_.wait(lock);
+        continue;
+      }
+      changed_.wait_for(lock, std::chrono::microseconds(microseconds(random)));
+      if (state_ != kRunning) continue;
+      const Ticks now = ticks();
+      const Ticks weight = now - std::exchange(previous_tick_, now);
+      lock.unlock();
+      quietly([&] {
+        for_each_thread(memory_, oldest_,
+                        [&](const PyThreadState* state, int64_t id) { sample(state, id, weight); });
+      });
+      lock.lock();
+    }
+  }
+
+  const Frame* waiting_frame_of(int64_t id) {
+    std::lock_guard lock(threads_lock);
+    for (const Thread* thread : threads) {
+      if (thread->id == id && !thread->exited) return thread->waiting_frame;
+    }
+    return nullptr;
+  }
+
+  void sample(const PyThreadState* python_thread, int64_t id, Ticks weight) {
+    // The flag before the frames: a sample that began in Python counts as Python.
+    const Frame* waiting = waiting_frame_of(id);
+    const Ticks at = ticks();
+    const Frame* frame = top_frame(memory_, python_thread);
+    if (!frame || frame == waiting || !walk(memory_, frame, kMostFrames, positions_)) return;
+    fold_imports(positions_);
+    const auto stack = stacks_.resolve(memory_, positions_);
+    if (stack && stack->id != kNone) events.append({at, weight, int32_t(id), stack->id});
+  }
+
+  const PyThreadState* const oldest_ = oldest_thread_state();
+  ForeignMemory memory_;
+  StackCache stacks_{catalog};
+  std::vector<Position> positions_;
+  std::mutex state_lock_;
+  std::condition_variable changed_;
+  State state_ = kPaused;
+  Ticks previous_tick_ = 0;
+  std::thread thread_;
+};
+
+inline Sampler* sampler = nullptr;
+
+}  // namespace torchblame
