@@ -86,7 +86,9 @@ def _build_all(libraries: list[_Library]) -> None:
     try:
         with filelock.FileLock(folder / f"{libraries[-1].key}.lock", mode=0o600):
             if not all(map(_cached, libraries)):
-                say(f"building the native observer for torch {torch.__version__} (once, about 15 s)")
+                say(
+                    f"building the native observer for torch {torch.__version__} (once, about 15 s)"
+                )
             for library, own_flags in zip(libraries, flags, strict=True):
                 if not _cached(library):
                     _build(library, compiler, own_flags, folder)
