@@ -5,10 +5,12 @@ from collections import Counter, defaultdict
 import numpy as np
 import polars as pl
 
+from torchblame.importers.communication import NOT_COLLECTIVES, collective_row
 from torchblame.importers.events import Event
+from torchblame.importers.numbers import natural
 from torchblame.importers.rows import Rows
-from torchblame.importers.vocabulary import Interned, Vocabulary
-from torchblame.store.schema import NONE, KernelKind
+from torchblame.importers.vocabulary import Interned, Vocabulary, plain_id
+from torchblame.store.schema import NONE, KernelKind, WaitKind
 
 _KINDS = {
     "cpu_op": "ops",
@@ -22,9 +24,17 @@ _KINDS = {
     "kernel": "kernels",
     **dict.fromkeys(("memcpy", "gpu_memcpy"), "copies"),
     **dict.fromkeys(("memset", "gpu_memset"), "fills"),
-    **dict.fromkeys(("trace", "gpu_user_annotation", "cuda_sync", "overhead"), "no_work"),
+    "cuda_sync": "waits",
+    **dict.fromkeys(("trace", "gpu_user_annotation", "overhead"), "no_work"),
 }
 _KERNEL_KINDS = {"kernels": KernelKind.KERNEL, "copies": KernelKind.COPY, "fills": KernelKind.FILL}
+_WAIT_KINDS = {
+    "Stream Wait Event": WaitKind.STREAM_FOR_EVENT,
+    "Event Sync": WaitKind.HOST_FOR_EVENT,
+    "Stream Sync": WaitKind.HOST_FOR_STREAM,
+    "Context Sync": WaitKind.HOST_FOR_DEVICE,
+}
+_NO_STREAM = 2**32 - 1
 _INSTANTS = {"[memory]": "allocs", "[OutOfMemory]": "ooms"}
 # c10::DeviceType
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 15: "hpu"}
@@ -32,8 +42,11 @@ _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps",
 Columns = dict[str, type[np.signedinteger]]
 _HOST: Columns = {"thread": np.int64, "name": np.int32}
 _OP: Columns = {"seq": np.int64, "forward_thread": np.int32, "typed": np.int8}
-_OP |= dict.fromkeys(("call_stack", "dims", "values"), np.int32)
+_OP |= dict.fromkeys(("call_stack", "dims", "values", "types"), np.int32)
 _KERNEL: Columns = {"device": np.int32, "stream": np.int64, "kind": np.int8, "name": np.int32}
+_WAIT: Columns = {"device": np.int32, "stream": np.int64, "kind": np.int8}
+_WAIT |= dict.fromkeys(("correlation", "event_stream", "event_correlation"), np.int64)
+_COLLECTIVE: Columns = {"group": np.int32, "sequence": np.int64, "peer": np.int32}
 _ALLOC: Columns = {"thread": np.int64, "device": np.int32}
 _ALLOC |= dict.fromkeys(("address", "bytes", "total_bytes", "reserved_bytes"), np.int64)
 
@@ -58,6 +71,8 @@ class Collector:
             "python": Rows(_HOST),
             "launches": Rows(_HOST | {"correlation": np.int64}),
             "kernels": Rows(_KERNEL | {"correlation": np.int64, "bytes": np.int64}),
+            "waits": Rows(_WAIT),
+            "collectives": Rows(_HOST | _COLLECTIVE | {"bytes": np.int64}),
             "allocs": Rows(_ALLOC, instants=True),
             "ooms": Rows(_ALLOC, instants=True),
         }
@@ -82,12 +97,13 @@ class Collector:
             self._add_memory(kind, instants[name])
 
     def finish(self) -> dict[str, pl.DataFrame]:
-        """ops, annotations, python, launches, kernels, allocs and ooms, empty ones included."""
+        """A frame for each kind of event, empty ones included."""
         return {kind: rows.finish() for kind, rows in self._rows.items()}
 
     def _add_other(self, event: Event) -> None:
         if event.ph == "M" and event.name == "thread_name":
-            self.words.thread_names[str(event.pid), str(event.tid)] = event.args.name
+            thread = plain_id(event.pid), plain_id(event.tid)
+            self.words.thread_names[thread] = str(event.args.name or "")
         elif event.ph in ("B", "E"):
             self.unknown["begin and end pairs"] += 1
         elif not event.ph:
@@ -105,6 +121,8 @@ class Collector:
             self._add_named(kind, events, self.words.functions)
         elif kind == "launches":
             self._add_launches(events)
+        elif kind == "waits":
+            self._add_waits([event for event in events if event.name in _WAIT_KINDS])
         elif kind in _KERNEL_KINDS:
             self._add_kernels(events, int(_KERNEL_KINDS[kind]))
         elif kind is None:
@@ -123,6 +141,7 @@ class Collector:
         row: list[int] = []
         for e in events:
             args = e.args
+            dims = args.dims or args.old_dims
             row += (
                 threads[e.pid, e.tid],
                 names[e.name],
@@ -130,9 +149,13 @@ class Collector:
                 args.forward_thread,
                 typed,
                 stacks[args.call_stack] if args.call_stack else NONE,
-                inputs[bytes(args.dims)] if args.dims else NONE,
+                inputs[bytes(dims)] if dims else NONE,
                 inputs[bytes(args.values)] if args.values else NONE,
+                inputs[bytes(args.types)] if args.types else NONE,
             )
+            if args.collective and args.collective not in NOT_COLLECTIVES:
+                described = [threads[e.pid, e.tid], *collective_row(args, words)]
+                self._rows["collectives"].add([e], described)
         self._rows["ops"].add(events, row)
 
     def _add_launches(self, events: list[Event]) -> None:
@@ -151,6 +174,21 @@ class Collector:
             stream = numbers[e.tid if args.stream is None else args.stream]
             row += device, stream, kind, names[e.name], args.correlation, args.copied_bytes
         self._rows["kernels"].add(events, row)
+
+    def _add_waits(self, events: list[Event]) -> None:
+        row: list[int] = []
+        for e in events:
+            args = e.args
+            stream = natural(e.tid if args.stream is None else args.stream, _NO_STREAM)
+            row += (
+                self.words.streams[e.pid if args.device is None else args.device],
+                NONE if stream is None else stream,
+                _WAIT_KINDS[e.name],
+                args.correlation,
+                args.event_stream if args.event_stream < _NO_STREAM else NONE,
+                args.event_correlation,
+            )
+        self._rows["waits"].add(events, row)
 
     def _add_memory(self, kind: str, events: list[Event]) -> None:
         threads, devices = self.words.threads, self._devices

@@ -10,6 +10,7 @@ from pathlib import Path
 from torchblame.errors import TorchblameError
 from torchblame.importers.columns import kind_of
 from torchblame.importers.scanner import Scanner, not_a_trace
+from torchblame.importers.vocabulary import plain_id
 
 # The first of these that is there gives the process id.
 _WORK = ("ops", "untyped", "launches", "annotations", "python", "kernels", "copies", "fills")
@@ -86,7 +87,7 @@ def _origin(path: Path) -> tuple[int | None, str]:
                 rank, in_name = scanner.header.rank, _RANK_IN_NAME.findall(path.name)
                 if rank is None and in_name:
                     rank = int(in_name[-1])
-                return rank, f"{scanner.header.host} {pids[0]}"
+                return rank, f"{scanner.header.host} {plain_id(pids[0])}"
     raise not_a_trace(path, "it has no operator, kernel or Python event")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, field
 
+from torchblame.importers.numbers import natural
 from torchblame.store.schema import NONE
 
 Id = int | str | None
@@ -16,6 +17,8 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     seq: int = field(default=NONE, name="Sequence number")
     forward_thread: int = field(default=0, name="Fwd thread id")
     dims: Raw = field(default=ABSENT, name="Input Dims")
+    old_dims: Raw = field(default=ABSENT, name="Input dims")  # until 2021
+    types: Raw = field(default=ABSENT, name="Input type")
     values: Raw = field(default=ABSENT, name="Concrete Inputs")
     call_stack: str = field(default="", name="Call stack")
     device: Id = None
@@ -27,7 +30,17 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     bytes: int = field(default=0, name="Bytes")
     total_bytes: int = field(default=NONE, name="Total Allocated")
     reserved_bytes: int = field(default=NONE, name="Total Reserved")
-    name: str = ""
+    event_stream: int = field(default=NONE, name="wait_on_stream")
+    event_correlation: int = field(default=NONE, name="wait_on_cuda_event_record_corr_id")
+    collective: str = field(default="", name="Collective name")
+    collective_number: int = field(default=NONE, name="Seq")
+    group: Id = field(default=None, name="Process Group Name")
+    group_id: Id = field(default=None, name="Process Group ID")
+    elements: int = field(default=NONE, name="In msg nelems")
+    element_type: Id = field(default=None, name="dtype")
+    source_rank: int = field(default=NONE, name="Src Rank")
+    target_rank: int = field(default=NONE, name="Dst Rank")
+    name: Id = None
     own: Raw = field(default=ABSENT, name="torchblame")  # see `importers.own`
 
 
@@ -54,15 +67,19 @@ class Header(msgspec.Struct, rename="camel"):
 
     @property
     def base_ns(self) -> int:
-        return _natural(self.base_time_nanoseconds) or 0
+        return natural(self.base_time_nanoseconds) or 0
+
+    @property
+    def distributed(self) -> dict[str, Any]:
+        return self.distributed_info if isinstance(self.distributed_info, dict) else {}
 
     @property
     def rank(self) -> int | None:
-        return self._distributed("rank")
+        return natural(self.distributed.get("rank"), 2**31)
 
     @property
     def world_size(self) -> int | None:
-        return self._distributed("world_size")
+        return natural(self.distributed.get("world_size"), 2**31)
 
     @property
     def host(self) -> str:
@@ -71,22 +88,9 @@ class Header(msgspec.Struct, rename="camel"):
     def device_name(self, device: int) -> str:
         listed = self.device_properties or self.compute_properties
         for entry in listed if isinstance(listed, list) else []:
-            if isinstance(entry, dict) and entry.get("id") == device:
+            if isinstance(entry, dict) and natural(entry.get("id")) == device:
                 return str(entry.get("name") or "")
         return ""
-
-    def _distributed(self, key: str) -> int | None:
-        info = self.distributed_info
-        number = _natural(info.get(key)) if isinstance(info, dict) else None
-        return number if number is not None and number < 2**31 else None
-
-
-def _natural(value: object) -> int | None:
-    try:
-        number = int(value) if isinstance(value, int | float | str) else -1
-    except (ArithmeticError, ValueError):
-        return None
-    return number if 0 <= number < 2**62 else None
 
 
 # Not strict: tools that rewrite traces turn numbers into strings, and integers into floats.

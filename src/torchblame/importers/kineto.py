@@ -5,14 +5,17 @@ from typing import Any
 import polars as pl
 
 from torchblame.errors import TorchblameError
+from torchblame.importers.communication import collective_table, group_rows
+from torchblame.importers.device import used_devices
 from torchblame.importers.discovery import TraceGroup, skipped_note
+from torchblame.importers.numbers import natural
 from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
 from torchblame.importers.own import is_own, read_own
 from torchblame.importers.rows import as_table
 from torchblame.importers.source import Progress
 from torchblame.importers.stacks import StackBuilder
-from torchblame.importers.steps import loop_thread, step_rows
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.steps import loop_thread, step_tables
+from torchblame.importers.vocabulary import Vocabulary, plain_id
 from torchblame.importers.window import Window, read_window
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, OpKind
@@ -89,6 +92,8 @@ def _process(
         "module_calls": module_calls,
         "launches": launches,
         "kernels": kernels,
+        "waits": events["waits"],
+        "collectives": collective_table(events["collectives"], ranges, words),
         "allocs": events["allocs"].rename({"start_ns": "time_ns"}).with_columns(stack=NONE),
     }
 
@@ -104,7 +109,8 @@ def _process(
             for row in events["ooms"].select("start_ns", "device", "bytes").rows()
         ],
         "threads": _thread_rows(words),
-        "steps": step_rows(marks, spans, thread, bool(launches.height or kernels.height)),
+        "groups": group_rows(windows[0].header),
+        **step_tables(marks, frames, spans, thread, words),
         "notes": [*notes, *([_FUNCTION_LINES] if stacks.has_function_lines else [])],
     }
 
@@ -123,8 +129,8 @@ def _process(
         end_ns=spans[-1][1],
         epoch_offset_ns=origin_ns,
         host=header.host,
-        pid=int(pid) if pid.isascii() and pid.isdigit() and len(pid) < 10 else 0,
-        devices={f"cuda:{n}": header.device_name(n) for n in kernels["device"].unique().sort()},
+        pid=natural(pid, 10**9) or 0,
+        devices=used_devices(frames, header, words),
     )
     process = process_from_rows(meta, rows)
     process.tables.update({table: as_table(table, frame) for table, frame in frames.items()})
@@ -146,7 +152,7 @@ def _on_one_clock(windows: list[Window], origin_ns: int) -> dict[str, pl.DataFra
 
 def _thread_rows(words: Vocabulary) -> list[tuple[Any, ...]]:
     names = {
-        thread: words.thread_names.get((str(pid), str(tid))) or f"thread {tid}"
+        thread: words.thread_names.get((plain_id(pid), plain_id(tid))) or f"thread {plain_id(tid)}"
         for (pid, tid), thread in words.threads.items()
     }
     return list(names.items())

@@ -1,13 +1,10 @@
-"""Tells operators, backward nodes, ranges and steps apart, and reads their inputs."""
+"""Tells operators, backward nodes, ranges and steps apart."""
 
-import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
-import msgspec
 import polars as pl
 
-from torchblame.importers.events import UNDECODABLE
+from torchblame.importers.inputs import input_columns, lookup
 from torchblame.importers.vocabulary import Vocabulary
 from torchblame.store.schema import NONE, OpKind, SpanKind
 
@@ -53,19 +50,17 @@ def op_table(ops: pl.DataFrame, words: Vocabulary, stacks: list[int]) -> pl.Data
         .then(int(OpKind.BACKWARD_NODE))
         .otherwise(int(OpKind.OPERATOR))
     )
-    inputs = list(words.inputs)
     return ops.select(
         "thread",
         "name",
         "start_ns",
         "dur_ns",
         kind=kind.cast(pl.Int8),
-        stack=_lookup("call_stack", stacks),
+        stack=lookup("call_stack", stacks),
         seq=pl.when(numbered & ~is_task).then(_seq(ops, words)).otherwise(NONE),
         seq_count=(numbered & ~is_task & ~is_node).cast(pl.Int32),
         seq_thread=pl.when(is_node & ~is_task).then("forward_thread").otherwise(NONE),
-        shapes=_lookup("dims", _rewritten(ops["dims"], inputs, words, _shape)),
-        values=_lookup("values", _rewritten(ops["values"], inputs, words, _value)),
+        **input_columns(ops, words),
     )
 
 
@@ -96,43 +91,3 @@ def _seq(ops: pl.DataFrame, words: Vocabulary) -> pl.Expr:
         return pl.col("seq")
     offsets = {thread: order[pid] << _SEQ_BITS for thread, pid in pids.items()}
     return pl.col("seq") + pl.col("thread").replace_strict(offsets, return_dtype=pl.Int64)
-
-
-def _lookup(column: str, values: list[int]) -> pl.Expr:
-    if not values:
-        return pl.lit(NONE, pl.Int32)
-    # NONE indexes from the end.
-    return pl.lit(pl.Series([*values, NONE], dtype=pl.Int32)).gather(pl.col(column))
-
-
-def _rewritten(
-    used: pl.Series, inputs: list[bytes], words: Vocabulary, convert: Callable[[Any], Any]
-) -> list[int]:
-    """For each of `inputs` that is used, the name of its JSON in the recording's form."""
-    names = [NONE] * len(inputs)
-    for index in used.unique().sort():
-        if index != NONE and (listed := _parsed(inputs[index])) and isinstance(listed, list):
-            text = msgspec.json.encode([convert(item) for item in listed]).decode()
-            names[index] = words.names[text]
-    return names
-
-
-def _parsed(text: bytes | str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (*UNDECODABLE, RecursionError):
-        return None
-
-
-def _all_of(items: Any, kinds: Iterable[type]) -> bool:
-    return isinstance(items, list) and all(isinstance(item, tuple(kinds)) for item in items)
-
-
-def _shape(sizes: Any) -> Any:
-    return sizes if _all_of(sizes, [int]) else []
-
-
-def _value(text: Any) -> Any:
-    """Kineto writes each value as C++ prints it: "", "True", "1.", "[1, 1]"."""
-    value = _parsed(re.sub(r"\.(?!\d)", ".0", text.lower())) if isinstance(text, str) else None
-    return value if isinstance(value, int | float) or _all_of(value, [int, float]) else None

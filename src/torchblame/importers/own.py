@@ -5,7 +5,6 @@ and metadata events hold the other tables. So lines, modules and workers come ba
 """
 
 import contextlib
-import re
 from collections import defaultdict
 from decimal import Decimal
 from pathlib import Path
@@ -18,13 +17,13 @@ import pyarrow as pa
 from torchblame.errors import TorchblameError
 from torchblame.importers.discovery import TraceGroup
 from torchblame.importers.events import Event
+from torchblame.importers.numbers import whole
 from torchblame.importers.scanner import Scanner, not_a_trace
-from torchblame.importers.source import Progress, Source
+from torchblame.importers.source import Progress
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import FORMAT_VERSION, TABLES
+from torchblame.store.schema import TABLES
 from torchblame.store.tables import Process, arrow_schema, batch_from_rows
 
-_OPENING = re.compile(rb'\s*\{\s*"torchblame"\s*:\s*\{\s*"format"\s*:\s*%d\s*,' % FORMAT_VERSION)
 _TABLE_OF_CATEGORY = {
     **dict.fromkeys(("cpu_op", "worker_op"), "ops"),
     "cpu_instant_event": "allocs",
@@ -46,16 +45,17 @@ class _Note(msgspec.Struct):
     rows: list[list[int | str]] = []
 
 
-_decode_note = msgspec.json.Decoder(_Note).decode
-_decode_row = msgspec.json.Decoder(list[int]).decode
+_decode_note = msgspec.json.Decoder(_Note, strict=False).decode
+_decode_row = msgspec.json.Decoder(list[int], strict=False).decode
 
 
 def is_own(path: Path) -> bool:
     """A pipe can't be read twice, so it is read like any other trace."""
     if not path.is_file():
         return False
-    with contextlib.closing(Source(path).blocks()) as blocks:
-        return _OPENING.match(next(blocks, b"")) is not None
+    with contextlib.suppress(TorchblameError), contextlib.closing(Scanner(path).batches()) as found:
+        return any(event.ph == "M" and event.args.own for event in next(found, [])[:1])
+    return False
 
 
 def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Process]:
@@ -117,7 +117,8 @@ def _read_file(scanner: Scanner, builders: dict[str, _Builder]) -> None:
             if not event.args.own:
                 continue
             if event.ph != "M":
-                (builder, shift_ns), table = owners[event.pid], _TABLE_OF_CATEGORY[event.cat]
+                builder, shift_ns = owners[whole(event.pid)]
+                table = _TABLE_OF_CATEGORY[event.cat]
                 rows = waiting[builder, table]
                 rows.append(_row(event, table, shift_ns))
                 if len(rows) == _PACK_ROWS:
@@ -126,14 +127,20 @@ def _read_file(scanner: Scanner, builders: dict[str, _Builder]) -> None:
                 builder = builders.setdefault(note.meta.id, _Builder(note.meta))
                 builder.parts += 1
                 owners |= dict.fromkeys(note.pids, (builder, note.shift_ns))
-            else:
-                owners[event.pid][0].add(note.table, note.rows)
+            elif note.table in TABLES:
+                owners[whole(event.pid)][0].add(note.table, _typed(note.table, note.rows))
     for (builder, table), rows in waiting.items():
         builder.add(table, rows)
 
 
+def _typed(table: str, rows: list[list[int | str]]) -> list[list[int | str]]:
+    """Numbers that a tool has turned into text become numbers again."""
+    kinds = [str if kind == "string" else int for kind in TABLES[table].values()]
+    return [[kind(value) for kind, value in zip(kinds, row, strict=False)] for row in rows]
+
+
 def _row(event: Event, table: str, shift_ns: int) -> list[int]:
-    times = [round(Decimal(bytes(event.ts).decode()) * 1000) - shift_ns]
+    times = [round(Decimal(bytes(event.ts).decode().strip('"')) * 1000) - shift_ns]
     if event.ph == "X":
         times.append(round(event.dur * 1000))
     row = _decode_row(event.args.own)

@@ -99,7 +99,10 @@ def _renumbered(reading: Reading, own: Vocabulary, words: Vocabulary) -> Reading
     threads = {number: words.threads[key] for key, number in own.threads.items()}
     words.thread_names |= own.thread_names
     columns = {
-        "ops": {"name": names, "call_stack": call_stacks, "dims": inputs, "values": inputs},
+        "ops": {"name": names, "call_stack": call_stacks}
+        | dict.fromkeys(("dims", "values", "types"), inputs),
+        "waits": {},
+        "collectives": {"name": names, "group": names},
         "python": {"name": functions},
         "allocs": {"device": names},
         "ooms": {"device": names},

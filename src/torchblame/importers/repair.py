@@ -15,12 +15,44 @@ _NAME_START = re.compile(rb'"name"\s*+:\s*+"')
 _BEFORE_EVENT_KEY = re.compile(rb'"\s*+,\s*+' + EVENT_KEY)
 _BEFORE_ANY_KEY = re.compile(rb'"\s*+(?:,\s*+"[^"]{1,60}+"\s*+:|\})')
 _STACK_START = re.compile(rb'"Call stack"\s*+:\s*+"')
-_PAIR = re.compile(rb'"([A-Za-z ]{1,20}+)"\s*+:\s*+("[^"]*+"|[-+.\w]++|\[[][\d,\s-]*+)')
+_PAIR = re.compile(
+    rb'"([A-Za-z ]{1,20}+)"\s*+:\s*+("[^"]*+"|[-+.\w]++|\[(?:[][\d,\s.+-]|"[\d.]++")*+)'
+)
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 
 _EVENT_FIELDS = {b"ph": str, b"cat": str, b"pid": int | str, b"tid": int | str, b"dur": float}
-_ARG_FIELDS = {field.encode_name.encode(): field for field in msgspec.structs.fields(Args)}
+_FIELDS = {kind: msgspec.structs.fields(kind) for kind in (Event, Args)}
+_ARG_FIELDS = {field.encode_name.encode(): field for field in _FIELDS[Args]}
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def lenient_event(data: bytes) -> tuple[Event, bool] | None:
+    """For valid JSON with a field of another type, and whether any that had a value was lost.
+
+    A table that is written back as JSON has null wherever an event had no such field.
+    """
+    try:
+        fields = _decode_fields(data)
+        listed = bytes(fields.pop("args", b""))
+        args = _decode_fields(listed) if listed.startswith(b"{") else {}
+    except UNDECODABLE:
+        return None
+    (head, lost), (rest, lost_args) = _converted(fields, Event), _converted(args, Args)
+    return Event(**head, args=Args(**rest)), lost or lost_args
+
+
+def _converted(
+    found: dict[str, msgspec.Raw], kind: type[Event | Args]
+) -> tuple[dict[str, Any], bool]:
+    values, lost = {}, False
+    for field in _FIELDS[kind]:
+        if (text := bytes(found.get(field.encode_name, b"null"))) != b"null":
+            try:
+                values[field.name] = _lax(text, field.type)
+            except UNDECODABLE:
+                lost = True
+    return values, lost
 
 
 def salvage_event(data: bytes) -> Event | None:
@@ -71,7 +103,7 @@ def _salvage_header(data: bytes) -> dict[str, Any]:
                 value, end = json.JSONDecoder().raw_decode(text, key.end())
                 if end < len(text):  # a number at the very end may have lost digits
                     found[field.name] = msgspec.json.decode(json.dumps(value))
-    rank = re.search(r'"distributedInfo"\s*+:\s*+\{[^{}]{0,200}?"rank"\s*+:\s*+(\d{1,9})\D', text)
+    rank = re.search(r'"distributedInfo"\s*+:\s*+\{[^{}]{0,200}?"rank"[\s:"]++(\d{1,9})\D', text)
     if rank:
         found.setdefault("distributed_info", {"rank": int(rank[1])})
     return found

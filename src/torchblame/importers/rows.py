@@ -69,6 +69,7 @@ class Rows:
 def as_table(table: str, frame: pl.DataFrame) -> pa.Table:
     """One of the recording's tables of integers. Arrow's own cast is slow to import."""
     kinds = TABLES[table].items()
+    frame = frame.with_columns(**{name: NONE for name, _ in kinds if name not in frame.columns})
     return frame.select(
         pl.col(name).cast(getattr(pl, kind.title())) for name, kind in kinds
     ).to_arrow()

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchblame.errors import TorchblameError
 from torchblame.importers.events import UNDECODABLE, Event, Header, decode_event, decode_events
-from torchblame.importers.repair import EVENT_KEY, read_header, salvage_event
+from torchblame.importers.repair import EVENT_KEY, lenient_event, read_header, salvage_event
 from torchblame.importers.source import Excerpt, Progress, Source
 
 MAX_EVENT_BYTES = 16 << 20
@@ -24,6 +24,8 @@ PIECE_BYTES = 128 << 10  # fits the cache, and one bad event slows few others
 _FIRST_EVENT_BYTES = 1 << 20
 
 _LIST_KEY = re.compile(rb'"traceEvents"\s*+:\s*+(?=\[)')
+# What a trace picks up when it is pasted or annotated: a code fence, lines of comment.
+_PREAMBLE = re.compile(rb"(?:\s*+(?:(?:```|//|#)[^\r\n]*+|/\*.*?\*/))*+\s*+", re.DOTALL)
 _SEPARATORS = re.compile(rb"[\s,]*+")
 _BETWEEN_EVENTS = re.compile(rb"\}(?=\s*+,?\s*+\{\s*+" + EVENT_KEY + rb")")
 _LAST_EVENT = re.compile(rb'\}(?=[\s,]*+(?:\]\s*+(?:,\s*+"|\}\s*+\Z|\Z)|\Z))')
@@ -96,6 +98,9 @@ class Scanner:
         """Move past the list's bracket, and return what came before it."""
         if not self._skip_separators():
             raise not_a_trace(self.path, "it is empty")
+        self._fill(PIECE_BYTES)
+        preamble = _PREAMBLE.match(self._data, self._at)
+        self._at = preamble.end() if preamble else self._at
         before = b""
         if self._data.startswith(b"{", self._at):
             before = self._find_list()
@@ -164,17 +169,28 @@ class Scanner:
         self._fill(PIECE_BYTES // 4)
         if match := _OBJECT.match(self._data, self._at, self._at + PIECE_BYTES):
             self._check_nesting(match[0])
-            with contextlib.suppress(*UNDECODABLE):
-                return decode_event(match[0]), len(match[0])
+            if event := self._decoded(match[0]):
+                return event, len(match[0])
         data = self._up_to_next_event()
         self._check_nesting(data)
-        with contextlib.suppress(*UNDECODABLE):
-            return decode_event(data), len(data)
+        if event := self._decoded(data):
+            return event, len(data)
         # A file that is cut inside `args` can end in a brace too.
         cut_short = self._at + len(data.rstrip()) >= len(self._data) and self._exhausted
         event = None if cut_short else salvage_event(data)
         self.repaired += event is not None
         return event, len(data)
+
+    def _decoded(self, data: bytes) -> Event | None:
+        """None unless it is valid JSON."""
+        try:
+            return decode_event(data)
+        except msgspec.ValidationError:
+            event, lost = lenient_event(data) or (None, False)
+            self.repaired += lost
+            return event
+        except UNDECODABLE:
+            return None
 
     def _up_to_next_event(self) -> bytes:
         size = PIECE_BYTES // 4
@@ -199,7 +215,7 @@ class Scanner:
     def _finish(self, before: bytes) -> None:
         if self._fill(MAX_HEADER_BYTES + 1):
             raise self._too_large("text after its events", MAX_HEADER_BYTES)
-        after = self._data[self._at :].rstrip(b"\0\x1a \t\r\n")
+        after = self._data[self._at :].rstrip(b"\0\x1a \t\r\n`")
         self.ignored_tail = bool(_PHASE_KEY.search(after))
         if before:
             self.header = read_header(before, b"" if self.ignored_tail else after)
@@ -247,10 +263,10 @@ def _bracket_depth(data: bytes) -> int:
     return int(np.cumsum(opens[brackets].view(np.int8) * 2 - 1).max(initial=0))
 
 
+def _open_brackets(data: bytes) -> int:
+    return sum(data.count(pair[:1]) - data.count(pair[1:]) for pair in (b"{}", b"[]"))
+
+
 def _leaves_object_open(before: bytes) -> bool:
     """Whether the key at the end belongs to some inner object, such as the user's metadata."""
-    try:
-        msgspec.json.decode(before + b"0}", type=msgspec.Raw)
-    except UNDECODABLE as error:
-        return "truncated" in str(error)
-    return False
+    return _open_brackets(re.sub(_STRING, b"", before)) > 1

@@ -1,34 +1,131 @@
-"""The `steps` table of a trace, whose sums run over all of it."""
+"""The `steps` and `step_device` tables of a trace."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
+from torchblame.importers.device import step_device_rows, with_handover
+from torchblame.importers.operators import named
+from torchblame.importers.vocabulary import Vocabulary
+from torchblame.store.schema import OpKind, SpanKind
 
-def step_rows(
-    marks: pl.DataFrame, windows: Sequence[tuple[int, int]], thread: int, device: bool
-) -> list[tuple[Any, ...]]:
-    """Rows that tile each window: its `ProfilerStep` ranges, and "edge" rows around them."""
-    pieces: list[tuple[int, int, str]] = []
-    for start, end in windows:
-        inside = marks.filter(pl.col("start_ns").is_between(start, end)).sort("start_ns")
-        starts, reached = inside["start_ns"].to_list(), start
-        for begin, duration, limit in zip(
-            starts, inside["dur_ns"], [*starts[1:], end], strict=False
-        ):
-            if begin > reached:
-                pieces.append((reached, begin, "edge"))
-            reached = min(begin + duration, limit)
-            pieces.append((begin, reached, "trace"))
-        if end > reached:
-            pieces.append((reached, end, "edge" if marks.height else "run"))
+_START, _END = pl.col("start_ns"), pl.col("start_ns") + pl.col("dur_ns")
+# A last step with less than these shares of a usual one's calls and time is only a stub.
+_STUB_CALLS, _STUB_TIME = 0.1, 0.5
+# A first step that differs more than this from the others has start-up in it, or lacks its start.
+_ALIKE = 0.25
 
-    rows, number = [], 0
-    for start, end, found_by in pieces:
-        rows.append(("train", number, thread, start, end, found_by, 0, 0, 1, 1, int(device)))
-        number += found_by != "edge"
-    return rows
+
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+    found_by: str
+    warmup: bool = False
+    recorded: bool = True
+
+
+def step_tables(
+    marks: pl.DataFrame,
+    frames: dict[str, pl.DataFrame],
+    windows: Sequence[tuple[int, int]],
+    thread: int,
+    words: Vocabulary,
+) -> dict[str, list[tuple[Any, ...]]]:
+    """Rows that tile each window: its steps, and "edge" rows around them.
+
+    `marks` are the `ProfilerStep` ranges. Without any, the optimizer's updates end the steps.
+    """
+    launches, kernels = frames["launches"], frames["kernels"]
+    updates = [] if marks.height else [_update_ends(frames, window, words) for window in windows]
+    device = int(bool(launches.height or kernels.height))
+    steps: list[tuple[Any, ...]] = []
+    step_device, number = [], 0
+    for index, window in enumerate(windows):
+        if marks.height:
+            stretches = _without_stub(_marked(marks, *window), frames)
+        elif sum(map(len, updates)) > 1:
+            stretches = _between_updates(updates[index], *window)
+        else:
+            stretches = [_Stretch(*window, "run")]
+        handed = with_handover(kernels, launches, window)
+        first = stretches[0]
+        if first.found_by not in ("edge", "run") and (handed["given_ns"] < first.start).any():
+            # What was queued before the trace began is not the first step's work.
+            stretches.insert(0, _Stretch(first.start - 1, first.start, "edge", False, not updates))
+        step_device += step_device_rows(handed, [stretch.end for stretch in stretches])
+        for start, end, found_by, warmup, recorded in stretches:
+            flags = 0, int(warmup), 1, int(recorded), device
+            steps.append(("train", number, thread, start, end, found_by, *flags))
+            number += found_by != "edge"
+    return {"steps": steps, "step_device": step_device}
+
+
+def _marked(marks: pl.DataFrame, start: int, end: int) -> list[_Stretch]:
+    inside = marks.filter(_START.is_between(start, end)).sort("start_ns")
+    starts, reached, stretches = inside["start_ns"].to_list(), start, []
+    for begin, duration, limit in zip(starts, inside["dur_ns"], [*starts[1:], end], strict=False):
+        if begin > reached:
+            stretches.append(_Stretch(reached, begin, "edge"))
+        reached = min(begin + duration, limit)
+        stretches.append(_Stretch(begin, reached, "trace"))
+    if end > reached:
+        stretches.append(_Stretch(reached, end, "edge"))
+    return stretches
+
+
+def _without_stub(stretches: list[_Stretch], frames: dict[str, pl.DataFrame]) -> list[_Stretch]:
+    """The loop's last `profiler.step()` opens one more range, which leaving the profiler closes."""
+    steps = [stretch for stretch in stretches if stretch.found_by == "trace"]
+    if len(steps) < 2:
+        return stretches
+    *others, last = steps
+
+    def calls(start: int, end: int) -> int:
+        inside = _START.is_between(start, end, closed="left").sum()
+        return sum(frames[table].select(inside).item() for table in ("ops", "launches"))
+
+    usual_calls = calls(others[0].start, last.start) / len(others)
+    usual_ns = np.median([step.end - step.start for step in others])
+    # The profiler waits for the device as it stops.
+    waited = frames["launches"].filter(_START.is_between(last.start, last.end))["dur_ns"].sum()
+    is_stub = calls(last.start, last.end) <= _STUB_CALLS * usual_calls
+    if is_stub and last.end - last.start - int(waited) < _STUB_TIME * usual_ns:
+        stretches[stretches.index(last)] = last._replace(found_by="stub")
+    return stretches
+
+
+def _update_ends(
+    frames: dict[str, pl.DataFrame], window: tuple[int, int], words: Vocabulary
+) -> list[int]:
+    """The ends of the `Optimizer.step` ranges that end a step.
+
+    Of several optimizers, or one inside another, that is the last before the loop goes on: to
+    its next batch, or in a loop with no DataLoader, to its next backward.
+    """
+    spans = frames["spans"].filter(_START.is_between(*window))
+    is_update = named(words, lambda text: text.str.starts_with("Optimizer.step#"))
+    ends = np.unique(spans.filter(is_update).select(_END).to_series().to_numpy())
+    if len(ends) < 2:
+        return [int(end) for end in ends]
+    nodes = frames["ops"].select("start_ns", "kind").filter(kind=int(OpKind.BACKWARD_NODE))
+    for signs in (spans.filter(kind=int(SpanKind.FETCH)), nodes):
+        goes_on = np.diff(np.searchsorted(signs["start_ns"].sort().to_numpy(), ends)) > 0
+        if goes_on.any():
+            return [int(end) for end in ends[np.r_[goes_on, True]]]
+    return [int(end) for end in ends]
+
+
+def _between_updates(ends: list[int], start: int, end: int) -> list[_Stretch]:
+    """Start-up and what follows the loop are left out of the sums."""
+    steps = [_Stretch(*when, "optimizer") for when in zip([start, *ends], ends, strict=False)]
+    if len(steps) > 1:
+        first, *others = (step.end - step.start for step in steps)
+        if abs(first / np.median(others) - 1) > _ALIKE:
+            steps[0] = steps[0]._replace(warmup=True, recorded=False)
+    reached = ends[-1] if ends else start
+    return steps + [_Stretch(reached, end, "edge", recorded=False)] * (end > reached)
 
 
 def loop_thread(marks: pl.DataFrame, *busy: pl.DataFrame) -> int:

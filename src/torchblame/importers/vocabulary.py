@@ -5,8 +5,15 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from torchblame.importers.events import Id
+from torchblame.importers.numbers import natural
 
 Key = TypeVar("Key", bound=Hashable)
+
+
+def plain_id(spelled: Id) -> str:
+    """The same text for every spelling of a number."""
+    number = natural(spelled)
+    return str(spelled if number is None else number)
 
 
 class Interned(dict[Key, int]):
@@ -27,9 +34,9 @@ class Threads(dict[tuple[Id, Id], int]):
 
     def __missing__(self, key: tuple[Id, Id]) -> int:
         # In 2021 the same thread is "5555" on operators and 5555 on memory events.
-        pid, tid = spelled = str(key[0]), str(key[1])
+        pid, tid = spelled = plain_id(key[0]), plain_id(key[1])
         if spelled not in self._known:
-            number = int(tid) if tid.isascii() and tid.isdigit() and len(tid) < 16 else None
+            number = natural(tid, 10**15)
             if number is None or number in self.pids:
                 number = 10**15 + len(self.pids)
             self._known[spelled] = number
@@ -42,11 +49,10 @@ class Numbered(dict[Id, int]):
     """Devices and streams, which are spelled 7, "7" or "stream 7"."""
 
     def __missing__(self, spelled: Id) -> int:
-        last = str(spelled).rpartition(" ")[2]
-        plain = last.isascii() and last.isdigit() and len(last) < 10
-        number = self[spelled] = (
-            int(last) if plain else 10**9 + zlib.crc32(ascii(spelled).encode()) % 10**9
-        )
+        number = natural(str(spelled).strip().rpartition(" ")[2], 10**9)
+        if number is None:
+            number = 10**9 + zlib.crc32(ascii(spelled).encode()) % 10**9
+        self[spelled] = number
         return number
 
 

@@ -39,11 +39,12 @@ def read_window(path: Path, words: Vocabulary, progress: Progress | None, cores:
     reading = read_events(path, words, progress, cores)
     frames = reading.frames
     reading.counts["bad_times"] += _drop_mistimed(frames)
-    if not any(frame.height for frame in frames.values()):
+    work = {kind: frame for kind, frame in frames.items() if kind != "waits"}
+    if not any(frame.height for frame in work.values()):
         cut = "" if reading.complete else " before it is cut short"
         raise not_a_trace(path, f"it has no operator, kernel or Python event{cut}")
     notes = _notes(path.name, reading)
-    return Window(path, reading.header, reading.complete, frames, *_span(frames), notes)
+    return Window(path, reading.header, reading.complete, frames, *_span(work), notes)
 
 
 def _drop_mistimed(frames: dict[str, pl.DataFrame]) -> int:
