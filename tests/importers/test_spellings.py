@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from kineto_events import everything
+from kineto_events import event, everything
 from scenes import training
 
 import torchblame
@@ -88,3 +88,18 @@ def test_a_value_that_cannot_be_read_is_counted(read):
     _, tables = read(with_args(everything(), Sequence_number=lambda _: "n/a"))
     assert "repaired 2 events" in tables["notes"][0]["message"]
     assert tables["names"][tables["ops"][0]["shapes"]]["text"] == "[[12,1024],[1024,8],[]]"
+
+
+def test_credentials_are_masked_as_they_come_in(read):
+    secret, trace = "hunter2hunter2", everything()
+    trace |= {"argv": ["train.py", "--token", secret], "environment": {"API_KEY": secret}}
+    trace["traceEvents"].append(event("user_annotation", f"get s3://me:{secret}@bucket/x", 5, 1))
+    assert "@bucket/x" in (found := repr(read(json.dumps(trace))))
+    assert secret not in found
+
+    meta = {"format": 1, "id": "main", "recorder": "kineto", "argv": ["x.py", "--token", secret]}
+    sources = {"table": "sources", "rows": [["x.py", f'password = "{secret}"', ""]]}
+    notes = [{"meta": meta, "pids": [1]}, sources]
+    export = [{"ph": "M", "pid": 1, "args": {"torchblame": note}} for note in notes]
+    found = repr(read(json.dumps({"torchblame": {"format": 1}, "traceEvents": export})))
+    assert ("password = " in found, "--token" in found, secret in found) == (True, True, False)

@@ -17,6 +17,7 @@ from torchblame.importers.stacks import StackBuilder
 from torchblame.importers.steps import loop_thread, step_tables
 from torchblame.importers.vocabulary import Vocabulary, plain_id
 from torchblame.importers.window import Window, read_window
+from torchblame.store.credentials import masked_meta, masked_rows
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, OpKind
 from torchblame.store.tables import Process, process_from_rows
@@ -33,7 +34,17 @@ def read_group(
 ) -> list[Process]:
     """One process, unless the files turn out not to be consecutive windows of the same one."""
     if all(map(is_own, group.files)):
-        return read_own(group, progress)
+        return [_masked(process) for process in read_own(group, progress)]
+    return [_masked(process) for process in _read_kineto(group, progress, cores)]
+
+
+def _masked(process: Process) -> Process:
+    """A range's name can hold a URL, and an older export has source text and a command line."""
+    tables = {name: masked_rows(name, table) for name, table in process.tables.items()}
+    return Process(masked_meta(process.meta), tables)
+
+
+def _read_kineto(group: TraceGroup, progress: Progress | None, cores: int) -> list[Process]:
     words, notes = Vocabulary(), list(group.notes)
     windows = []
     for path in group.files:
