@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
-from torchblame.analysis.time.contention import uncontended
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -45,7 +44,7 @@ def saving_applied(rule, slow, fixed):
         return curves[0].diff().median() - curves[1].diff().median()
 
     def mean_ms(run):
-        steps = uncontended(run).steps.filter(run.steps["step"] >= 2)
+        steps = run.steps.filter(run.steps["step"] >= 2)
         if rule not in ("recompiles", "step-spikes"):
             steps = steps.filter(~steps["observed"])
         return steps["total_ms"].mean()
@@ -97,25 +96,28 @@ def gates(folder, pairs, slowdowns):
     same = [pair(f"same-{index}", base) for index in range(pairs)]
     planted = [pair(f"planted-{index}", slower) for index in range(slowdowns)]
     false_alarms = sum(failed for failed, _ in same)
-    excused = sum(any(w["id"] == "same-work" for w in diff["warnings"]) for _, diff in same)
     caught = sum(failed for failed, _ in planted)
     first = sum(diff["lines"][0]["source"] == PLANTED for _, diff in planted)
 
-    def middle(diffs, key):
-        return f"{statistics.median(abs(diff['step'][key]) for _, diff in diffs):.1%}"
+    def middles(diffs):
+        return [
+            f"{statistics.median(abs(diff[measure][key]) for _, diff in diffs):.1%}"
+            for measure in ("step", "total")
+            for key in ("change", "noise")
+        ]
 
     print_table(
         "`diff --fail-above 5%`",
-        ("runs", "pairs", "failed", "put down to the machine", "line first", "change", "noise"),
+        ("runs", "pairs", "failed", "line first", "step", "its noise", "total", "its noise"),
         [
-            (name, len(diffs), *counts, middle(diffs, "change"), middle(diffs, "noise"))
+            (name, len(diffs), *counts, *middles(diffs))
             for name, diffs, counts in (
-                ("identical", same, (false_alarms, excused, "")),
-                ("a fifth slower", planted, (caught, "", first)),
+                ("identical", same, (false_alarms, "")),
+                ("a fifth slower", planted, (caught, first)),
             )
         ],
     )
-    return false_alarms <= max(1, pairs // 20) and caught == first == slowdowns
+    return not false_alarms and caught == first == slowdowns
 
 
 def main():

@@ -6,18 +6,17 @@ from pathlib import Path
 import pytest
 from harness import line_of, strict_json
 from kineto_events import call, kernel, launch, op, step, write
-from scenes import LOOP, Scene, ns
+from scenes import Scene, ns
 
 import torchblame
-from torchblame.analysis.diff import compare
+from torchblame.analysis.diff import compare, judge
 from torchblame.report.terminal import console
 from torchblame.report.terminal import diff as view
-from torchblame.store.schema import NONE
 
 SOURCE = "import torch\n\nload(a)\nhidden = first(x)\noutput = second(hidden)\n"
 
 
-def scene(costs, source=SOURCE, file="train.py", steps=6, speed=None, queued=0, **meta):
+def scene(costs, source=SOURCE, file="train.py", steps=6, speed=None, queued=0, probe=None, **meta):
     """`costs` has the milliseconds of each line, by its text. `speed` scales each step."""
     built, now = Scene(**meta), 0
     built.texts[file] = source
@@ -31,6 +30,8 @@ def scene(costs, source=SOURCE, file="train.py", steps=6, speed=None, queued=0, 
         built.step(start, now)
         running = (now - start) / (1 + queued)
         built.rows["step_cpu"].append((ns(now), ns(running), ns(running * queued)))
+        if probe:
+            built.rows["speed_probes"].append((ns(now), ns(0.01 * probe(factor))))
     return built
 
 
@@ -108,7 +109,7 @@ def noisy(seed, costs):
 
 def test_noise_passes_the_gate_and_a_fifth_more_fails_it():
     runs = [noisy(seed, COSTS) for seed in range(5)]
-    assert not any(compare(a, b).step.exceeds(0.05) for a in runs for b in runs)
+    assert not any(judge(compare(a, b), 0.05).fails for a in runs for b in runs)
     slower = noisy(9, COSTS | {"load(a)": 6})
     for run in runs:
         diff = compare(run, slower)
@@ -117,33 +118,90 @@ def test_noise_passes_the_gate_and_a_fifth_more_fails_it():
         assert diff.lines["source"][0] == "load(a)"
 
 
-@pytest.mark.parametrize(
-    ("size", "python_ms", "argv", "fails"),
-    [(8, 0, [], False), (16, 0, [], True), (8, 4, [], True), (8, 0, ["--wide"], True)],
-)
-def test_the_same_work_done_slower_is_the_machine(size, python_ms, argv, fails):
-    def work(op_ms, python_ms=0, size=8, argv=()):
-        built, length = Scene(ledger="whole", argv=["train.py", *argv]), op_ms + python_ms
-        for start in range(0, 6 * length, length):
-            built.op("aten::mm", start, start + op_ms, "4")
-            built.python(start + op_ms, start + length, "5")
-            for time, change in ((start + 1, size), (start + 2, -size)):
-                row = LOOP, ns(time), built.name("cpu"), 64, change, built.stack("4"), NONE, NONE
-                built.rows["allocs"].append(row)
-            built.step(start, start + length)
-        return built
-
-    diff = diff_of(work(24 - python_ms, python_ms, size, argv), work(20))
-    assert diff.step.exceeds(0.05) == fails
-    assert ("same-work" in diff.warnings["id"]) != fails
+def times(factor):
+    return {text: ms * factor for text, ms in COSTS.items()}
 
 
-def test_waiting_for_a_core_is_no_regression():
-    diff = diff_of(scene(COSTS, queued=2))
-    assert diff.step.change == pytest.approx(0, abs=1e-6)
+@pytest.mark.parametrize("factor", [1.1, 13])
+def test_the_same_source_and_operators_done_slower_fail(factor):
+    diff = diff_of(scene(times(factor)))
+    assert diff.step.change == pytest.approx(factor - 1)
+    fails, message = judge(diff, 0.05)
+    assert fails
+    assert "train.py:4" in message
+
+
+def test_waiting_for_a_core_is_in_the_figures_and_in_the_noise():
+    after = scene(COSTS, queued=2)
+    diff = diff_of(after)
+    assert diff.step.after_ms == diff.total.after_ms == after.run().summary.median_ms == 60
+    assert diff.lines["after_ms"].to_list() == [30, 24, 6]
     assert changes(diff) == []
     assert diff.warnings["id"].to_list() == ["machine-busy"]
-    assert changes(diff_of(scene(COSTS | {"load(a)": 6}, queued=2))) == [(3, None, 4)]
+    fails, message = judge(diff, 0.05)
+    assert not fails
+    assert "[too-noisy]" in message
+
+
+@pytest.mark.parametrize(
+    ("before", "factor", "after"), [(0, 13, 2), (2, 13, 0), (2, 1.5, 2), (0, 1, 12)]
+)
+def test_a_busy_machine_lets_no_gross_slowdown_pass(before, factor, after):
+    diff = diff_of(scene(times(factor), queued=after), scene(COSTS, queued=before))
+    assert judge(diff, 0.05).fails
+
+
+def with_rival(costs, shared_steps):
+    """A neighbour on the physical core halves the speed, though the loop never waits for it."""
+    speeds = iter([2] * shared_steps + [1] * 30)
+    return scene(costs, steps=30, speed=speeds.__next__, probe=lambda factor: factor**0.7)
+
+
+@pytest.mark.parametrize(
+    ("factor", "shared_steps", "fails"),
+    [(1, 30, False), (1, 20, False), (1, 8, False), (1.2, 0, True), (13, 30, True)],
+)
+def test_a_slower_core_widens_the_noise(factor, shared_steps, fails):
+    diff = diff_of(with_rival(times(factor), shared_steps), with_rival(COSTS, 0))
+    assert diff.step.after_ms == pytest.approx(20 * factor * (1 + (shared_steps > 15)))
+    assert judge(diff, 0.05).fails == fails
+
+
+def test_a_slower_core_does_not_excuse_sleep():
+    after = with_rival(COSTS, 30)
+    after.rows["step_cpu"] = [(time, ns(1), 0) for time, *_ in after.rows["step_cpu"]]
+    assert judge(diff_of(after, with_rival(COSTS, 0)), 0.05).fails
+
+
+@pytest.mark.parametrize("slow_steps", [6, 15, 24])
+def test_a_slowdown_in_part_of_the_run_fails(slow_steps):
+    speeds = iter([1] * (30 - slow_steps) + [13] * slow_steps)
+    after = scene(COSTS, steps=30, speed=speeds.__next__)
+    assert judge(diff_of(after, scene(COSTS, steps=30)), 0.05).fails
+
+
+def with_pauses(pause_ms, every):
+    built, now = Scene(), 0
+    for index in range(120):
+        now += pause_ms * (index % every == every - 1)
+        built.step(now, now + 10, observed=0, recorded=0)
+        now += 10
+    return built
+
+
+@pytest.mark.parametrize(("before", "after", "every"), [(500, 1500, 20), (0, 400, 60)])
+def test_time_between_steps_fails_the_gate(before, after, every):
+    diff = diff_of(with_pauses(after, every), with_pauses(before, every))
+    assert diff.step.change == 0
+    assert (diff.total.before_ms, diff.total.after_ms) == pytest.approx(
+        (10 + before / every, 10 + after / every)
+    )
+    assert judge(diff, 0.05).fails
+    assert diff.verdict.startswith("After warm-up the run takes")
+
+
+def test_one_short_stall_does_not():
+    assert not judge(diff_of(with_pauses(150, 100), with_pauses(0, 100)), 0.05).fails
 
 
 def test_unless_the_program_brought_its_own_rivals():
@@ -265,8 +323,9 @@ def test_a_planted_slowdown_fails_the_gate_with_its_line_first(project):
     assert "past the limit of 5%" in done.stderr
     assert "planted" in (project.folder / "diff.html").read_text()
 
+    pauses = torchblame.load(project.folder / "a").pauses
+    assert 0 < pauses.filter(cause="probe")["ms"].median() < 1
     if Path("/proc/self/schedstat").exists():
-        pauses = torchblame.load(project.folder / "a").pauses
-        assert 30 < pauses.filter(cause="asleep")["ms"].median() < 50
+        assert pauses.filter(cause="running")["ms"].median() < 20
 
     assert "less time" in project.torchblame("diff", "b", "a", *gate).stdout

@@ -70,17 +70,17 @@ def test_a_line_that_stalled_twice_is_not():
     assert steps_of(scene, with_python(scene, [1, 40, 1, 1, 30])).is_empty()
 
 
-def test_a_wait_is_not_hidden_by_a_busy_machine():
+def test_a_busy_machine_changes_no_saving():
     scene = Scene()
 
     def body(start, _):
-        scene.op("aten::mm", start, start + 200, "11")
-        scene.python(start + 200, start + 210, "14")
-        scene.rows["step_cpu"].append((ns(start + 210), ns(20), ns(180)))
-        return 210
+        scene.op("aten::mm", start, start + 60, "11")
+        scene.python(start + 60, start + 90, "14")
+        scene.rows["step_cpu"].append((ns(start + 90), ns(30), ns(60)))
+        return 90
 
     found = only(steps_of(scene, body, count=20))
-    assert (found["line"], found["saving_ms"]) == (14, pytest.approx(10, rel=0.1))
+    assert (found["line"], found["saving_ms"]) == (14, pytest.approx(30, rel=0.01))
 
 
 @pytest.mark.parametrize(("sending_ms", "expected"), [(20, ["exposed-comm"]), (2, [])])

@@ -1,21 +1,19 @@
 """What got slower or faster between two runs."""
 
-import dataclasses
-
 import polars as pl
 
 from torchblame.analysis.diff import tables
-from torchblame.analysis.diff.conditions import differences, on_equal_terms
+from torchblame.analysis.diff.conditions import busy_machine, differences
+from torchblame.analysis.diff.gate import judge
 from torchblame.analysis.diff.noise import FEWEST_STEPS
-from torchblame.analysis.diff.results import Diff, StepChange
-from torchblame.analysis.diff.sameness import is_same_work
-from torchblame.analysis.diff.step import step_change
+from torchblame.analysis.diff.pace import compare_pace
+from torchblame.analysis.diff.results import Change, Diff
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import Notice
 from torchblame.analysis.model.wording import duration, place
 from torchblame.errors import TorchblameError
 
-__all__ = ["Diff", "StepChange", "compare"]
+__all__ = ["Change", "Diff", "compare", "judge"]
 
 
 def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after")) -> Diff:
@@ -25,21 +23,8 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
                 "nothing-to-compare",
                 f"{name} has no {run.stage} steps. `torchblame report {name}` says why.",
             )
-    before, after, contention = on_equal_terms(before, after)
-    step = step_change(before, after)
-    warnings = list(differences(before, after))
-    if (
-        step.significant
-        and not warnings
-        and is_same_work(before, after, step.after_ms - step.before_ms)
-    ):
-        step = dataclasses.replace(step, significant=False, noise=abs(step.change))
-        message = (
-            "both runs did the same work with the same code, so the change is put down to the "
-            "machine. If an environment setting is what you are comparing, it is real."
-        )
-        warnings.append(Notice("same-work", message))
-    warnings += contention
+    step, total, load = compare_pace(before, after)
+    warnings = [*differences(before, after), *busy_machine(before, after)]
     if step.significant is None:
         message = (
             f"with fewer than {FEWEST_STEPS} steady steps on a side, a change can't be told from "
@@ -47,9 +32,9 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
         )
         warnings.append(Notice("few-steps", message))
     on_device = all(run.device and run.device.bound == "device" for run in (before, after))
-    lines = tables.line_changes(before, after, on_device)
-    phases = tables.phase_changes(before, after)
-    modules = tables.module_changes(before, after, on_device)
+    lines = tables.line_changes(before, after, on_device, load)
+    phases = tables.phase_changes(before, after, load)
+    modules = tables.module_changes(before, after, on_device, load)
 
     # Against a side that measured none, everything would read as added or removed.
     if not (before.summary.recorded_ms and after.summary.recorded_ms):
@@ -61,8 +46,10 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
     return Diff(
         before=names[0],
         after=names[1],
-        verdict=_verdict(step, lines),
         step=step,
+        total=total,
+        step_cause=_cause(step, lines),
+        total_cause=_cause(total, lines),
         measure="device" if on_device else "host",
         phases=phases,
         lines=lines,
@@ -73,18 +60,11 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
     )
 
 
-def _verdict(step: StepChange, lines: pl.DataFrame) -> str:
-    if step.significant is False:
-        return f"No clear change: {step.change:+.1%} is within the noise of ±{step.noise:.1%}."
-    if not step.change:
-        return "The step takes the same time."
-    sentence = f"The step takes {abs(step.change):.1%} {'more' if step.change > 0 else 'less'} time"
-    causes = lines.drop_nulls("file").filter(pl.col("delta_ms") * step.change > 0)
+def _cause(change: Change, lines: pl.DataFrame) -> str | None:
+    causes = lines.drop_nulls("file").filter(pl.col("delta_ms") * change.change > 0)
     if causes.is_empty() or causes["significant"][0] is False:
-        return f"{sentence}."
+        return None
     top = causes.row(0, named=True)
     what = f"the {top['status']} line " if top["status"] in ("added", "removed") else ""
-    return (
-        f"{sentence}; the largest change is {what}{place(top['file'], top['line'])} "
-        f"({'+' if top['delta_ms'] > 0 else '−'}{duration(abs(top['delta_ms']))})."
-    )
+    sign = "+" if top["delta_ms"] > 0 else "−"
+    return f"{what}{place(top['file'], top['line'])} ({sign}{duration(abs(top['delta_ms']))})"

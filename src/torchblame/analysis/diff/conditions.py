@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import Notice
-from torchblame.analysis.time.contention import queued_share, uncontended
+from torchblame.analysis.time.contention import queued_share
 from torchblame.store.meta import ProcessMeta
 
 _BUSY = 0.05
@@ -61,22 +61,25 @@ def differences(before: Run, after: Run) -> Iterator[Notice]:
             yield Notice("incomplete", f"{side} {cause}; this covers the steps that it has.")
 
 
-def on_equal_terms(before: Run, after: Run) -> tuple[Run, Run, list[Notice]]:
-    """Leaves out the wait for a core, unless a run may be its own rival by starting more."""
+def busy_machine(before: Run, after: Run) -> Iterator[Notice]:
     shares = {"BEFORE": queued_share(before), "AFTER": queued_share(after)}
-    is_left_out = None not in shares.values() and _demand(before) == _demand(after)
-    if is_left_out:
-        before, after = uncontended(before), uncontended(after)
-    busy = [f"{share:.0%} of {side}" for side, share in shares.items() if (share or 0) >= _BUSY]
-    treatment = "left out" if is_left_out else "part"
-    message = (
-        f"the loop waited for a free core during {' and '.join(busy)}. That is {treatment} of the "
-        "figures; a quiet machine gives better ones."
-    )
-    return before, after, [Notice("machine-busy", message)] if busy else []
+    if busy := [f"{share:.0%} of {side}" for side, share in shares.items() if share >= _BUSY]:
+        yield Notice(
+            "machine-busy",
+            f"the loop waited for a free core during {' and '.join(busy)}. That wait is in the "
+            "figures; a quiet machine gives better ones.",
+        )
+
+
+def machine_may_explain(before: Run, after: Run) -> bool:
+    """Not where a GPU limits both, or where one may be its own rival, with more workers."""
+    on_device = all(run.device and run.device.bound == "device" for run in (before, after))
+    return _demand(before) == _demand(after) and not on_device
 
 
 def _demand(run: Run) -> tuple[object, ...]:
     meta = run.metas[0]
     workers = sum(int(loader["num_workers"] or 0) for loader in meta.loaders)
-    return meta.world_size, meta.torch_threads, meta.cpu_count, workers
+    # Another processor or interpreter has another speed for good.
+    speed = meta.cpu, meta.versions.get("python")
+    return meta.world_size, meta.torch_threads, meta.cpu_count, workers, speed

@@ -1,7 +1,8 @@
 """Tells a change from the spread between steps."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,17 +30,24 @@ def estimate(times: Times) -> Estimate:
     ms = float(np.median(ran)) * len(ran) / len(times) if len(ran) else 0.0
     if len(times) < FEWEST_STEPS:
         return Estimate(ms, None)
-    # A machine's speed wanders, so neighbouring steps are not independent. Stretches nearly are.
-    middle = np.median if len(ran) == len(times) else np.mean
-    stretches = np.sort(
-        [middle(part) for part in np.array_split(times, min(len(times), _STRETCHES))]
-    )
-    count = len(stretches)
-    if count < 5 or len(ran) < len(times):
-        return Estimate(ms, float(stretches.std(ddof=1)) / math.sqrt(count))
+    is_steady = len(ran) == len(times)
+    parts = stretches(times, len(times), np.median if is_steady else np.mean)
+    return Estimate(ms, standard_error(parts, trimmed=is_steady))
+
+
+def stretches(times: Times, most: int, middle: Callable[[Times], Any] = np.median) -> Times:
+    """A machine's speed wanders, so neighbouring steps are not independent. These nearly are."""
+    return np.array([middle(part) for part in np.array_split(times, min(most, _STRETCHES))])
+
+
+def standard_error(values: Times, trimmed: bool = True) -> float:
+    count = len(values)
+    if count < 5 or not trimmed:
+        return float(values.std(ddof=1)) / math.sqrt(count)
     # Yuen's error of a trimmed mean, which one stall at either end doesn't inflate.
-    clipped = stretches.clip(stretches[1], stretches[-2])
-    return Estimate(ms, math.sqrt(float(clipped.var()) * count / ((count - 2) * (count - 3))))
+    ordered = np.sort(values)
+    clipped = ordered.clip(ordered[1], ordered[-2])
+    return math.sqrt(float(clipped.var()) * count / ((count - 2) * (count - 3)))
 
 
 def mean_error(times: Times) -> float | None:

@@ -17,7 +17,7 @@ _LINE = ["file", "line", "process"]
 _FIGURES = ["before_ms", "after_ms", "delta_ms", "significant"]
 
 
-def line_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
+def line_changes(before: Run, after: Run, on_device: bool, load: float) -> pl.DataFrame:
     old, new = _lines(before, on_device), _lines(after, on_device)
     pairs = match_lines(_side(old, before), _side(new, after))
     schema = {
@@ -56,18 +56,19 @@ def line_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
     )
     rows = pl.concat([rows.with_columns(status=status), gone], how="diagonal")
     named = ["file", "line", "function", "source", "process", "status"]
-    return _judged(rows, before, [*named, "before_file", "before_line", "before_source"])
+    named += ["before_file", "before_line", "before_source"]
+    return _judged(rows, before, named, 0 if on_device else load)
 
 
-def phase_changes(before: Run, after: Run) -> pl.DataFrame:
+def phase_changes(before: Run, after: Run, load: float) -> pl.DataFrame:
     old, new = (
         _per_step(run, run.phases.select("name", ms="total_ms"), run.step_phases, "total_ms")
         for run in (before, after)
     )
-    return _judged(_beside(old, new, ["name"]), before, ["name"])
+    return _judged(_beside(old, new, ["name"]), before, ["name"], load)
 
 
-def module_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
+def module_changes(before: Run, after: Run, on_device: bool, load: float) -> pl.DataFrame:
     ms = pl.col("device_ms") if on_device else pl.col("forward_ms") + pl.col("backward_ms")
     old, new = (
         _means(run, run.modules.select("root", "path", "class", ms=ms), on_device)
@@ -77,7 +78,7 @@ def module_changes(before: Run, after: Run, on_device: bool) -> pl.DataFrame:
         pl.coalesce("class_after", "class").alias("class"),
         status=_presence().when(pl.col("class") != pl.col("class_after")).then(pl.lit("edited")),
     )
-    return _judged(rows, before, ["root", "path", "class", "status"])
+    return _judged(rows, before, ["root", "path", "class", "status"], 0 if on_device else load)
 
 
 def kernel_changes(before: Run, after: Run) -> pl.DataFrame | None:
@@ -86,7 +87,7 @@ def kernel_changes(before: Run, after: Run) -> pl.DataFrame | None:
     old = _means(before, before.kernels.select("name", ms="total_ms"), on_device=True)
     new = _means(after, after.kernels.select("name", ms="total_ms"), on_device=True)
     rows = _beside(old, new, ["name"]).with_columns(status=_presence())
-    return _judged(rows, before, ["name", "status"])
+    return _judged(rows, before, ["name", "status"], load=0)
 
 
 def memory_changes(before: Run, after: Run) -> pl.DataFrame:
@@ -166,8 +167,11 @@ def _presence() -> Any:
     return added.when(pl.col("ms_after").is_null()).then(pl.lit("removed"))
 
 
-def _judged(rows: pl.DataFrame, before: Run, named: Sequence[str]) -> pl.DataFrame:
-    """`rows` have BEFORE's `ms` and `error`, and `ms_after` and `error_after`."""
+def _judged(rows: pl.DataFrame, before: Run, named: Sequence[str], load: float) -> pl.DataFrame:
+    """`rows` have BEFORE's `ms` and `error`, and `ms_after` and `error_after`.
+
+    A row must stand out both from BEFORE and from what `Pace.load` alone would make of it.
+    """
     errors = rows.select(
         pl.when(pl.col(f"ms{side}").is_null()).then(0).otherwise(f"error{side}").alias(f"e{side}")
         for side in ("", "_after")
@@ -178,7 +182,8 @@ def _judged(rows: pl.DataFrame, before: Run, named: Sequence[str]) -> pl.DataFra
     old, new = pl.col("ms").fill_null(0), pl.col("ms_after").fill_null(0)
     step_ms = before.summary.recorded_ms / before.summary.divisor
     least = (_LEAST_SHARE_OF_ROW * old).clip(_LEAST_SHARE_OF_STEP * step_ms)
-    size = (new - old).abs()
+    loaded = old * (1 + load)
+    size = (new - new.clip(pl.min_horizontal(old, loaded), pl.max_horizontal(old, loaded))).abs()
     rows = rows.with_columns(
         before_ms=old,
         after_ms=new,

@@ -1,4 +1,4 @@
-"""What the rules work from: the cost of a typical step, on a free core with no recorder."""
+"""What the rules work from: the cost of a typical step, less what recording it added."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,7 +8,6 @@ import polars as pl
 from torchblame.analysis.findings.loops import Loops
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.time.contention import uncontended
 
 Row = dict[str, Any]
 LINE = ["file", "line"]
@@ -45,8 +44,7 @@ def typical(times: pl.Expr) -> pl.Expr:
 
 class Facts:
     def __init__(self, run: Run) -> None:
-        self.wall_steps = run.steps
-        self.run = run = uncontended(run)
+        self.run = run
         self.loops = Loops(run.sources)
         self.found: dict[str, list[Finding]] = {}
         self.steady = run.steps.filter(~pl.col("warmup"))

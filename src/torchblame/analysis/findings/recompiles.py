@@ -33,8 +33,6 @@ def find(facts: Facts) -> Iterator[Finding]:
     worst = sums.sort("total_ms", descending=True, maintain_order=True)
     if worst.is_empty():
         return
-    wall_ms = float(facts.wall_steps["total_ms"].sum())
-    own_share = float(run.steps["total_ms"].sum()) / wall_ms if wall_ms else 1.0
     for row in largest(worst.unique(["file", "line"], keep="first"), "total_ms"):
         guards = [_guard(reason) for reason in row["reason"]]
         [(commonest, alike)] = Counter(map(_kind, guards)).most_common(1)
@@ -47,7 +45,7 @@ def find(facts: Facts) -> Iterator[Finding]:
             next((fix for sign, fix in _FIXES.items() if re.search(sign, guard)), _USUAL_FIX),
             row["file"] or None,
             row["line"] or None,
-            saving_ms=row["total_ms"] * own_share / max(run.summary.seen, 1),
+            saving_ms=row["total_ms"] / max(run.summary.seen, 1),
         )
 
 

@@ -85,7 +85,7 @@ def _steps(facts: Facts) -> pl.DataFrame:
     total = pl.col("total_ms")
     usual = total.rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=1, center=True)
     steps = (
-        facts.wall_steps.filter(~pl.col("warmup"))
+        facts.run.steps.filter(~pl.col("warmup"))
         .group_by("step")
         .agg(total.max(), pl.col("observed", "recorded").any())
         .join(pauses, on="step", how="left")
@@ -93,13 +93,15 @@ def _steps(facts: Facts) -> pl.DataFrame:
             pl.col("gc_ms").fill_null(0), pl.col("compiling", "new_epoch").fill_null(False)
         )
         .filter(~pl.col("compiling"))
-        # Time that other programs took is no spike of this one's.
-        .with_columns(total - pl.col("queued_ms").fill_null(0))
         .sort("step")
     )
     usual = pl.max_horizontal(usual, typical(total).over("observed") * pl.col("observed"))
     steps = steps.with_columns(usual_ms=usual, excess_ms=total - usual)
-    return steps.with_columns(slow=pl.col("excess_ms") >= pl.col("usual_ms").clip(_LEAST_EXCESS_MS))
+    # A step that is slow only for want of a core is no spike of this program's.
+    own = total - pl.col("queued_ms").fill_null(0)
+    usual = own.rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=1, center=True)
+    usual = pl.max_horizontal(usual, typical(own).over("observed") * pl.col("observed"))
+    return steps.with_columns(slow=own - usual >= usual.clip(_LEAST_EXCESS_MS))
 
 
 def _beats(slow: pl.DataFrame, period: int) -> pl.DataFrame:

@@ -7,20 +7,21 @@ from torchblame.store.schema import SpanKind
 
 PAUSES = pl.Schema({"rank": pl.Int64, "step": pl.Int64, "cause": pl.String, "ms": pl.Float64})
 
+# Waiting for a core: inside the step, and between the stage's last step and this one.
+QUEUED, QUEUED_BEFORE = "queued", "queued_before"
+# No delays, but what they are judged by: the time on a core since the stage's last step, and what
+# a fixed piece of work took at the step's end.
+RUNNING, PROBE = "running", "probe"
+
 _CAUSES = {int(SpanKind.GC): "gc", int(SpanKind.COMPILE): "compile", int(SpanKind.FETCH): "epoch"}
 
 
 def find_pauses(linked: Linked) -> pl.DataFrame:
     steps = linked.steps.select("stage", "step", "start_ns", "end_ns").sort("start_ns")
-    rows = pl.concat([_spans(linked, steps), _scheduling(linked, steps)])
+    rows = pl.concat([_spans(linked, steps), _scheduling(linked, steps), _probes(linked, steps)])
     sums = rows.filter(stage=linked.stage).group_by("step", "cause").agg(ms=pl.sum("ns") / 1e6)
     rank = pl.lit(linked.meta.rank or 0).alias("rank")
     return sums.select(rank, pl.all()).cast(PAUSES).sort("step", "cause")
-
-
-def by_step(pauses: pl.DataFrame, cause: str) -> pl.DataFrame:
-    """`step`, and under the cause's name its mean over ranks."""
-    return pauses.filter(cause=cause).group_by("step").agg(pl.mean("ms").alias(cause))
 
 
 def _spans(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
@@ -44,8 +45,17 @@ def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
     rows = steps.join(linked.table("step_cpu"), left_on="end_ns", right_on="time_ns")
     off_core = length - pl.col("running_ns") * pl.col("part")
     queued = pl.min_horizontal(pl.col("queued_ns") * pl.col("part"), off_core.clip(0))
-    asleep = off_core - queued
-    rows = rows.drop_nulls("part").select(
-        "stage", "step", queued=queued.cast(pl.Int64), asleep=asleep.cast(pl.Int64)
+    rows = rows.drop_nulls("part").with_columns(queued=queued.cast(pl.Int64))
+    counters = "queued_ns", "running_ns"
+    rows = rows.sort("end_ns").with_columns(pl.col(counters).cum_sum().name.prefix("all_"))
+    queued, running = (
+        pl.col(f"all_{name}").diff().over("stage").fill_null(pl.col(name)) for name in counters
     )
+    figures = {QUEUED: pl.col("queued"), QUEUED_BEFORE: queued - pl.col("queued"), RUNNING: running}
+    rows = rows.select("stage", "step", **figures)
     return rows.unpivot(index=["stage", "step"], variable_name="cause", value_name="ns")
+
+
+def _probes(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
+    rows = steps.join(linked.table("speed_probes"), left_on="end_ns", right_on="time_ns")
+    return rows.select("stage", "step", cause=pl.lit(PROBE), ns="dur_ns")

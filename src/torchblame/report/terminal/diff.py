@@ -8,7 +8,7 @@ import msgspec
 import polars as pl
 from rich.text import Text
 
-from torchblame.analysis.diff import Diff
+from torchblame.analysis.diff import Change, Diff
 from torchblame.report.json_report import SCHEMA, as_rows
 from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
@@ -27,6 +27,7 @@ def as_json(diff: Diff) -> bytes:
         "schema": SCHEMA,
         "verdict": diff.verdict,
         "step": asdict(diff.step),
+        "total": asdict(diff.total),
         "measure": diff.measure,
         **{name: as_rows(getattr(diff, name)) for name in tables},
     }
@@ -42,6 +43,7 @@ def sections(diff: Diff, width: int) -> list[Section]:
             *grid([Column(left=True), Column(left=True, keep_end=True)], sides, width),
         ],
         [plain(diff.verdict, "bold")],
+        _total(diff),
         _step(diff, width),
         _lines(diff.lines, unit, width),
         _named("Modules", diff.modules, unit, width, _module),
@@ -73,14 +75,22 @@ def _figures(row: Row) -> list[str | Text]:
     ]
 
 
-def _step(diff: Diff, width: int) -> Section:
-    step = diff.step
-    title = Text.assemble(
-        ("Step", "bold"),
-        f"  {text.ms(step.before_ms)} before, {text.ms(step.after_ms)} after  ",
-        _signed(step.change, step.significant, "{:.1%}".format),
-        plain("" if step.noise is None else f"  noise ±{step.noise:.1%}", "dim"),
+def _headline(title: str, change: Change) -> Text:
+    return Text.assemble(
+        (title, "bold"),
+        f"  {text.ms(change.before_ms)} before, {text.ms(change.after_ms)} after  ",
+        _signed(change.change, change.significant, "{:.1%}".format),
+        plain("" if change.noise is None else f"  noise ±{change.noise:.1%}", "dim"),
     )
+
+
+def _total(diff: Diff) -> Section:
+    note = plain("  All time after warm-up, per step: what lies between steps too.", "dim")
+    return [_headline("Total", diff.total), note]
+
+
+def _step(diff: Diff, width: int) -> Section:
+    title = _headline("Step", diff.step)
     if diff.phases.is_empty():
         return [title]
     rows = [[*_figures(row), row["name"]] for row in diff.phases.to_dicts()]

@@ -20,8 +20,8 @@ def section(run: Run, width: int) -> Section:
     if run.findings.is_empty():
         return []
     out = [heading("Findings", "with the estimated saving a step")]
-    if (queued := queued_share(run) or 0) >= _BUSY:
-        note = f"These leave out the {queued:.0%} of the time that the loop waited for a core."
+    if (queued := queued_share(run)) >= _BUSY:
+        note = f"The machine was busy: {queued:.0%} of the loop's time is waiting for a core."
         out.append(plain(f"  {note}", "dim"))
     for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
         out.append(_title(number, finding, width))

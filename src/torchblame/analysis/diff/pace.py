@@ -1,0 +1,145 @@
+"""The change in the typical step and in all time after warm-up, and how much of it may be noise.
+
+The figures are the wall's. Noise is worked out as the logarithm of a ratio, so its sources add.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.diff.conditions import machine_may_explain
+from torchblame.analysis.diff.machine import (
+    Slowed,
+    Steps,
+    quickest_probe,
+    slowed_median,
+    slowed_sum,
+)
+from torchblame.analysis.diff.noise import FEWEST_STEPS, STEP_BAR, Times, standard_error, stretches
+from torchblame.analysis.diff.results import Change
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.contention import steps_on_the_machine
+
+_LEAST_NOISE = math.log(1.02)
+_MOST_SLOW_SPELL = math.log(1.3)  # of a machine, with no other sign of it
+_MOST_WHEN_QUIET = math.log(2)
+_MOST_WHEN_BUSY = math.log(4)
+_FASTEST = 0.1
+_DISTURBANCE = 0.25  # a rival slows the work too, by up to this much of the share spent waiting
+_LONGEST_STALL_MS = 100.0  # of a step's excess, the most that is put down to chance
+_UNDISTURBED = {"queued_ms": 0.0, "period_queued_ms": 0.0, "running_ms": 0.0, "probe_ms": math.nan}
+
+
+class Pace(NamedTuple):
+    step: Change
+    total: Change
+    # The fraction by which the machine alone may have made AFTER's step longer, or shorter.
+    load: float
+
+
+def compare_pace(before: Run, after: Run) -> Pace:
+    tables = [_step_table(run) for run in (before, after)]
+    if not machine_may_explain(before, after):
+        tables = [table.with_columns(**_UNDISTURBED) for table in tables]
+    old, new = (_steps(table, "total_ms", "queued_ms") for table in _alike(tables))
+    old_all, new_all = (_steps(_steady(t), "period_ms", "period_queued_ms") for t in tables)
+    medians = float(np.median(old.wall)), float(np.median(new.wall))
+    means = float(old_all.wall.mean()), float(new_all.wall.mean())
+    count = min(len(old.wall), len(new.wall))
+    if count < FEWEST_STEPS:
+        step, total = (Change(a, b, b / a - 1, None, None) for a, b in (medians, means))
+        return Pace(step, total, 0.0)
+
+    # Stretch against stretch, so that what both runs do at the same point is no noise.
+    ratios = np.log(stretches(new.own, count) / stretches(old.own, count))
+    in_step = max(STEP_BAR * standard_error(ratios), _slow_spell(old.own, new.own))
+    in_total = math.hypot(
+        max(STEP_BAR * standard_error(ratios, trimmed=False), in_step),
+        STEP_BAR * _stalls(old_all.own),
+        STEP_BAR * _stalls(new_all.own),
+    ) + abs(_recording_share(after) - _recording_share(before))
+
+    quickest = quickest_probe(old_all, new_all)
+    load = _load(medians, slowed_median(old, quickest), slowed_median(new, quickest))
+    load_all = _load(means, slowed_sum(old_all, quickest), slowed_sum(new_all, quickest))
+    disturbed = _DISTURBANCE * max(1 - s.own.sum() / s.wall.sum() for s in (old_all, new_all))
+    return Pace(
+        _change(*medians, in_step, abs(load) + disturbed),
+        _change(*means, in_total, abs(load_all) + disturbed),
+        math.expm1(load),
+    )
+
+
+def _change(before_ms: float, after_ms: float, by_chance: float, by_machine: float) -> Change:
+    change = after_ms / before_ms - 1
+    reach = min(max(by_chance, _LEAST_NOISE), _MOST_WHEN_QUIET) + by_machine
+    noise = abs(math.expm1(math.copysign(min(reach, _MOST_WHEN_BUSY), change)))
+    return Change(before_ms, after_ms, change, round(abs(change) - noise, 9) > 0, noise)
+
+
+def _load(times: tuple[float, float], old: Slowed, new: Slowed) -> float:
+    """How far the machine may have moved the time in the direction that it went."""
+    return max(new.most - old.least, 0) if times[1] >= times[0] else min(new.least - old.most, 0)
+
+
+def _slow_spell(old: Times, new: Times) -> float:
+    """A slow spell of the machine moves the median, but a real change moves the fastest too."""
+    moved, fastest = (math.log(np.quantile(new, q) / np.quantile(old, q)) for q in (0.5, _FASTEST))
+    return min(abs(moved), _MOST_SLOW_SPELL) if moved and fastest / moved < 1 / 3 else 0.0
+
+
+def _stalls(times: Times) -> float:
+    """The standard error of the sum, as a share of it, were each slow step so by chance."""
+    excess = np.minimum(np.abs(times - np.median(times)), _LONGEST_STALL_MS)
+    return float(np.linalg.norm(excess) / times.sum())
+
+
+def _recording_share(run: Run) -> float:
+    """Of the steady steps' time, what recording added. A longer run has less of it."""
+    overhead, ms = max(run.summary.overhead or 0, 0), pl.col("total_ms")
+    steady = run.steps.filter(~pl.col("warmup"))
+    observed = steady.select((ms.filter("observed").sum() / ms.sum()).fill_nan(0)).item()
+    return float(observed) * overhead / (1 + overhead)
+
+
+def _step_table(run: Run) -> pl.DataFrame:
+    """The mean over ranks. A job that was started several times has its starts in a row.
+
+    A step's period also has the time since the step before: evaluation, saving, rollouts.
+    """
+    ms, end = pl.col("total_ms"), pl.col("start_ms") + pl.col("total_ms")
+    between = (pl.col("start_ms") - end.shift()).over("rank", "start").fill_null(0).clip(0)
+    period = ms + between
+    queued = (pl.col("queued_ms") + pl.col("queued_before_ms")).clip(0, 0.99 * period)
+    steps = steps_on_the_machine(run).with_columns(period_ms=period, period_queued_ms=queued)
+    steps = steps.filter(ms > 0)
+    if steps.is_empty():  # a trace that marks no steps counts as one
+        times = dict.fromkeys(["total_ms", "period_ms"], run.summary.recorded_ms)
+        return pl.DataFrame({"warmup": False, "observed": True, **times, **_UNDISTURBED})
+    return (
+        steps.group_by("start", "step")
+        .agg(pl.col("^.*_ms$").mean(), pl.col("warmup", "observed").any())
+        .sort("start", "step")
+    )
+
+
+def _steady(steps: pl.DataFrame) -> pl.DataFrame:
+    return steps if steps["warmup"].all() else steps.filter(~pl.col("warmup"))
+
+
+def _alike(tables: list[pl.DataFrame]) -> list[pl.DataFrame]:
+    """Recording slows a step, so both sides use unrecorded steps, or both recorded ones."""
+    kinds = [
+        [steps.filter(~pl.col("warmup"), observed=observed) for steps in tables]
+        for observed in (False, True)
+    ]
+    best = max(kinds, key=lambda sides: min(map(len, sides)))
+    return best if min(map(len, best)) else [_steady(steps) for steps in tables]
+
+
+def _steps(table: pl.DataFrame, wall: str, queued: str) -> Steps:
+    own = table[wall] - table[queued]
+    columns = table[wall], own, table["running_ms"].fill_null(own), table["probe_ms"]
+    return Steps(*(column.to_numpy() for column in columns))
