@@ -221,13 +221,9 @@ export interface Diff {
   verdict: string;
   /** Whose time the lines and modules compare. */
   measure: "host" | "device";
-  step: {
-    before_ms: Measure;
-    after_ms: Measure;
-    change: Measure;
-    significant: boolean | null;
-    noise: Measure;
-  };
+  step: Pace;
+  /** All time after warm-up, per step. */
+  total: Pace;
   phases: Change[];
   lines: ChangedLine[];
   modules: Change[];
@@ -235,6 +231,14 @@ export interface Diff {
   /** In bytes. */
   memory: Change[];
   warnings: Warning[];
+}
+
+export interface Pace {
+  before_ms: Measure;
+  after_ms: Measure;
+  change: Measure;
+  significant: boolean | null;
+  noise: Measure;
 }
 
 export interface Change {

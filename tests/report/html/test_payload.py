@@ -10,9 +10,9 @@ import torchblame
 from torchblame.analysis.merge import merge
 from torchblame.analysis.reduce import reduce
 from torchblame.errors import TorchblameError
+from torchblame.report.file_names import short_names
 from torchblame.report.html import write_html
 from torchblame.report.html.document import document
-from torchblame.report.html.lines import short_names
 from torchblame.report.html.payload import report_payload
 
 
@@ -122,5 +122,5 @@ def test_files_of_one_name_are_told_apart():
 def test_a_page_that_cannot_be_written_is_one_message(tmp_path):
     with pytest.raises(TorchblameError, match="Choose another path") as raised:
         write_html(training().run(), tmp_path)
-    assert raised.value.id == "cannot-write"
+    assert raised.value.id == "output-exists"
     assert os.listdir(tmp_path) == []

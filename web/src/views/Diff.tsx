@@ -5,7 +5,7 @@ import { Card, Prose, Stat, Warnings } from "../components/Layout";
 import { figure, Table, type Column } from "../components/Table";
 import { bytes, percent, signed, time } from "../lib/format";
 import { largest } from "../lib/math";
-import type { Change, ChangedLine, Diff, Measure } from "../payload";
+import type { Change, ChangedLine, Diff, Measure, Pace } from "../payload";
 
 const LEGEND = [
   { label: "faster", tone: "good" },
@@ -94,8 +94,18 @@ function Changes<Row extends Change>({ title, rows, format = time, source }: Pro
   );
 }
 
+function PaceStat({ label, pace }: { label: string; pace: Pace }) {
+  const noise = pace.noise === null ? "" : `, noise ±${percent(pace.noise, 1)}`;
+  return (
+    <Stat
+      label={label}
+      value={signed(pace.change, (fraction) => percent(fraction, 1))}
+      note={`${time(pace.before_ms)} → ${time(pace.after_ms)}${noise}`}
+    />
+  );
+}
+
 export function DiffView({ diff }: { diff: Diff }) {
-  const { step } = diff;
   const measure = diff.measure === "device" ? ", device time" : "";
   return (
     <div class="column">
@@ -104,13 +114,8 @@ export function DiffView({ diff }: { diff: Diff }) {
           <Prose text={diff.verdict} />
         </h1>
         <dl class="stats">
-          <Stat label="Step before" value={time(step.before_ms)} />
-          <Stat label="Step after" value={time(step.after_ms)} />
-          <Stat
-            label="Change"
-            value={signed(step.change, (fraction) => percent(fraction, 1))}
-            note={step.noise === null ? undefined : `± ${percent(step.noise, 1)}`}
-          />
+          <PaceStat label="Typical step" pace={diff.step} />
+          <PaceStat label="After warm-up, per step" pace={diff.total} />
         </dl>
       </div>
       <Warnings warnings={diff.warnings} />

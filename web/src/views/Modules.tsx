@@ -11,6 +11,7 @@ import { lineAt, perStep, useReport } from "../report";
 
 const ROWS_AT_FIRST = 40;
 const MOST_ROWS = 2000;
+const MOST_INDENTS = 20;
 
 interface Node extends Module {
   above: Node | null;
@@ -63,7 +64,11 @@ function Tree() {
   const name = (node: Node) => {
     const label = found.has(node) ? <mark>{node.name}</mark> : node.name;
     return (
-      <span class="branch" style={{ "--depth": node.depth }} title={node.path}>
+      <span
+        class="branch"
+        style={{ "--depth": Math.min(node.depth, MOST_INDENTS) }}
+        title={node.path}
+      >
         {node.children.length > 0 && !query ? (
           <button aria-expanded={open.has(node)} onClick={() => toggle(node)}>
             {label}
@@ -91,11 +96,17 @@ function Tree() {
     nodes,
   );
   const { head, sorted } = useOrder(columns, "sort");
-  const visible = (level: Node[]): Node[] =>
-    sorted(level)
-      .filter((node) => !query || kept.has(node))
-      .flatMap((node) => [node, ...(query || open.has(node) ? visible(node.children) : [])]);
-  const rows = visible(nodes.filter((node) => !node.above));
+  const rows: Node[] = [];
+  const pending: Node[] = [];
+  const queue = (level: Node[]) => {
+    for (const node of [...sorted(level)].reverse())
+      if (!query || kept.has(node)) pending.push(node);
+  };
+  queue(nodes.filter((node) => !node.above));
+  for (let node; (node = pending.pop());) {
+    rows.push(node);
+    if (query || open.has(node)) queue(node.children);
+  }
 
   return (
     <div class="column">

@@ -74,7 +74,7 @@ export function Ranks() {
           )}
         </div>
       </div>
-      <Card title="Rank against phase" note={`${perStep(report)}; the wait is part of the phases`}>
+      <Card title="Rank against phase" note={`${perStep(report)}; phases leave out the wait`}>
         {table(byPhase, "sort")}
       </Card>
       {ranks.some((rank) => rank.device_busy_ms !== null) && (

@@ -7,6 +7,8 @@ from typing import Any
 
 import polars as pl
 
+from torchblame.analysis.forest import ModulePaths
+
 _SUMS = ("calls", "forward_ms", "backward_ms", "total_ms", "device_ms", "peak_bytes")
 _OUTLIER = 3  # a layer this many times costlier than its like is worth seeing by itself
 
@@ -30,31 +32,33 @@ class Node:
 def module_tree(modules: pl.DataFrame, cost: str, fold: bool) -> list[Node]:
     """The roots of `Run.modules`, with children sorted by `cost` if folded, else by path."""
     rows = {(row["root"], row["path"]): row for row in modules.iter_rows(named=True)}
-    below: dict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
-    for (root, path), row in rows.items():
-        parent = path.rpartition(".")[0]
-        while parent and (root, parent) not in rows:
-            parent = parent.rpartition(".")[0]
-        below[root, parent if path and (root, parent) in rows else None].append(row)
+    paths = ModulePaths(rows)
+    keys = list(paths.ids)
+    above = paths.nearest_above(lambda id: keys[id] in rows)
+    below: dict[int, list[dict[str, Any]]] = defaultdict(list)
+    for key, row in rows.items():
+        below[above[paths.ids[key]]].append(row)
 
-    def grow(root: str, path: str, members: list[dict[str, Any]]) -> Node:
+    roots = [Node(row["root"], row["path"], [row]) for row in below[-1]]
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
         named = defaultdict(list)
-        for member in members:
-            for child in below.get((root, member["path"]), ()):
+        for member in node.rows:
+            for child in below[paths.ids[node.root, member["path"]]]:
                 named[child["path"].removeprefix(member["path"]).lstrip(".")].append(child)
-        nodes = {name: Node(root, name, children) for name, children in named.items()}
-        if fold and _repeat(numbered := [n for n in nodes.values() if n.path.isdecimal()], cost):
-            named["*"] = [child for node in numbered for child in named.pop(node.path)]
-        children = [grow(root, f"{path}.{name}".lstrip("."), named[name]) for name in named]
-        children.sort(key=lambda node: -(node[cost] or 0) if fold else _natural(node.path))
-        return Node(root, path, members, children)
-
-    tops = [row for (_, parent), children in below.items() if parent is None for row in children]
-    roots = [grow(row["root"], row["path"], [row]) for row in tops]
+        numbered = [Node(node.root, name, named[name]) for name in named if name.isdecimal()]
+        if fold and _are_alike(numbered, cost):
+            named["*"] = [child for layer in numbered for child in named.pop(layer.path)]
+        children = [Node(node.root, f"{node.path}.{n}".lstrip("."), named[n]) for n in named]
+        node.children = sorted(
+            children, key=lambda n: -(n[cost] or 0) if fold else _natural(n.path)
+        )
+        pending += children
     return sorted(roots, key=lambda node: -(node[cost] or 0))
 
 
-def _repeat(layers: list[Node], cost: str) -> bool:
+def _are_alike(layers: list[Node], cost: str) -> bool:
     if len(layers) < 2 or len({layer["class"] for layer in layers}) > 1:
         return False
     costs = [layer[cost] or 0 for layer in layers]

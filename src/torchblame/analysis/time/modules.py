@@ -4,20 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from torchblame.analysis.forest import ModulePaths, outermost, with_descendants
 from torchblame.analysis.model.frames import SCRIPT_MODULE_MARKER
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.time.costs import DEVICE, TIMES
 from torchblame.analysis.time.sums import MODULE, sum_costs, whole_counts
-from torchblame.analysis.time.tree import ancestors
 from torchblame.store.schema import COMPILED_MODULE_MARKER
-
-
-def enclosing_paths(path: str) -> Iterator[str]:
-    """`a.b.c` gives `a.b`, `a` and the root's empty path."""
-    while path:
-        path = path.rpartition(".")[0]
-        yield path
 
 
 def find_modules(
@@ -31,11 +25,7 @@ def find_modules(
     costs = costs.filter(pl.col("process") == "main").drop_nulls("root")
     counts = gather(stacks.select(MODULE), calls["stack"]).with_columns(calls["calls"])
     counts = counts.drop_nulls("root").group_by(MODULE).agg(pl.sum("calls"))
-    inside = costs.group_by("rank", "stack", *MODULE).agg(
-        pl.when(pl.col(pl.Float64).count() > 0).then(pl.col(pl.Float64).sum())
-    )
-    shares = inside.join(_payers(inside, stacks), on=["stack", *MODULE]).drop(MODULE)
-    shares = shares.rename({"payer_root": "root", "payer_path": "path"})
+    shares = _with_children(costs, stacks)
     # A module that was called and did nothing, such as `Identity`, is listed too.
     figures = [column for column, kind in shares.schema.items() if kind == pl.Float64]
     zeros = counts.select(MODULE).join(
@@ -70,36 +60,66 @@ def find_modules(
     )
 
 
-def _payers(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
+def _with_children(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
+    """The figures of each rank and module."""
+    figures = [column for column, kind in costs.schema.items() if kind == pl.Float64]
+    places = costs.select("stack", *MODULE).unique(maintain_order=True)
+    payers = _Payers(places, stacks)
+    costs = costs.join(places.with_columns(node=payers.nodes), on=["stack", *MODULE])
+    parts = [costs.select("rank", *MODULE, *figures).clear()]
+    for (rank,), rows in costs.group_by("rank"):
+        values = rows.select(figures).to_numpy()
+        # Beside the sums, how many of their terms were measured: with none, a sum is null.
+        terms = np.hstack([np.nan_to_num(values), ~np.isnan(values)])
+        sums, measured = np.hsplit(payers.totals(rows["node"].to_numpy(), terms), 2)
+        table = pl.DataFrame(np.where(measured > 0, sums, np.nan), figures, orient="row")
+        table = payers.modules.with_columns(table.fill_nan(None)).filter(measured.sum(axis=1) > 0)
+        parts.append(table.select(pl.lit(rank, costs.schema["rank"]).alias("rank"), pl.all()))
+    return pl.concat(parts)
+
+
+class _Payers:
     """The modules that each cost counts for, once each.
 
     They are those on its stack, and their containers that are never called, such as a `ModuleList`.
     A parameter's memory isn't on its owner's stack, and counts for all that contain the owner.
+    So the nodes are of two forests: the stacks, and after them the modules by their paths.
     """
-    modules = stacks.select(MODULE)
-    above = gather(modules, stacks["parent"])
-    enters = modules["root"].is_not_null() & (
-        modules["root"].ne_missing(above["root"]) | modules["path"].ne_missing(above["path"])
-    )
-    pairs = ancestors(stacks, costs["stack"], np.asarray(enters))
-    on_stack = gather(modules, pairs["above"]).with_columns(pairs["stack"])
-    called = set(on_stack.select(MODULE).iter_rows())
-    containers = pl.DataFrame(
-        [
-            (root, path, outer, outer == path or (root, outer) not in called)
-            for root, path in called | set(costs.select(MODULE).iter_rows())
-            for outer in (path, *enclosing_paths(path))
-        ],
-        schema={"root": pl.String, "path": pl.String, "payer_path": pl.String, "free": pl.Boolean},
-        orient="row",
-    ).with_columns(payer_root="root")
 
-    places = costs.select("stack", *MODULE).unique()
-    own = gather(modules, places["stack"])
-    ran_there = own["root"].eq_missing(places["root"]) & own["path"].eq_missing(places["path"])
-    dynamic = on_stack.join(containers.filter("free"), on=MODULE).drop(MODULE)
-    payers = [
-        places.filter(ran_there).join(dynamic, on="stack"),
-        places.filter(~ran_there).join(containers, on=MODULE),
-    ]
-    return pl.concat(payers).drop("free").unique()
+    def __init__(self, places: pl.DataFrame, stacks: pl.DataFrame) -> None:
+        parents: list[int] = stacks["parent"].to_list()
+        known = pl.concat([stacks.select(MODULE), places.select(MODULE)]).drop_nulls("root")
+        paths = ModulePaths(known.unique(maintain_order=True).iter_rows())
+        self.modules = pl.DataFrame(list(paths.ids), dict.fromkeys(MODULE, pl.String), orient="row")
+        module_of = [paths.ids.get(module, -1) for module in stacks.select(MODULE).iter_rows()]
+
+        first_path = len(parents)
+        owners = ((stack, paths.ids[root, path]) for stack, root, path in places.iter_rows())
+        nodes = [s if s >= 0 and module_of[s] == id else first_path + id for s, id in owners]
+        self.nodes = pl.Series(nodes, dtype=pl.Int64)
+        self._parents = parents + [first_path + id if id >= 0 else -1 for id in paths.parents]
+
+        has_costs = np.zeros(first_path + 1)
+        has_costs[places["stack"].to_numpy()] = 1
+        called = {module_of[s] for s in np.flatnonzero(with_descendants(parents, has_costs[:-1]))}
+        container = paths.nearest_above(lambda id: id not in called)
+
+        def paying(node: int) -> Iterator[int]:
+            if node >= first_path:
+                yield node - first_path
+                return
+            id = module_of[node]
+            while id >= 0:
+                yield id
+                id = container[id]
+
+        self._pairs = np.array(list(outermost(self._parents, paying)), np.int64).reshape(-1, 2)
+
+    def totals(self, nodes: NDArray[np.int64], terms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A row for each of `modules`, from the `terms` that arose at `nodes`."""
+        own = np.zeros((len(self._parents), terms.shape[1]))
+        np.add.at(own, nodes, terms)
+        totals = np.zeros((self.modules.height, terms.shape[1]))
+        node, module = self._pairs.T
+        np.add.at(totals, module, with_descendants(self._parents, own)[node])
+        return totals

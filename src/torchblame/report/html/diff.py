@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import module_name
+from torchblame.report.file_names import short_names
 from torchblame.report.html.document import Payload
 from torchblame.report.html.figures import Row, rows, shortened
-from torchblame.report.html.lines import module_name, short_names
 
 if TYPE_CHECKING:
     from torchblame.analysis.diff.results import Diff
@@ -27,13 +29,8 @@ def diff_payload(diff: Diff) -> Payload:
         "facts": [],
         "verdict": diff.verdict,
         "measure": diff.measure,
-        "step": {
-            "before_ms": diff.step.before_ms,
-            "after_ms": diff.step.after_ms,
-            "change": diff.step.change,
-            "significant": diff.step.significant,
-            "noise": diff.step.noise,
-        },
+        "step": asdict(diff.step),
+        "total": asdict(diff.total),
         "phases": _changes(diff.phases, pl.col("name")),
         "lines": _changes(
             diff.lines,

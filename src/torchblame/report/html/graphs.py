@@ -2,11 +2,13 @@
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.steps import step_history
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.call_tree import CallTree
 from torchblame.analysis.time.timeline import Timeline
+from torchblame.report.file_names import short_names
 from torchblame.report.html.figures import Row, brief, columns, shortened
-from torchblame.report.html.lines import LineIndex, short_names
+from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import devices
 
 _CURVE_POINTS = 1500
@@ -77,14 +79,7 @@ def timeline(found: Timeline, index: LineIndex, limit: int) -> Row:
 
 
 def history(run: Run) -> Row:
-    state = (
-        pl.when(pl.col("warmup").any())
-        .then(pl.lit("warm-up"))
-        .when(pl.col("recorded").any())
-        .then(pl.lit("recorded"))
-        .otherwise(pl.lit("timed"))
-    )
-    steps = run.steps.group_by("step").agg(ms=pl.mean("total_ms"), state=state)
+    steps = step_history(run)
     memory = []
     for device in devices(run):
         curve = device.run_curve.select("step", "live_bytes", "peak_bytes").drop_nulls("live_bytes")

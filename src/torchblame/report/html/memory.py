@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import PLACE
+from torchblame.analysis.breakdowns.memory import holders_by_line
 from torchblame.analysis.memory.results import DeviceMemory, Snapshot
 from torchblame.analysis.model.run import Run
 from torchblame.report.html.figures import Row, columns
-from torchblame.report.html.lines import PLACE, LineIndex
+from torchblame.report.html.lines import LineIndex
 
 _HOLDERS = 100
 
@@ -47,9 +49,8 @@ def devices(run: Run) -> list[DeviceMemory]:
 
 
 def _holders(snapshot: Snapshot) -> pl.DataFrame:
-    parts = pl.col("part").unique(maintain_order=True).str.join(", ").str.replace_all("_", " ")
-    lines = snapshot.holders.group_by(PLACE, maintain_order=True).agg(pl.sum("bytes"), parts=parts)
-    return lines.sort("bytes", descending=True, maintain_order=True).head(_HOLDERS)
+    parts = pl.col("parts").list.join(", ").str.replace_all("_", " ")
+    return holders_by_line(snapshot).head(_HOLDERS).with_columns(parts)
 
 
 def _snapshot(snapshot: Snapshot | None, index: LineIndex) -> Row | None:

@@ -4,15 +4,25 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import (
+    LineDetails,
+    costliest_lines,
+    is_device_bound,
+    line_details,
+    time_without_line,
+)
+from torchblame.analysis.breakdowns.modules import module_outline
+from torchblame.analysis.breakdowns.ranks import ranks_per_step
+from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.model.stages import PHASES
 from torchblame.analysis.time.call_tree import CallTree, call_tree
-from torchblame.analysis.time.modules import enclosing_paths
 from torchblame.analysis.time.timeline import Timeline, step_timeline
 from torchblame.errors import TorchblameError
 from torchblame.report.html import graphs
 from torchblame.report.html.document import Payload, encode
 from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
-from torchblame.report.html.lines import LineIndex, is_device_bound, unblamed
+from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import memory_lines, memory_views
 from torchblame.report.terminal.text import ms, plural
 from torchblame.report.title import title_of
@@ -33,28 +43,31 @@ _LIMITS = {
 
 
 def report_payload(run: Run) -> Payload:
-    tree = call_tree(run, every_frame=False)
+    tree, details = call_tree(run, every_frame=False), line_details(run)
     try:
         timeline = step_timeline(run)
     except TorchblameError:  # it reads the input again, which a pipe or a deleted file can't give
         timeline = None
     for halvings in range(6):
         limits = {key: limit >> halvings for key, limit in _LIMITS.items()}
-        payload = _payload(run, tree, timeline, limits)
+        payload = _payload(run, tree, details, timeline, limits)
         if len(encode(payload).encode()) <= MOST_BYTES:
             break
     return payload
 
 
 def _payload(
-    run: Run, tree: CallTree, timeline: Timeline | None, limits: dict[str, int]
+    run: Run,
+    tree: CallTree,
+    details: LineDetails,
+    timeline: Timeline | None,
+    limits: dict[str, int],
 ) -> Payload:
     summary, straggler = run.summary, run.rank_comparison.straggler
     pointed_at = [*run.findings.select("file", "line").iter_rows(), *memory_lines(run)]
     pointed_at += [(straggler.file, straggler.line)] if straggler else []
     index = LineIndex(run, limits["lines"], pointed_at)
     calls, total_ms = pl.col("calls") / summary.divisor, pl.col("total_ms") / summary.divisor
-    device_ms = pl.col("device_ms") / summary.divisor
 
     def named(table: pl.DataFrame | None) -> list[Row]:
         return (
@@ -78,13 +91,13 @@ def _payload(
             "seen": summary.seen,
             "recorded": summary.recorded,
             "median_ms": rounded(summary.median_ms),
-            "mean_ms": rounded(summary.recorded_ms / summary.divisor),
+            "mean_ms": rounded(phases_ms(run)),
         },
-        "phases": rows(run.phases.select("name", device_ms, ms=total_ms)),
+        "phases": rows(phases_per_step(run)),
         "history": graphs.history(run),
         "files": index.files(limits["source"]),
-        "lines": index.lines(),
-        "unblamed": unblamed(run),
+        "lines": index.lines(details),
+        "unblamed": rows(time_without_line(run)),
         "modules": _modules(run, index, limits["modules"]),
         "ops": _operators(run, index, limits["names"]),
         "kernels": named(run.kernels),
@@ -134,54 +147,30 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"Recorded steps ran {summary.overhead:.0%} slower than unrecorded ones nearby."
 
 
-def _top_lines(costs: pl.DataFrame, index: LineIndex, keys: list[str]) -> pl.DataFrame:
-    """The keys, and the id of the costliest `line` for each."""
-    lines = costs.drop_nulls("file").group_by(*keys, "file", "line").agg(ms=index.cost.sum())
-    top = lines.sort(-pl.col("ms"), "file", "line").unique(keys, keep="first")
-    return top.select(*keys, index.ids(top))
-
-
 def _modules(run: Run, index: LineIndex, limit: int) -> list[Row]:
-    keys = ["root", "path"]
-    paths = run.costs["path"].drop_nulls().unique()
-    within = [(path, outer) for path in paths for outer in (path, *enclosing_paths(path))]
-    within_table = pl.DataFrame(within, {"path": pl.String, "outer": pl.String}, orient="row")
-    sums = pl.sum("total_ms", "device_ms", "device_backward_ms")
-    costs = run.costs.group_by(*keys, "file", "line").agg(sums).join(within_table, on="path")
-    lines = _top_lines(costs.with_columns(path="outer"), index, keys)
-    table = run.modules.head(limit).join(lines, on=keys, how="left", maintain_order="left")
-    figures = pl.col("calls", "forward_ms", "backward_ms", "device_ms") / run.summary.divisor
-    table = table.select(*keys, pl.col("class").fill_null(""), "line", "peak_bytes", figures)
-    # Parents first; within a level, the costliest first.
-    depth = pl.col("path").str.count_matches(".", literal=True) + (pl.col("path") != "")
-    modules = rows(table.sort(depth, maintain_order=True))
-    ids = {(module["root"], module["path"]): id for id, module in enumerate(modules)}
-    for module in modules:
+    table = module_outline(run, limit)
+    table = table.with_columns(index.ids(table), pl.col("class").fill_null(""))
+    modules = rows(table.drop("file"))
+    for module in reversed(modules):
         root, path = module.pop("root"), module["path"]
-        above = next((outer for outer in enclosing_paths(path) if (root, outer) in ids), None)
-        name = path.removeprefix(f"{above}.") if above else path or root
-        module["parent"] = ids.get((root, above))
+        above = "" if module["parent"] is None else modules[module["parent"]]["path"]
+        name = path.removeprefix(f"{above}.") or root
         module["name"] = ".".join(path.split(".")[-2:]) if name.isdigit() else name
         module["path"] = path or root
     return modules
 
 
 def _operators(run: Run, index: LineIndex, limit: int) -> list[Row]:
-    lines = _top_lines(run.costs, index, ["op"]).rename({"op": "name"})
+    lines = costliest_lines(run, ["op"])
+    lines = lines.select(index.ids(lines), name="op")
     ops = run.ops.head(limit).join(lines, on="name", how="left", maintain_order="left")
     figures = pl.col("calls", "self_ms", "total_ms", "device_ms", "flops") / run.summary.divisor
     return rows(ops.select("name", "line", figures).rename({"total_ms": "ms"}))
 
 
 def _ranks(run: Run) -> list[Row]:
-    comparison = run.rank_comparison
-    steps = pl.col("rank").replace_strict(comparison.recorded_steps, default=1)
-    sums = pl.col("wait_ms", "device_busy_ms", "comm_ms", "comm_overlap_ms")
-    ranks = rows(comparison.table.select("rank", "median_ms", sums / steps))
-    phases: dict[int, Row] = {rank["rank"]: {} for rank in ranks}
-    for rank, name, total_ms in comparison.phases.select("rank", "name", "total_ms").iter_rows():
-        phases[rank][name] = rounded(total_ms)
-    return [{**rank, "phases": phases[rank["rank"]]} for rank in ranks]
+    phases = pl.struct(pl.col(PHASES).round_sig_figs(5))
+    return rows(ranks_per_step(run).with_columns(phases=phases).drop(PHASES))
 
 
 def _findings(run: Run, index: LineIndex) -> list[Row]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 Section = Sequence[RenderableType]
 
@@ -45,7 +46,10 @@ def render(sections: Iterable[Section], width: int = WIDTH, colour: bool = False
         if index:
             console.line()
         for part in section:
-            console.print(part)
+            if isinstance(part, Text) and not colour and part.cell_len <= width:
+                buffer.write(f"{part.plain}\n")  # rich takes seconds over a long table
+            else:
+                console.print(part)
     return "".join(f"{line.rstrip(' ')}\n" for line in buffer.getvalue().splitlines())
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import polars as pl
@@ -132,6 +133,9 @@ class _Labels:
 
     def _stack(self, row: Row) -> list[Text]:
         frames = (row["stack"] or "(no stack)").split("\n")
-        names = [frame.replace("\\", "/").rpartition("/")[2] for frame in reversed(frames)]
+        names = [
+            frame.replace("\\", "/").rpartition("/")[2] + (f" ×{times:,}" if times > 1 else "")
+            for frame, times in ((f, len(list(same))) for f, same in groupby(reversed(frames)))
+        ]
         innermost = Text.assemble(plain(names[0]), _worker_mark(row))
         return [innermost, *(plain(f"  from {name}", "dim") for name in names[1:])]

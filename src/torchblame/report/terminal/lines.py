@@ -1,6 +1,5 @@
 """The terminal's lists of source lines."""
 
-from collections import Counter
 from typing import Any
 
 import polars as pl
@@ -8,6 +7,7 @@ from rich.text import Text
 
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
+from torchblame.report.file_names import short_names
 from torchblame.report.terminal import text
 from torchblame.report.terminal.text import (
     BACKWARD,
@@ -97,7 +97,7 @@ def _table(
         for _, (glyph, colour) in parts.values()
     )
     out = [Text.assemble((titles, "dim"), "  ", legend)]
-    places = _places(rows)
+    places = short_names(row["file"] for row in rows if row["file"])
     for row, values in zip(rows, figures, strict=True):
         numbers = Text.assemble(
             (text.share(row["cost"], whole).rjust(5) + values[0].rjust(cell), "bold"),
@@ -114,19 +114,6 @@ def _table(
         more = f"{text.plural(hidden, 'more line')}: --by line"
         out.append(plain(f"{sums.ljust(left)}  {more}", "dim"))
     return [shorten(line, width) for line in out]
-
-
-def _places(rows: list[dict[str, Any]]) -> dict[str, str]:
-    """A file goes by its name, or by as much of its path as tells it from the others."""
-    paths = {row["file"]: row["file"].replace("\\", "/").split("/") for row in rows if row["file"]}
-    names: dict[str, str] = {}
-    for depth in range(1, max(map(len, paths.values()), default=0) + 1):
-        ends = {file: "/".join(parts[-depth:]) for file, parts in paths.items()}
-        uses = Counter(ends.values())
-        for file, end in ends.items():
-            if uses[end] == 1 and not end.startswith("__"):
-                names.setdefault(file, end)
-    return {file: names.get(file, file) for file in paths}
 
 
 def _describe(

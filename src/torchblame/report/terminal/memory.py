@@ -5,6 +5,7 @@ import textwrap
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.memory import memory_by_line
 from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory, Snapshot
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.lines import source_of
@@ -157,11 +158,7 @@ def _curve(steps: pl.DataFrame, width: int) -> list[Text]:
 
 def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
     """Those that hold the most at the peak, and those that allocate the most."""
-    lines = (
-        run.lines.drop_nulls("alloc_bytes")
-        .group_by("file", "line", maintain_order=True)
-        .agg(pl.sum("peak_bytes", "alloc_bytes"), pl.first("source").fill_null(""))
-    )
+    lines = memory_by_line(run)
     if not lines["file"].count():
         return []
     shown = pl.concat(
@@ -171,11 +168,11 @@ def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
     rows = [
         (
             size(peak),
-            size(allocated / run.summary.divisor),
+            size(allocated),
             place(file, line),
-            text if file else plain("no stack is known" if allocated else _NO_LINE, "dim"),
+            (text or "") if file else plain("no stack is known" if allocated else _NO_LINE, "dim"),
         )
-        for file, line, peak, allocated, text in shown.iter_rows()
+        for file, line, text, peak, allocated in shown.iter_rows()
     ]
     columns = [Column("at peak"), Column("alloc/step"), *_LINE_COLUMNS]
     return grid(columns, rows, width) if rows else []

@@ -17,7 +17,7 @@ def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
     if run.modules.is_empty():
         return []
     cost = "device_ms" if run.device and run.device.bound == "device" else "total_ms"
-    nodes = list(_walk(module_tree(run.modules, cost, fold), 0))
+    nodes = list(_walk(module_tree(run.modules, cost, fold)))
     costs = sorted((node[cost] or 0 for node, _ in nodes), reverse=True)
     least = max(costs[:limit][-1], _SMALLEST_SHARE * costs[0] * fold)
     kept = [(node, depth) for node, depth in nodes if (node[cost] or 0) >= least][:limit]
@@ -49,14 +49,16 @@ def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
     return lines
 
 
-def _walk(nodes: list[Node], depth: int) -> Iterator[tuple[Node, int]]:
-    for node in nodes:
+def _walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
+    """Each node with its depth, in the order shown."""
+    pending = [(root, 0) for root in reversed(roots)]
+    while pending:
+        node, depth = pending.pop()
         # A list of like layers would only repeat the figures of its one folded child.
-        if [child.path for child in node.children] == [f"{node.path}.*"] and not node["calls"]:
-            yield from _walk(node.children, depth)
-        else:
+        if [child.path for child in node.children] != [f"{node.path}.*"] or node["calls"]:
             yield node, depth
-            yield from _walk(node.children, depth + 1)
+            depth += 1
+        pending += [(child, depth) for child in reversed(node.children)]
 
 
 def _label(node: Node, depth: int, room: int) -> Text:

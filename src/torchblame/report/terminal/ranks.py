@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.ranks import ranks_per_step
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import PHASES
 from torchblame.analysis.ranks import Ranks, Straggler
@@ -19,23 +20,15 @@ def section(run: Run, width: int) -> list[Text]:
     if ranks.table.height < 2:
         return []
     straggler = ranks.straggler
-    table = ranks.table.with_columns(
-        pl.col("wait_ms") / pl.col("rank").replace_strict(ranks.recorded_steps, default=1)
-    )
-    shown = _telling(table, straggler)
-    work = {
-        (rank, name): total_ms - (wait_ms or 0)
-        for rank, name, total_ms, wait_ms in ranks.phases.iter_rows()
-    }
+    table = ranks_per_step(run)
+    shown = _extremes(table, straggler)
     rows: list[Sequence[str | Text]] = [
         (
             str(rank),
-            figure(median_ms),
-            *(figure(work.get((rank, phase))) for phase in PHASES),
-            figure(wait_ms),
+            *map(figure, times),
             plain("straggler" if straggler and straggler.rank == rank else "", "bold red"),
         )
-        for rank, median_ms, wait_ms in shown.select("rank", "median_ms", "wait_ms").iter_rows()
+        for rank, *times in shown.select("rank", "median_ms", *PHASES, "wait_ms").iter_rows()
     ]
     titles = ("rank", "median", *PHASES, "waiting")
     lines = [
@@ -52,7 +45,7 @@ def section(run: Run, width: int) -> list[Text]:
     return lines
 
 
-def _telling(table: pl.DataFrame, straggler: Straggler | None) -> pl.DataFrame:
+def _extremes(table: pl.DataFrame, straggler: Straggler | None) -> pl.DataFrame:
     order = pl.col("wait_ms").fill_null(0).rank("ordinal")
     half = _MOST_RANKS // 2
     named = pl.col("rank") == (straggler.rank if straggler else -1)

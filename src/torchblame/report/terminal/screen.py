@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import device, findings, groups, lines, memory, modules, ranks, text
 from torchblame.report.terminal.console import WIDTH, Section, render
@@ -98,28 +99,27 @@ def _step(run: Run, width: int) -> Section:
     if not summary.recorded_ms:
         return out
 
-    steps, largest = summary.divisor, max(run.phases["total_ms"])
+    phases, mean = phases_per_step(run), phases_ms(run)
+    largest = max(phases["ms"])
     rows = [
         [
             name,
-            f"{figure(total_ms / steps)} ms",
-            text.share(total_ms, summary.recorded_ms),
-            *([f"GPU {figure(device_ms / steps):>5} ms"] if device_ms is not None else []),
-            text.bar([(total_ms, _PHASE_SHADES.get(name, text.PLAIN))], largest, width // 2 - 4),
+            f"{figure(took)} ms",
+            text.share(took, mean),
+            *([f"GPU {figure(device_ms):>5} ms"] if device_ms is not None else []),
+            text.bar([(took, _PHASE_SHADES.get(name, text.PLAIN))], largest, width // 2 - 4),
         ]
-        for name, total_ms, device_ms in run.phases.iter_rows()
+        for name, device_ms, took in phases.iter_rows()
     ]
     columns = [Column(left=True), *[Column()] * (len(rows[0]) - 2), Column(left=True)]
     out += grid(columns, rows, width)
-    mean = summary.recorded_ms / steps
     if (summary.overhead or 0) >= _NOTABLE_CHANGE:
         slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
         out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
     elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
-        in_steps = run.step_phases["total_ms"].sum() / max(run.step_phases["step"].n_unique(), 1)
-        outside = mean - float(in_steps)
+        outside = around_steps_ms(run)
         note = f"These add up to {ms(mean)}, the mean recorded step."
-        if not run.whole_run and outside >= _NOTABLE_CHANGE * mean:
+        if outside >= _NOTABLE_CHANGE * mean:
             note = f"These add up to {ms(mean)}, of which {ms(outside)} is from outside the steps."
         out.append(plain(f"  {note}", "dim"))
     return out
