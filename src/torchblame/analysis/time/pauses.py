@@ -57,5 +57,7 @@ def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _probes(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
+    if "speed_probes" not in linked.process.tables:
+        return _scheduling(linked, steps).clear()
     rows = steps.join(linked.table("speed_probes"), left_on="end_ns", right_on="time_ns")
     return rows.select("stage", "step", cause=pl.lit(PROBE), ns="dur_ns")
