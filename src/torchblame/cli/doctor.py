@@ -17,14 +17,14 @@ def command() -> None:
         raise TorchblameError(
             "torch-missing", f"torch cannot be imported ({error}). Install torch 2.4 or later."
         ) from error
-    from torchblame.record.observers.native.build import NativeUnavailable
-    from torchblame.record.observers.native.library import load_library
+    from torchblame.record.observers.native.build import NativeUnavailable, built_libraries
+    from torchblame.record.observers.native.library import load_core
 
     click.echo(f"torchblame {__version__}")
     click.echo(f"Python     {platform.python_version()} on {platform.system()}")
     click.echo(f"torch      {torch.__version__}")
     try:
-        library = load_library()
+        load_core()
     except NativeUnavailable as problem:
         click.echo("recorder   portable")
         click.echo(f"why        {printable(problem.message)}")
@@ -32,4 +32,5 @@ def command() -> None:
             click.echo(f"  {printable(line)}")
     else:
         click.echo("recorder   native")
-        click.echo(f"library    {printable(library.__spec__.origin)}")
+        for library in built_libraries():
+            click.echo(f"library    {printable(str(library))}")
