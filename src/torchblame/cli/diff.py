@@ -36,7 +36,8 @@ def _fraction(_ctx: click.Context, _option: click.Parameter, text: str | None) -
     "limit",
     metavar="PERCENT",
     callback=_fraction,
-    help="Exit 1 if the step time rose by more than this, such as 5%, and by more than its noise.",
+    help="Exit 1 if the typical step, or all time after warm-up, rose by more than this (such as "
+    "5%) and by more than its noise.",
 )
 @click.option(
     "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
@@ -57,7 +58,7 @@ def command(
     if html:
         check_file(html, Kind.PAGE, [before, after])
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.diff import compare
+    from torchblame.analysis.diff import compare, judge
     from torchblame.analysis.model.stages import Options
     from torchblame.reading.loading import read_run
     from torchblame.report.terminal import console
@@ -79,13 +80,8 @@ def command(
         say(f"wrote {html}")
     if limit is None:
         return
-    step, allowed = diff.step, f"{limit * 100:g}%"
-    if step.exceeds(limit):
-        say(f"the step time rose {step.change:.1%}, past the limit of {allowed}.")
+    fails, message = judge(diff, limit)
+    if message:
+        say(message)
+    if fails:
         sys.exit(1)
-    if step.change > limit:
-        say(
-            f"warning [too-noisy]: the step time rose {step.change:.1%}, past the limit of "
-            f"{allowed} but within the noise of ±{step.noise:.1%}, so this passes. "
-            "For a finer gate, run more steps or use a quieter machine."
-        )
