@@ -62,6 +62,9 @@ def test_reference_values(corpus, file):
 
 
 def test_backward_kernels_reach_the_models_source(corpus):
-    lines = torchblame.load(corpus / "rocm_mi300_train_stack").lines
+    run = torchblame.load(corpus / "rocm_mi300_train_stack")
+    lines, reduced = run.lines, run.device.collectives.filter(phase="backward")
     in_model = lines.filter(pl.col("file") == "torchvision/models/resnet.py")
-    assert in_model["device_backward_ms"].sum() > 0.99 * lines["device_backward_ms"].sum() > 0
+    computed = lines["device_backward_ms"].sum() - reduced["total_ms"].sum()
+    assert in_model["device_backward_ms"].sum() == pytest.approx(computed, rel=0.01)
+    assert reduced.select("function", "op").rows() == [("train_step", "c10d::allreduce_")]

@@ -34,6 +34,7 @@ def with_args(trace, **changes):
     return with_events(trace, change)
 
 
+NULLS = dict.fromkeys(["cat", "dur", "ts"])
 ANY_TRACE = {
     "whole numbers with a point": lambda trace: json.dumps(with_numbers(trace, float)),
     "numbers as text": lambda trace: json.dumps(with_numbers(trace, str)),
@@ -42,7 +43,7 @@ ANY_TRACE = {
     "comments": lambda trace: f"// run 3\r\n/* {{the slow one}} */\n# [x]\n{json.dumps(trace)}",
     "null for what is absent": lambda trace: with_events(
         trace,
-        lambda event: dict.fromkeys(["cat", "dur", "ts"]) | event | {"args": event.get("args") or None},
+        lambda event: NULLS | event | {"args": event.get("args") or None},
     ),
 }
 KINETO = {

@@ -3,12 +3,16 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.model.intervals import Intervals, Ints, union
+from torchblame.analysis.model.intervals import Intervals, Ints, subtract, union
 
 
 def union_of(rows: pl.DataFrame) -> Intervals:
     """Of rows with `start_ns` and `end_ns`."""
     return union(Intervals(rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()))
+
+
+def intersection(some: Intervals, others: Intervals) -> Intervals:
+    return subtract(some, subtract(some, others))
 
 
 def total(intervals: Intervals) -> int:

@@ -3,13 +3,16 @@
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.device.communication import communicating
 from torchblame.analysis.device.coverage import union_of
-from torchblame.analysis.model.intervals import Intervals
+from torchblame.analysis.device.pace import with_pace
+from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at
 from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
-from torchblame.store.schema import NONE, KernelKind
+from torchblame.store.schema import NONE, KernelKind, OpKind
 
 PLACE = ("file", "line", "function", "root", "path", "op", "phase")
 BLAME = ("op", "stack", "owner", "kind", "phase", "step", "recorded")
+IS_COMPUTE = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
 
 # Kernels of one stream do overlap a little: in graphs, and under dependent launch.
 OVERRUN_NS = 1_000_000
@@ -23,26 +26,35 @@ def name_matches(linked: Linked, pattern: str, column: str = "name") -> pl.Expr:
 
 def device_windows(linked: Linked) -> Intervals:
     """The reported time in which device activity was collected."""
-    collected = linked.steps["device"].arg_true().to_list()
-    windows = linked.windows.filter(pl.col("step").is_in([NONE, *collected]))
-    return union_of(windows)
+    return union_of(linked.windows.filter(_collected(linked)))
+
+
+def paced_windows(linked: Linked) -> pl.DataFrame:
+    """`linked.windows` with their pace, and whether device activity was `collected` in each."""
+    windows = with_pace(linked.windows, linked.table("step_device"))
+    return windows.with_columns(collected=_collected(linked))
+
+
+def as_paced(windows: pl.DataFrame) -> Intervals:
+    """The time in which the devices worked on these rows of `paced_windows`."""
+    return union_of(windows.filter("collected").select(start_ns="begin_ns", end_ns="finish_ns"))
 
 
 def join_kernels(linked: Linked) -> pl.DataFrame:
     """Every kernel, copy and fill in order of start, with the blame columns of its launch.
 
     Also: device, stream, name, start_ns, end_ns, bytes, correlation, `activity` (`KernelKind`),
-    `comm`, `overran`, and the launch's `thread`, `launch_ns` and `launched_ns` (its start and end;
-    null if the launch is not there). A kernel belongs to the step that launched it, since the
-    device can lag by whole steps. All kernels of a graph share the call that replayed it.
+    `comm`, `overran`, `in_step`, and the launch's `thread`, `launch_ns` and `launched_ns` (its
+    start and end; null if the launch is not there). A kernel belongs to the step that launched
+    it, since the device can lag by whole steps. A graph's kernels share the call that replayed it.
     """
-    windows = device_windows(linked)
-    kernels = _mend_overruns(
-        _kernels(linked), int(windows.end.max(initial=linked.meta.end_ns or 0))
-    )
+    windows = paced_windows(linked)
+    last_ns = windows["finish_ns"].to_numpy().max(initial=linked.meta.end_ns or 0)
+    kernels = _mend_overruns(_kernels(linked), int(last_ns))
     kernels = kernels.with_columns(_launches_of(linked, kernels["correlation"]))
     blame = linked.locate(
         kernels.select(
+            _own_stacks(linked, kernels["correlation"]),
             thread=pl.col("thread").fill_null(NONE),
             time_ns=_middle("launch_ns", "launched_ns").fill_null(pl.col("start_ns")),
         )
@@ -50,20 +62,31 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     unlaunched = {"op": NONE, "stack": NONE, "owner": linked.loop_thread}
     unlaunched |= {"kind": int(Kind.FORWARD), "phase": int(Phase.OTHER)}
     kernels = kernels.with_columns(blame.select(BLAME))
-    return kernels.with_columns(
+    kernels = kernels.with_columns(
         pl.when(pl.col("thread").is_null()).then(value).otherwise(column).alias(column)
         for column, value in unlaunched.items()
-    ).with_columns(recorded=is_counted(windows, kernels["launch_ns"], kernels["start_ns"]))
+    )
+
+    def belongs_to(rows: pl.DataFrame) -> pl.Expr:
+        by_launch = is_counted(
+            union_of(rows.filter("collected")), kernels["launch_ns"].fill_null(0)
+        )
+        by_start = is_counted(as_paced(rows), kernels["start_ns"])
+        return pl.when(pl.col("thread").is_null()).then(by_start).otherwise(by_launch)
+
+    return _with_reductions_on_backward(linked, kernels).with_columns(
+        recorded=belongs_to(windows), in_step=belongs_to(windows.filter(pl.col("step") != NONE))
+    )
 
 
-def is_counted(windows: Intervals, *times: pl.Series) -> pl.Series:
-    """By the first of these times that is known."""
-    return pl.Series(windows.covering(pl.select(pl.coalesce(times)).to_series().to_numpy()) >= 0)
+def is_counted(windows: Intervals, times: pl.Series) -> pl.Series:
+    return pl.Series(windows.covering(times.to_numpy()) >= 0)
 
 
 def locate_calls(linked: Linked, calls: pl.DataFrame) -> pl.DataFrame:
-    """Add the blame columns to host calls with `thread`, `start_ns` and `end_ns`."""
-    blame = linked.locate(calls.select("thread", time_ns=_middle("start_ns", "end_ns")))
+    """Add the blame columns to host calls with `thread`, `correlation`, `start_ns`, `end_ns`."""
+    stacks = _own_stacks(linked, calls["correlation"])
+    blame = linked.locate(calls.select("thread", stacks, time_ns=_middle("start_ns", "end_ns")))
     return calls.with_columns(blame.select(BLAME))
 
 
@@ -81,6 +104,46 @@ def sum_by_place(
         pl.Series("phase", PHASES).gather(rows["phase"]),
     )
     return rows.group_by(*keys, *PLACE).agg(pl.col(sums).sum())
+
+
+def enclosing(linked: Linked, ops: pl.Series, marked: Flags) -> Ints:
+    """For each operator, the nearest marked one among itself and its ancestors, or NONE."""
+    rows, parents = ops.to_numpy().astype(np.int64), linked.ops["parent"].to_numpy()
+    climbing = np.flatnonzero(rows != NONE)
+    while len(climbing := climbing[~marked[rows[climbing]]]):
+        rows[climbing] = parents[rows[climbing]]
+        climbing = climbing[rows[climbing] != NONE]
+    return rows
+
+
+def _collected(linked: Linked) -> pl.Expr:
+    return pl.col("step").is_in([NONE, *linked.steps["device"].arg_true().to_list()])
+
+
+def _own_stacks(linked: Linked, correlations: pl.Series) -> pl.Series:
+    """Of the calls that were made outside any operator, where the recorder noted them."""
+    sites = linked.table("launch_sites").unique("correlation")
+    found = correlations.replace_strict(sites["correlation"], sites["stack"], default=NONE)
+    return found.cast(pl.Int32).alias("stack")
+
+
+def _with_reductions_on_backward(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
+    """DDP reduces a bucket when its last gradient comes, which is no fault of that layer's."""
+    rows = (kernels["comm"] & (kernels["kind"] == Kind.BACKWARD)).arg_true()
+    if rows.is_empty():
+        return kernels
+    ops = linked.ops.select(
+        task=pl.col("op_kind").is_in([OpKind.BACKWARD_TASK]) | (pl.col("parent") == NONE),
+        node=pl.col("op_kind") == OpKind.BACKWARD_NODE,
+        accumulates=name_matches(linked, "AccumulateGrad$"),
+    )
+    task = enclosing(linked, kernels["op"].gather(rows), (ops["task"] | ops["node"]).to_numpy())
+    in_hook = at(ops["accumulates"].to_numpy(), task, False)
+    rows, task = rows.filter(in_hook), task[in_hook]
+    # Autograd's own threads have no stack, and the loop is in its call of `backward` meanwhile.
+    calls = linked.ops.select(time_ns="start_ns", stack="own_stack")[task]
+    calls = linked.locate(calls.with_columns(thread=pl.lit(linked.loop_thread, pl.Int64)))
+    return kernels.with_columns(kernels["stack"].clone().scatter(rows, calls["stack"]))
 
 
 def _middle(start: str, end: str) -> pl.Expr:
@@ -102,7 +165,7 @@ def _kernels(linked: Linked) -> pl.DataFrame:
             "correlation",
             end_ns=pl.col("start_ns") + pl.col("dur_ns"),
             activity="kind",
-            comm=is_kernel & name_matches(linked, "(?i)[nr]ccl"),
+            comm=is_kernel & pl.col("name").is_in(communicating(linked.names)),
         )
         .sort("start_ns", maintain_order=True)
     )
@@ -139,11 +202,7 @@ def _launches_of(linked: Linked, correlations: pl.Series) -> pl.DataFrame:
 
 
 def _outermost_names(linked: Linked, ops: pl.Series) -> pl.Series:
-    rows = ops.to_numpy().astype(np.int64)
-    parents, outermost = linked.ops["parent"].to_numpy(), linked.ops["outermost"].to_numpy()
-    climbing = np.flatnonzero(rows != NONE)
-    while len(climbing := climbing[~outermost[rows[climbing]] & (parents[rows[climbing]] != NONE)]):
-        rows[climbing] = parents[rows[climbing]]
-    names = np.full(len(rows), NONE, np.int32)
-    names[rows != NONE] = linked.ops["name"].to_numpy()[rows[rows != NONE]]
-    return pl.Series(names)
+    """A collective is named for itself, also where a hook of autograd's started it."""
+    named = pl.col("outermost") | (pl.col("parent") == NONE) | name_matches(linked, "^c10d::")
+    rows = enclosing(linked, ops, linked.ops.select(named).to_series().to_numpy())
+    return pl.Series(at(linked.ops["name"].to_numpy(), rows))

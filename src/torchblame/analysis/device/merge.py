@@ -1,9 +1,9 @@
 """The device results of a run: the mean over its ranks, in milliseconds."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 import polars as pl
@@ -14,6 +14,23 @@ from torchblame.analysis.device.reduce import WORK_SUMS, DeviceDetail
 # With less of its time spent waiting than this, faster kernels gain more than a faster host.
 HOST_BOUND_SHARE = 1 / 3
 SITE = ["file", "line", "function", "op", "phase"]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The mean step, at the devices' pace and with a rank's devices taken as one."""
+
+    wall_ms: float
+    idle_ms: float  # with nothing running
+    starved_ms: float  # the part of `idle_ms` with nothing queued
+    exposed_comm_ms: float  # with communication running, and no compute
+
+    @property
+    def busy_ms(self) -> float:
+        return self.wall_ms - self.idle_ms
+
+    def share(self, ms: float) -> float:
+        return ms / self.wall_ms if self.wall_ms else 0.0
 
 
 @dataclass(repr=False)
@@ -27,11 +44,13 @@ class Device:
 
     names: list[str]
     bound: Literal["host", "device"]
+    step: StepTime
+    devices: pl.DataFrame  # device, name, busy_ms; the mean over the ranks that have that number
     wall_ms: float
     busy_ms: float
     span_ms: float  # from the first activity to the last
     idle_ms: float
-    starved_ms: float  # the part of `idle_ms` with nothing queued
+    starved_ms: float  # the time with nothing queued on any of a rank's devices
     comm_ms: float
     comm_overlap_ms: float
     launch_delay_ms: float | None  # the median, from a launch's return to its kernel's start
@@ -41,17 +60,18 @@ class Device:
     kernels: pl.DataFrame  # name, calls, total_ms
     gaps: pl.DataFrame  # SITE, idle_ms, gaps; adds up to `starved_ms`
     launches: pl.DataFrame  # SITE, launches, launch_ms (in the calls), device_ms, delay_ms (mean)
-    syncs: pl.DataFrame  # SITE, calls, wait_ms, idle_ms (of the device, once drained)
+    syncs: pl.DataFrame  # SITE, within, calls, wait_ms, idle_ms (of the device, once drained)
+    waits: pl.DataFrame  # wait, SITE, calls, total_ms
     copies: pl.DataFrame  # name, SITE, calls, total_ms, bytes
     collectives: pl.DataFrame  # name, SITE, calls, total_ms, exposed_ms
 
-    # Every kernel, copy and fill by name, type, attributed, SITE and module (root, path):
+    # Every kernel, copy and fill by name, type, attributed, in_step, SITE and module (root, path):
     # calls, total_ms, bytes, exposed_ms, launches, launch_ms, delay_ms (summed).
     work: pl.DataFrame
 
     @property
     def busy_share(self) -> float:
-        return 1 - self.idle_ms / self.wall_ms if self.wall_ms else 0.0
+        return self.step.share(self.step.busy_ms)
 
     @property
     def exposed_comm_ms(self) -> float:
@@ -59,24 +79,22 @@ class Device:
 
     @property
     def verdict(self) -> str:
-        wall = self.wall_ms or 1.0
+        starved, exposed = map(self.step.share, (self.step.starved_ms, self.step.exposed_comm_ms))
         if self.bound == "host":
             return (
-                f"The host limits the step: the GPU has nothing to run "
-                f"{self.starved_ms / wall:.0%} of the time."
+                f"The host limits the step: the GPU has nothing to run {starved:.0%} of the time."
             )
-        exposed = self.exposed_comm_ms / wall
         comm = f", {exposed:.0%} with communication alone" if exposed >= 0.1 else ""
         if self.busy_share < 1 - HOST_BOUND_SHARE:
             return (
-                f"The GPU limits the step: it has work queued {1 - self.starved_ms / wall:.0%} of "
+                f"The GPU limits the step: it has work queued {1 - starved:.0%} of "
                 f"the time, though kernels are seen for only {self.busy_share:.0%}."
             )
         return f"The GPU limits the step: it is busy {self.busy_share:.0%} of the time{comm}."
 
 
 def merge_devices(details: Sequence[DeviceDetail | None]) -> Device | None:
-    """A rank can have several details: one for each restart, or each slice of a long trace."""
+    """A rank can have several details: one for each window of each restart."""
     parts = [detail for detail in details if detail is not None]
     if not parts:
         return None
@@ -85,34 +103,41 @@ def merge_devices(details: Sequence[DeviceDetail | None]) -> Device | None:
     def mean_ms(field: str) -> float:
         return float(sum(getattr(part, field) for part in parts)) / ranks / 1e6
 
-    work = _mean(
-        [part.work for part in parts], ranks, ["name", "type", "attributed", *PLACE], WORK_SUMS
-    )
+    def mean(table: str, keys: list[str], sums: list[str]) -> pl.DataFrame:
+        return _mean([getattr(part, table) for part in parts], ranks, keys, sums)
+
+    work = mean("work", ["name", "type", "attributed", "in_step", *PLACE], WORK_SUMS)
     kernels = work.filter(pl.col("type").is_in(["compute", "communication"]))
     unattributed = kernels.filter(~pl.col("attributed"))
     delays = [part.median_delay_ns for part in parts if part.median_delay_ns is not None]
-    host_bound = mean_ms("starved_ns") > HOST_BOUND_SHARE * mean_ms("wall_ns")
+    step = _mean_step(parts, ranks)
+    # A device that did nothing in some window was idle there.
+    devices = Counter(rank for rank, _ in {(part.rank, n) for part in parts for n in part.names})
+    wall_ms = sum(part.wall_ns * devices[part.rank] for part in parts) / ranks / 1e6
     return Device(
-        names=sorted({name for part in parts for name in part.devices}),
-        bound="host" if host_bound else "device",
-        wall_ms=mean_ms("wall_ns"),
+        names=sorted({name for part in parts for name in part.names.values()}),
+        bound="host" if step.share(step.starved_ms) > HOST_BOUND_SHARE else "device",
+        step=step,
+        devices=_devices(parts),
+        wall_ms=wall_ms,
         busy_ms=mean_ms("busy_ns"),
         span_ms=_span_ns(parts) / ranks / 1e6,
-        idle_ms=mean_ms("idle_ns"),
+        idle_ms=wall_ms - sum(sum(part.active_ns.values()) for part in parts) / ranks / 1e6,
         starved_ms=mean_ms("starved_ns"),
         comm_ms=mean_ms("comm_ns"),
         comm_overlap_ms=mean_ms("comm_overlap_ns"),
         launch_delay_ms=statistics.median(delays) / 1e6 if delays else None,
         unattributed_calls=float(unattributed["calls"].sum()),
         unattributed_ms=float(unattributed["total_ms"].sum()),
-        kernels=_ranked(kernels, ["name"], ["calls", "total_ms"], "total_ms"),
-        gaps=_mean([part.idle for part in parts], ranks, SITE, ["idle_ns", "gaps"]),
+        kernels=ranked(kernels, ["name"], ["calls", "total_ms"], "total_ms"),
+        gaps=mean("idle", SITE, ["idle_ns", "gaps"]),
         launches=_launches(work),
-        syncs=_mean([part.syncs for part in parts], ranks, SITE, ["wait_ns", "idle_ns", "calls"]),
-        copies=_ranked(
+        syncs=mean("syncs", [*SITE, "within"], ["wait_ns", "idle_ns", "calls"]),
+        waits=mean("waits", ["wait", *SITE], ["total_ns", "calls"]),
+        copies=ranked(
             work.filter(type="copy"), ["name", *SITE], ["calls", "total_ms", "bytes"], "total_ms"
         ),
-        collectives=_ranked(
+        collectives=ranked(
             work.filter(type="communication"),
             ["name", *SITE],
             ["calls", "total_ms", "exposed_ms"],
@@ -127,11 +152,32 @@ def device_json(device: Device | None) -> dict[str, Any] | None:
     if device is None:
         return None
     values = {field.name: getattr(device, field.name) for field in fields(device)}
+    values["step"] = asdict(device.step)
     return {
         key: value.to_dicts() if isinstance(value, pl.DataFrame) else value
         for key, value in values.items()
         if key not in ("kernels", "work")
     }
+
+
+def _mean_step(parts: list[DeviceDetail], ranks: int) -> StepTime:
+    """A trace with no steps counts as one."""
+    sums = sum((part.in_steps for part in parts), Counter[str]())
+    names = (field.name.removesuffix("_ms") for field in fields(StepTime))
+    return StepTime(*(sums[name] / (sums["steps"] or ranks) / 1e6 for name in names))
+
+
+def _devices(parts: list[DeviceDetail]) -> pl.DataFrame:
+    rows = [
+        (f"cuda:{device}", part.names[device], part.rank, busy_ns / 1e6)
+        for part in parts
+        for device, busy_ns in part.busy_by_device.items()
+    ]
+    return (
+        pl.DataFrame(rows, ["device", "name", "rank", "busy_ms"], orient="row")
+        .group_by("device", maintain_order=True)
+        .agg(pl.first("name"), pl.sum("busy_ms") / pl.n_unique("rank"))
+    )
 
 
 def _span_ns(parts: list[DeviceDetail]) -> int:
@@ -144,7 +190,7 @@ def _span_ns(parts: list[DeviceDetail]) -> int:
 
 def _mean(tables: list[pl.DataFrame], ranks: int, keys: list[str], sums: list[str]) -> pl.DataFrame:
     """Sorted by the first of `sums`."""
-    summed = _ranked(pl.concat(tables, how="vertical_relaxed"), keys, sums, sums[0])
+    summed = ranked(pl.concat(tables, how="vertical_relaxed"), keys, sums, sums[0])
     return summed.select(
         *keys,
         *(
@@ -156,7 +202,7 @@ def _mean(tables: list[pl.DataFrame], ranks: int, keys: list[str], sums: list[st
     )
 
 
-def _ranked(rows: pl.DataFrame, keys: list[str], sums: list[str], by: str) -> pl.DataFrame:
+def ranked(rows: pl.DataFrame, keys: list[str], sums: list[str], by: str) -> pl.DataFrame:
     # Rounded to a picosecond, or the order of adding would decide ties and last digits.
     summed = rows.group_by(keys).agg(pl.col(sums).sum().round(9))
     return summed.sort(by, *keys, descending=[True] + [False] * len(keys), nulls_last=True)
@@ -164,7 +210,7 @@ def _ranked(rows: pl.DataFrame, keys: list[str], sums: list[str], by: str) -> pl
 
 def _launches(work: pl.DataFrame) -> pl.DataFrame:
     sums = ["launches", "launch_ms", "total_ms", "delay_ms", "calls"]
-    return _ranked(work.filter("attributed"), SITE, sums, "launches").select(
+    return ranked(work.filter("attributed"), SITE, sums, "launches").select(
         *SITE,
         "launches",
         "launch_ms",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.device.limits import idle_per_step_ms
 from torchblame.analysis.findings import host_sync, python_hot_line, unfused_optimizer
 from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
 from torchblame.analysis.model.wording import duration, listed, number, place
@@ -25,7 +26,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     idle_ms = min(facts.per_step(float(in_model["idle_ms"].sum())), launches * _LONGEST_LAUNCH_MS)
     explained = sum(f.saving_ms or 0 for id in _OTHER_CAUSES for f in facts.found[id])
     # What the recorder adds on the host shows as idle time too.
-    starved_ms = facts.per_step(device.starved_ms) - (facts.recorded_ms - facts.step_ms)
+    starved_ms = device.step.starved_ms - (facts.recorded_ms - facts.step_ms)
+    starved_ms = min(starved_ms, idle_per_step_ms(facts.run) or 0)
     saving_ms = min(idle_ms, starved_ms - explained, facts.step_ms)
     if launches < _FEWEST_LAUNCHES or not facts.matters(saving_ms, _LEAST_SHARE):
         return

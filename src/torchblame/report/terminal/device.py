@@ -8,6 +8,7 @@ import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.device import Device
+from torchblame.analysis.device.merge import SITE, ranked
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import text
 from torchblame.report.terminal.text import (
@@ -48,8 +49,8 @@ def sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]
 def kernel_sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]:
     """`--by kernel`: every table, however small its figures."""
     view = _View(run, width, 0)
-    tables = view.kernels, view.launches, view.gaps, view.syncs, view.collectives, view.copies
-    return [view.time(), *(table(limit) for table in tables)]
+    tables = view.kernels, view.launches, view.gaps, view.syncs, view.waits
+    return [view.time(), *(table(limit) for table in (*tables, view.collectives, view.copies))]
 
 
 def kernel_label(name: str) -> str:
@@ -68,23 +69,26 @@ class _View:
     def __init__(self, run: Run, width: int, least_share: float) -> None:
         self._device: Device = run.device
         self._width, self._steps = width, run.summary.divisor
-        self._least_ms = least_share * self._device.wall_ms
+        self._least_ms = least_share * self._device.step.wall_ms * self._steps
+        self._several_devices = self._device.devices.height > 1 and run.ranks.height == 1
+        # What was queued before a trace began would swell every figure per step.
+        self._work = self._device.work.filter("in_step")
         self._unit = "ms per step" if run.summary.recorded else "ms"
 
     def time(self) -> list[Text]:
-        device = self._device
-        exposed = device.exposed_comm_ms
+        device, step = self._device, self._device.step
+        exposed = step.exposed_comm_ms
         parts = {
-            "compute and copies": (device.busy_ms - exposed, text.FORWARD),
+            "compute and copies": (step.busy_ms - exposed, text.FORWARD),
             "communication alone": (exposed, text.BACKWARD),
-            "idle, nothing queued": (device.starved_ms, text.PYTHON),
-            "idle, work queued": (device.idle_ms - device.starved_ms, text.PYTHON),
+            "idle, nothing queued": (step.starved_ms, text.PYTHON),
+            "idle, work queued": (step.idle_ms - step.starved_ms, text.PYTHON),
         }
         whole = sum(value for value, _ in parts.values())
         rows: list[list[str | Text]] = [
             [
                 name,
-                ms(part[0] / self._steps),
+                ms(part[0]),
                 share(part[0], whole),
                 text.bar([part], whole, _BAR_WIDTH),
             ]
@@ -93,18 +97,24 @@ class _View:
         ]
         columns = [Column(left=True), Column(), Column(), Column(left=True)]
         title = heading("GPU", ", ".join(device.names))
-        return [text.shorten(title, self._width), *grid(columns, rows, self._width)]
+        lines = [text.shorten(title, self._width), *grid(columns, rows, self._width)]
+        if self._several_devices:
+            busy = (f"{name} {ms(total / self._steps)}" for name, _, total in device.devices.rows())
+            lines.append(text.shorten(plain(f"  Busy: {', '.join(busy)}", "dim"), self._width))
+        return lines
 
     def kernels(self, limit: int | None) -> list[Text]:
         device = self._device
-        whole = float(device.kernels["total_ms"].sum())
+        kernels = self._sums(["compute", "communication"], ["name"], ["total_ms", "calls"])
+        whole = float(kernels["total_ms"].sum())
         rows = [
             [self._ms(total_ms), share(total_ms, whole), self._count(calls), kernel_label(name)]
-            for name, calls, total_ms in _head(device.kernels, limit).iter_rows()
+            for name, total_ms, calls in _head(kernels, limit).iter_rows()
         ]
         columns = [Column("total"), Column(), Column("calls"), Column("kernel", left=True)]
         lines = self._table("Kernels", "", columns, rows)
         if device.unattributed_calls:
+            whole = float(device.kernels["total_ms"].sum())
             note = (
                 f"  Unattributed: {count(device.unattributed_calls)} of "
                 f"{count(float(device.kernels['calls'].sum()))} kernels "
@@ -146,15 +156,17 @@ class _View:
 
     def collectives(self, limit: int | None) -> list[Text]:
         device = self._device
+        sums = self._sums(["communication"], ["name", *SITE], ["exposed_ms", "total_ms", "calls"])
         rows = [
             [self._ms(r["exposed_ms"]), self._ms(r["total_ms"]), self._count(r["calls"]), *_site(r)]
-            for r in self._notable(device.collectives, "total_ms", limit)
+            for r in self._notable(sums, "total_ms", limit)
         ]
         columns = [Column("exposed"), Column("total"), Column("calls"), *_SITE]
         hidden = f"compute hides {share(device.comm_overlap_ms, device.comm_ms)}"
         return self._table("Communication", hidden, columns, rows)
 
     def copies(self, limit: int | None) -> list[Text]:
+        copies = self._sums(["copy"], ["name", *SITE], ["total_ms", "bytes"])
         rows = [
             [
                 self._ms(row["total_ms"]),
@@ -162,10 +174,21 @@ class _View:
                 row["name"].removeprefix("Memcpy "),
                 " ".join(filter(None, _site(row)[: 1 if row["file"] else 2])),
             ]
-            for row in self._notable(self._device.copies, "total_ms", limit)
+            for row in self._notable(copies, "total_ms", limit)
         ]
         columns = [Column("total"), Column("size"), Column("kind", left=True), _SITE[0]]
         return self._table("Copies", "", columns, rows)
+
+    def waits(self, limit: int | None) -> list[Text]:
+        rows = [
+            [self._ms(row["total_ms"]), self._count(row["calls"]), row["wait"] or "", *_site(row)]
+            for row in _head(self._device.waits, limit).to_dicts()
+        ]
+        columns = [Column("total"), Column("calls"), Column("kind", left=True), *_SITE]
+        return self._table("Waits", "as the driver saw them", columns, rows)
+
+    def _sums(self, types: list[str], keys: list[str], sums: list[str]) -> pl.DataFrame:
+        return ranked(self._work.filter(pl.col("type").is_in(types)), keys, sums, sums[0])
 
     def _notable(self, rows: pl.DataFrame, by: str, limit: int | None) -> list[dict[str, Any]]:
         return _head(rows.filter(pl.col(by) >= self._least_ms), limit).to_dicts()

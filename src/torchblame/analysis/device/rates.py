@@ -1,0 +1,18 @@
+"""The device time that an operator's FLOPs took."""
+
+import polars as pl
+
+from torchblame.analysis.device.join import BLAME, enclosing
+from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.time.flops import op_flops
+from torchblame.store.schema import NONE
+
+
+def flop_charges(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
+    """`flop_device_ns`: each kernel's `device_ns`, on the operator above it that has the count."""
+    ops = linked.ops
+    texts = (linked.text(ops[column]) for column in ("name", "shapes", "values"))
+    counted = op_flops(ops.select("thread", "start_ns", "dur_ns", *texts)).is_not_null()
+    holders = pl.Series("op", enclosing(linked, kernels["op"], counted.to_numpy()))
+    kernels = kernels.with_columns(holders.cast(kernels["op"].dtype)).filter(pl.col("op") != NONE)
+    return kernels.select(*BLAME, flop_device_ns="device_ns")
