@@ -50,6 +50,7 @@ class _Launch:
         self._settings = settings
         self._start_ns = time.perf_counter_ns()
         self._began = self._write_failed = False
+        self._opened_in: int | None = None
         self._place = job.rank_from_environment()
         self._first_rank = job.is_first_rank()
 
@@ -73,9 +74,11 @@ class _Launch:
         self._finish(None)
         if not still_recorded:
             self._summarise(last=False)
-        return self._open_afresh if self._began else lambda: None
+        # A child that was forked only to exec has no recording to go on with.
+        return self._open_afresh if self._opened_in == os.getpid() else lambda: None
 
     def _open(self) -> None:
+        self._opened_in = os.getpid()
         startup_ns = time.perf_counter_ns() - self._start_ns
         try:
             from torchblame.record.session import current
