@@ -18,7 +18,7 @@ from torchblame.store.layout import unique_name
 _SIZE_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
-class _RunCommand(click.Command):
+class ProgramCommand(click.Command):
     """Everything from the script, `-m` or `--` on is the program's, whatever it looks like."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -69,7 +69,7 @@ def _parse_size(text: str) -> int:
     return int(float(match[1]) * _SIZE_UNITS[match[2]])
 
 
-@click.command("run", cls=_RunCommand)
+@click.command("run", cls=ProgramCommand)
 @click.option("--out", metavar="DIR", help="Where to record. [default: new, in torchblame-runs/]")
 @click.option(
     "--schedule",
@@ -107,7 +107,7 @@ def _parse_size(text: str) -> int:
 def command(ctx: click.Context, /, **options: Any) -> None:
     """Run a program unchanged, record it, and print the summary on stderr."""
     program = ctx.args
-    _check_program(program)
+    check_program(program)
     if options["schedule"] and options["all_steps"]:
         raise TorchblameError(
             "bad-option", "--schedule and --all-steps conflict. Give one of them."
@@ -150,7 +150,7 @@ def _check_page(page: Path, out: str, program: list[str]) -> None:
     check_file(page, Kind.PAGE, map(Path, words))
 
 
-def _check_program(program: list[str]) -> None:
+def check_program(program: list[str]) -> None:
     if program in ([], ["-m"], ["--"]):
         raise TorchblameError(
             "no-program",

@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     SPEEDSCOPE = "a speedscope file of torchblame's"
     FOLDED = "a file of folded stacks"
     PARQUET = "a table that torchblame exported"
+    PATCH = "a patch of torchblame's"
     EMPTY = "empty"
     OTHER = "something else"
 
@@ -27,6 +28,7 @@ _BEGINNINGS = {
     ),
     Kind.TRACE: re.compile(rb'\{"torchblame":\{"format":'),
     Kind.SPEEDSCOPE: re.compile(rb'\{"\$schema":"[^"]*speedscope[^"]*","exporter":"torchblame '),
+    Kind.PATCH: re.compile(rb"Made by torchblame try"),
     Kind.PARQUET: re.compile(rb"PAR1"),
 }
 _FOLDED_LINE = re.compile(rb"\S.* \d+")
