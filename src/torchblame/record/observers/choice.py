@@ -1,6 +1,7 @@
 """The choice between the two observers."""
 
 from torchblame.errors import TorchblameError
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
@@ -17,6 +18,7 @@ def open_observer(settings: Settings, rows: Rows, meta: ProcessMeta) -> Observer
         try:
             return NativeObserver(settings, rows, meta)
         except Exception as problem:
+            pass_on(problem)
             reason = str(problem)
             if not isinstance(problem, TorchblameError):
                 reason = f"the native observer does not work with this torch ({problem})."

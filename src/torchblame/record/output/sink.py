@@ -2,19 +2,22 @@
 
 import _thread
 import os
+import stat
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchblame.errors import say
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.protocols import EventBuffer
-from torchblame.record.program.sources import package_of, source_text
+from torchblame.record.program.sources import package_of, source_text, widest_mode
 from torchblame.record.rows import Rows
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import TABLES
 from torchblame.store.tables import batch_from_columns, batch_from_rows
-from torchblame.store.writer import ProcessWriter
+from torchblame.store.writer import Piece, ProcessWriter
 
 # A fork waits until Arrow is idle, or the child could inherit one of its locks held. Reentrant,
 # since a signal handler may fork.
@@ -69,6 +72,7 @@ class Sink:
                 if "ops" in encoded or self.bytes_written or not only_with_operators:
                     self._writer.write(encoded, self._meta)
             except Exception as error:
+                pass_on(error)
                 self.failed = True
                 if self._quiet:
                     return
@@ -82,7 +86,14 @@ class Sink:
         with self._flushing:
             self._closed = True
 
-    def _encode(self) -> dict[str, bytes]:
+    def _group(self) -> int:
+        """The group that the files get: that of a folder that hands its own down, or ours."""
+        existing = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+        status = existing.stat()
+        inherits = status.st_mode & stat.S_ISGID or sys.platform != "linux"
+        return status.st_gid if inherits else os.getegid()
+
+    def _encode(self) -> dict[str, Piece]:
         # Steps first and ids last, so that whatever a row refers to is taken with it.
         rows = {table: self._rows.take(table) for table in reversed(TABLES)}
         columns = self._observer.drain()
@@ -90,6 +101,7 @@ class Sink:
         files = {str(file) for file in columns["frames"][1]} if "frames" in columns else set()
         files.update(row[2] for row in rows["compiles"] if row[2])
         for file in sorted(files - self._files):
+            self._writer.restrict(widest_mode(file, self._group()))
             rows["sources"].append((file, source_text(file), package_of(file)))
         self._files |= files
         for thread in threading.enumerate():

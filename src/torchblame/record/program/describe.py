@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchblame._version import __version__
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.program.job import job_name
-from torchblame.record.program.objects import attributes, is_a, parameters_of, storages_of
+from torchblame.record.program.objects import attributes, parameters_of, storages_of
 from torchblame.record.settings import Settings
 from torchblame.store.layout import unique_name
 from torchblame.store.meta import ProcessMeta
@@ -96,11 +96,11 @@ def add_loader(meta: ProcessMeta, loader: DataLoader[Any]) -> None:
     _add_once(meta.loaders, facts)
 
 
-def _plain(setting: object) -> int | bool | None:
+def _plain(setting: Any) -> int | bool | None:
     """Converting any other object would call its code."""
     if type(setting) is bool:
         return setting
-    return int(setting) if is_a(setting, np.integer) or type(setting) is int else None
+    return int(setting) if issubclass(type(setting), np.integer) or type(setting) is int else None
 
 
 def _add_once(listed: list[Facts], facts: Facts) -> None:

@@ -1,13 +1,14 @@
 """A file of Linux's /proc that is read after every step, and so is kept open."""
 
-import contextlib
 import os
+
+from torchblame.record.hooking.shield import pass_on, suppress
 
 
 class ProcFile:
     def __init__(self, path: str) -> None:
         self._descriptor = -1
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._descriptor = os.open(path, os.O_RDONLY)
 
     def first_two(self) -> tuple[int, int] | None:
@@ -16,12 +17,13 @@ class ProcFile:
             try:
                 first, second, _ = os.pread(self._descriptor, 64, 0).split(None, 2)
                 return int(first), int(second)
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
+                pass_on(error)
                 self._descriptor = -1  # the program has closed it, so the number is no longer ours
         return None
 
     def close(self) -> None:
         if self._descriptor >= 0:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.close(self._descriptor)
             self._descriptor = -1

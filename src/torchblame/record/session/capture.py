@@ -1,12 +1,12 @@
 """Requests to record now. They are files in the recording, so they reach every host and need no
 port."""
 
-import contextlib
 import json
 import math
 import os
 from pathlib import Path
 
+from torchblame.record.hooking.shield import pass_on, suppress
 from torchblame.store.layout import unique_name
 
 _REQUEST_FILE = "capture.json"
@@ -45,9 +45,9 @@ class CaptureWatch:
         """The first rank to see a request names a step that the others have yet to reach."""
         agreed = self._recording / f".capture-{name}"
         draft = self._recording / f".capture-{unique_name()}.draft"
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             draft.write_text(str(proposal))
-            with contextlib.suppress(FileExistsError):
+            with suppress(FileExistsError):
                 os.link(draft, agreed)
             proposal = int(agreed.read_text())
         draft.unlink(missing_ok=True)
@@ -58,5 +58,6 @@ class CaptureWatch:
             with open(self._path, "rb") as file:
                 request = json.load(file)
             return os.path.basename(request["id"]), int(request["steps"])
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            pass_on(error)
             return None

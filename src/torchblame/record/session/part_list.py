@@ -2,9 +2,12 @@
 
 from torchblame.record.memory.levels import MemoryLevels
 from torchblame.record.parts import Part, PartContext, PartMaker, Step
+from torchblame.record.program.sources import keep_sources
 from torchblame.record.program.thread_names import ThreadNames
 from torchblame.record.regions import RegionSwitch
+from torchblame.record.settings import Settings
 from torchblame.record.steps.cpu_levels import CpuLevels
+from torchblame.record.steps.speed_probes import SpeedProbes
 
 
 class _MemoryLevels(Part):
@@ -21,9 +24,21 @@ class _MemoryLevels(Part):
         self._levels.close()
 
 
+class _KeptSources(Part):
+    """Under the launcher they have been kept since Python started."""
+
+    def __init__(self) -> None:
+        self._undo = keep_sources()
+
+    def close(self) -> None:
+        self._undo()
+
+
 PARTS: list[PartMaker] = [
     CpuLevels,
+    SpeedProbes,
     lambda context: _MemoryLevels(context) if context.settings.memory else None,
     RegionSwitch,
     ThreadNames,
+    lambda context: None if Settings.inherited() else _KeptSources(),
 ]

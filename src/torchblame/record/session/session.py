@@ -180,6 +180,7 @@ class Session:
                 whole = self.meta.ledger == "whole"
                 failures.note_out_of_memory(error, now_ns, self._observer, self._rows, whole)
         self.loop.finish(now_ns, failed=error is not None)
+        self.meta.stepped = self._steps.closed > 0
         idle = not self._keep_if_idle and not self._steps.closed
         self._steps.finish(now_ns, error)
         self._observer.catch_up()
@@ -253,6 +254,7 @@ class Session:
             self._rows["spans"].append(span)
 
     def _end_startup(self) -> None:
+        self.meta.stepped = True
         describe.add_torch_state(self.meta)
         self._observer.end_startup()
         self._note_rank()

@@ -13,6 +13,7 @@ from torch.utils.data._utils import fetch, worker
 from torchblame.errors import say
 from torchblame.record import regions
 from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.choice import open_observer
 from torchblame.record.output.sink import Sink
 from torchblame.record.parts import Part
@@ -110,6 +111,7 @@ class WorkerLoop:
             self._recorder = self._recorder or _BatchRecorder(self._settings, self._parent)
             self._recorder.begin()
         except Exception as error:
+            pass_on(error)
             self._gave_up = True
             say(f"warning [recorder-failed]: not recording in a DataLoader worker: {error}")
             return None

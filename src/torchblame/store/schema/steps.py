@@ -4,6 +4,8 @@ TABLES: dict[str, dict[str, str]] = {
     # Where the system counts it: the loop thread's time on a core, and waiting for one, since the
     # previous step's end. `time_ns` is the step's `end_ns`.
     "step_cpu": {"time_ns": "int64", "running_ns": "int64", "queued_ns": "int64"},
+    # How long a fixed piece of work took at a step's end (`time_ns`), every 20 ms at most.
+    "speed_probes": {"time_ns": "int64", "dur_ns": "int64"},
     "notes": {"id": "string", "message": "string"},
     # Steps never overlap. Time between them (evaluation set-up, our own work) is in no step.
     "steps": {
