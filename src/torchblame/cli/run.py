@@ -12,6 +12,7 @@ import click
 from torchblame.errors import TorchblameError
 from torchblame.record.launch import launcher
 from torchblame.record.settings import DEFAULT_MAX_BYTES, RECORDERS, Settings
+from torchblame.record.steps.places import checked_phase, checked_step_at
 from torchblame.record.steps.schedule import parse_schedule
 from torchblame.store.layout import unique_name
 
@@ -44,7 +45,9 @@ def _is_our_option(word: str) -> bool:
 
 
 def _parsed_by(parse: Callable[[str], Any], example: str) -> Callable[..., Any]:
-    def callback(_ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
+    def callback(ctx: click.Context, option: click.Parameter, text: Any) -> Any:
+        if isinstance(text, tuple):
+            return [callback(ctx, option, one) for one in text] or None
         try:
             return None if text is None else parse(text)
         except ValueError as error:
@@ -102,6 +105,22 @@ def _parse_size(text: str) -> int:
     callback=_parsed_by(_parse_size, "500MB"),
     help=f"Thin the windows past this size a rank. [default: {DEFAULT_MAX_BYTES // 10**6}MB]",
 )
+@click.option(
+    "--step-at",
+    metavar="FILE:LINE",
+    callback=_parsed_by(checked_step_at, "train.py:42"),
+    help="A step ends each time this line is reached.",
+)
+@click.option(
+    "--phase",
+    multiple=True,
+    metavar="NAME=FILE:FUNCTION",
+    callback=_parsed_by(checked_phase, "data=train.py:get_batch"),
+    help="Count this function as data, forward, backward, optimizer or other.",
+)
+@click.option(
+    "--stop-after", type=click.IntRange(min=1), metavar="N", help="End the program after N steps."
+)
 @click.option("--html", metavar="FILE", help="Write the HTML report too.")
 @click.pass_context
 def command(ctx: click.Context, /, **options: Any) -> None:
@@ -111,6 +130,12 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     if options["schedule"] and options["all_steps"]:
         raise TorchblameError(
             "bad-option", "--schedule and --all-steps conflict. Give one of them."
+        )
+    if options["stop_after"] and options["ranks"]:
+        raise TorchblameError(
+            "bad-option",
+            "--stop-after and --ranks conflict: ranks that aren't recorded would go on. "
+            "Give one of them.",
         )
     out, launch = launcher.choose_place(options["out"])
     if options["html"]:
@@ -131,6 +156,9 @@ def command(ctx: click.Context, /, **options: Any) -> None:
         compile_lines=options["compile_lines"],
         ranks=options["ranks"],
         max_bytes=options["max_size"] or DEFAULT_MAX_BYTES,
+        step_at=options["step_at"],
+        phases=options["phase"],
+        stop_after=options["stop_after"],
         html=options["html"] and os.path.abspath(options["html"]),
     )
     if program[0] == "--":
