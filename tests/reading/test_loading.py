@@ -43,9 +43,16 @@ def test_a_restarted_job_is_combined_and_says_so(tmp_path):
     run = load(tmp_path)
     assert (run.summary.recorded, run.complete) == (5, False)
     assert run.warnings["id"].to_list() == ["incomplete", "several-launches"]
-    latest = read_run([tmp_path], Options(), run_id="b")
-    assert (latest.summary.recorded, latest.complete) == (3, True)
     assert read_run([tmp_path], Options(), process="first").warnings.is_empty()
+
+
+def test_of_two_runs_the_newest_is_read_unless_one_is_chosen(tmp_path):
+    training(id="first", run_id="a", series="a").save(tmp_path)
+    training(3, id="second", run_id="b", series="b", epoch_offset_ns=10**12).save(tmp_path)
+    newest = load(tmp_path)
+    assert (newest.summary.recorded, newest.warnings["id"].to_list()) == (3, ["other-runs"])
+    assert load(tmp_path, run=1).summary.recorded == 2
+    assert read_run([tmp_path], Options(), run_id="a").summary.recorded == 2
 
 
 def test_a_launchers_own_process_is_passed_over(tmp_path):

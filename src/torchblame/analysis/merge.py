@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import polars as pl
 
-from torchblame.analysis.device import merge_devices
+from torchblame.analysis.analyses import ANALYSES, DEVICE, PAUSES
 from torchblame.analysis.findings import find_findings
 from torchblame.analysis.findings.verdict import verdict
 from torchblame.analysis.link.steps import first_stage
-from torchblame.analysis.memory import merge_memory
+from torchblame.analysis.memory import MEMORY
+from torchblame.analysis.model.analysis import Job, Results
 from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import PHASES, Linked, Notice, Reduced
-from torchblame.analysis.ranks import compare_ranks
+from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
+from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.time.costs import FIGURES, total
 from torchblame.analysis.time.lines import find_lines
 from torchblame.analysis.time.modules import find_modules
@@ -28,7 +29,7 @@ _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
 
-def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | None = None) -> Run:
+def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | None = None) -> Run:
     stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
     processes = _reported(reduced, stages)
     ranks = len({process.rank for process in processes})
@@ -37,12 +38,12 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | N
     sources = {file: text for p in reversed(processes) for file, text in p.sources.items()}
     steps = step_table(processes)
     summary = summarise(processes, steps)
-    device = merge_devices([process.details.get("device") for process in processes])
-    comparison = compare_ranks(processes, costs)
+    results = Results(Job(processes, costs), ANALYSES)
+    device, comparison = results[DEVICE], results[RANKS]
     warnings = [
         *_limits(processes, summary, costs),
         *(notice for process in processes for notice in process.warnings),
-        *comparison.warnings,
+        *results.warnings,
     ]
     run = Run(
         recorder=processes[0].meta.recorder,
@@ -65,13 +66,14 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Linked]] | N
         step_lines=_per_step(processes, by_step, LINE),
         step_phases=_step_phases(processes),
         compiles=_compiles(processes),
-        pauses=pl.concat(process.details["pauses"] for process in processes),
+        pauses=results[PAUSES],
         sources=sources,
         metas=[p.meta for p in processes] + [meta for p in processes for meta in p.worker_metas],
+        results=results,
         device=device,
-        memory=merge_memory(processes),
+        memory=results[MEMORY],
         rank_comparison=comparison,
-        processes=read_again or (lambda: iter(())),
+        outlines=read_again or (lambda: iter(())),
     )
     run.findings = find_findings(run)
     run.verdict = verdict(run)

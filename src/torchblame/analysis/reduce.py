@@ -1,86 +1,135 @@
 """Reduces one main process and its workers to small tables, apart from all other ranks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import polars as pl
 
-from torchblame.analysis.device import reduce_device
+from torchblame.analysis.analyses import ANALYSES
+from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.link.linker import link
+from torchblame.analysis.link.linker import open_process
 from torchblame.analysis.link.regions import sum_regions
-from torchblame.analysis.memory import reduce_memory
 from torchblame.analysis.model.intervals import at
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Part, Reduced
-from torchblame.analysis.ranks import reduce_rank
-from torchblame.analysis.time.costs import find_costs, step_costs
-from torchblame.analysis.time.pauses import find_pauses
+from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Outline, Part, Reduced
+from torchblame.analysis.time.costs import Costs, python_step_costs, step_costs
+from torchblame.analysis.time.short_gaps import ShortGaps
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.analysis.time.workers import batch_weights
+from torchblame.store.source import Source
 from torchblame.store.tables import Process
 
 
 def reduce(
-    main: Process, workers: Sequence[Process] = (), options: Options | None = None
+    main: Source | Process, workers: Sequence[Source | Process] = (), options: Options | None = None
 ) -> Reduced:
-    linked = link(main, options)
-    device, memory = reduce_device(linked), reduce_memory(linked)
-    parts = {name: part for name, part in {"device": device, "memory": memory}.items() if part}
-    details = {name: part.detail for name, part in parts.items()}
-    details["rank"] = reduce_rank(linked, details.get("device"))
-    details["pauses"] = find_pauses(linked)
-    warnings = [*linked.warnings, *(note for part in parts.values() for note in part.warnings)]
+    process = open_process(main, options, workers)
+    sums, tree = _sum_process(process), SharedTree()
+    tables = sums.costs.table(), pl.concat(sums.step_costs), _calls_by_stack(sums.module_calls)
+    main_costs, by_step, module_calls = tree.add(_stacks(process), *tables)
+    costs, regions, sources = [main_costs], [sum_regions(process)], _sources(process)
+    warnings = sums.warnings
 
-    tree, charges = SharedTree(), _charges(device, memory)
-    tables = find_costs(linked, charges), step_costs(linked, charges), _module_calls(linked)
-    main_costs, by_step, module_calls = tree.add(_stacks(linked), *tables)
-    costs, regions, sources = [main_costs], [sum_regions(linked)], _sources(linked)
-
-    weights, notices = batch_weights(linked, list(workers))
-    for process, batches in zip(workers, weights, strict=True):
+    outlines = [worker if isinstance(worker, Process) else worker.outline for worker in workers]
+    weights, notices = batch_weights(process, outlines)
+    for source, batches in zip(workers, weights, strict=True):
         if batches.any():
-            worker = link(process, options)
-            worker_costs = find_costs(worker, _charges(reduce_memory(worker)), batches)
-            costs += tree.add(_stacks(worker), worker_costs)
+            worker = open_process(source, options)
+            worker_sums = _sum_process(worker, batches)
+            costs += tree.add(_stacks(worker), worker_sums.costs.table())
             regions.append(sum_regions(worker, batches))
             sources = _sources(worker) | sources
-            warnings += worker.warnings
+            warnings += worker_sums.warnings
 
-    stacks = tree.table()
+    stacks, meta = tree.table(), process.meta
     files = set(stacks["frame_file"].unique())
-    backward = linked.ops.lazy().filter(
-        "recorded", pl.col("kind").is_in([Kind.BACKWARD, Kind.RECOMPUTE])
-    )
-    self_ns = pl.col("self_ns")
-    backward_ns, linked_ns = (
-        backward.select(self_ns.sum(), linked=self_ns.filter(pl.col("origin") >= 0).sum())
-        .collect()
-        .row(0)
-    )
-    has_startup = main.meta.whole_run and linked.steps.height
+    steps = with_pace(process.steps, process.table("step_device"))
+    has_startup = meta.whole_run and steps.height
     return Reduced(
-        meta=main.meta,
-        worker_metas=[worker.meta for worker in workers],
-        stage=linked.stage,
-        stages=linked.steps["stage"].unique(maintain_order=True).to_list(),
-        startup_ns=max(linked.steps["start_ns"][0] - main.meta.start_ns, 0)
-        if has_startup
-        else None,
-        steps=linked.steps.filter(pl.col("stage") == linked.stage),
+        meta=meta,
+        worker_metas=[worker.meta for worker in outlines],
+        stage=process.stage,
+        stages=steps["stage"].unique(maintain_order=True).to_list(),
+        startup_ns=max(steps["start_ns"][0] - meta.start_ns, 0) if has_startup else None,
+        steps=steps.filter(pl.col("stage") == process.stage),
+        empty_steps=int((process.table("steps")["found_by"] == "stub").sum()),
         stacks=stacks,
-        modules=linked.modules.drop_nulls("root"),
+        modules=process.modules.drop_nulls("root"),
         costs=pl.concat(costs),
         step_costs=by_step,
-        step_phases=_step_phases(linked),
+        step_phases=pl.concat(sums.step_phases, how="vertical_relaxed"),
         module_calls=module_calls,
         regions=pl.concat(regions),
-        compiles=linked.table("compiles"),
-        backward_ns=backward_ns,
-        linked_backward_ns=linked_ns,
+        compiles=process.table("compiles"),
+        backward_ns=sums.backward_ns,
+        linked_backward_ns=sums.linked_backward_ns,
         sources={file: text for file, text in sources.items() if file in files},
-        details=details,
-        warnings=warnings + notices + _unused(options, [main, *workers]),
+        details=sums.details,
+        warnings=warnings + notices + _unused(options, [process.process, *outlines]),
     )
+
+
+@dataclass
+class _Sums:
+    """Of one process. Only the costs and the warnings are kept for a worker."""
+
+    costs: Costs
+    warnings: list[Notice]
+    short_gaps: ShortGaps = field(default_factory=ShortGaps)
+    step_costs: list[pl.DataFrame] = field(default_factory=list)
+    step_phases: list[pl.DataFrame] = field(default_factory=list)
+    module_calls: list[pl.DataFrame] = field(default_factory=list)
+    backward_ns: int = 0
+    linked_backward_ns: int = 0
+    details: dict[str, object] = field(default_factory=dict)
+
+    def add_window(self, window: Linked, parts: list[Part[Any]]) -> None:
+        charges = [part.charges for part in parts if part.charges is not None]
+        self.costs.add_window(window, charges)
+        self.short_gaps.add_window(window)
+        self.warnings += window.warnings + [notice for part in parts for notice in part.warnings]
+        if window.meta.role == "worker":
+            return
+        self.step_costs.append(step_costs(window, charges))
+        phases = [part.phases for part in parts if part.phases is not None]
+        self.step_phases.append(phases[0] if phases else _step_phases(window))
+        self.module_calls.append(_module_calls(window))
+        kinds = [Kind.BACKWARD, Kind.RECOMPUTE]
+        backward = window.ops.lazy().filter("recorded", pl.col("kind").is_in(kinds))
+        self_ns = pl.col("self_ns")
+        found = backward.select(self_ns.sum(), linked=self_ns.filter("linked").sum()).collect()
+        self.backward_ns += found["self_ns"][0]
+        self.linked_backward_ns += found["linked"][0]
+
+
+def _sum_process(process: Outline, step_weights: np.ndarray | None = None) -> _Sums:
+    analyses = [a for a in ANALYSES if a.charges_workers or process.meta.role == "main"]
+    sums = _Sums(Costs(process, step_weights), list(process.warnings))
+    details: dict[str, list[object]] = {analysis.name: [] for analysis in analyses}
+    for window in process.linker.windows():
+        parts = []
+        for analysis in analyses:
+            if analysis.reduce and (part := window.once(analysis.reduce)):
+                details[analysis.name].append(part.detail)
+                parts.append(part)
+        sums.add_window(window, parts)
+        del window, parts  # or two windows would be in memory while the next is linked
+        part = None
+    if process.linker.blame_moved:
+        return _sum_process(process, step_weights)
+    if (python := sums.short_gaps.shared_out()) is not None:
+        sums.costs.add_python(python)
+        sums.step_costs.append(python_step_costs(process, python))
+    for analysis in analyses:
+        whole = analysis.gather(process, details.pop(analysis.name))
+        sums.details[analysis.name] = whole.detail
+        sums.warnings += whole.warnings
+        if whole.charges is not None:
+            sums.costs.add_charges(whole.charges)
+    return sums
 
 
 def _unused(options: Options | None, processes: list[Process]) -> list[Notice]:
@@ -94,17 +143,13 @@ def _unused(options: Options | None, processes: list[Process]) -> list[Notice]:
     ]
 
 
-def _charges(*parts: Part | None) -> list[pl.DataFrame]:
-    return [part.charges for part in parts if part and part.charges is not None]
+def _stacks(process: Outline) -> pl.DataFrame:
+    modules = gather(process.modules.select("root", "path"), process.stacks["module"])
+    return process.stacks.drop("module").with_columns(modules)
 
 
-def _stacks(linked: Linked) -> pl.DataFrame:
-    modules = gather(linked.modules.select("root", "path"), linked.stacks["module"])
-    return linked.stacks.drop("module").with_columns(modules)
-
-
-def _sources(linked: Linked) -> dict[str, str]:
-    return dict(linked.table("sources").select("file", "text").iter_rows())
+def _sources(process: Outline) -> dict[str, str]:
+    return dict(process.table("sources").select("file", "text").iter_rows())
 
 
 def _module_calls(linked: Linked) -> pl.DataFrame:
@@ -115,6 +160,10 @@ def _module_calls(linked: Linked) -> pl.DataFrame:
     called = (module >= 0) & (module == linked.with_lines(calls)["module"])
     calls = calls.filter(called, located["recorded"], located["kind"] == Kind.FORWARD)
     return calls.group_by("stack").agg(calls=pl.len().cast(pl.Int64))
+
+
+def _calls_by_stack(windows: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(windows).group_by("stack").sum()
 
 
 def _step_phases(linked: Linked) -> pl.DataFrame:

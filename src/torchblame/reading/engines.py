@@ -9,7 +9,6 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from torchblame.errors import TorchblameError
 from torchblame.importers import TraceGroup, find_traces, read_group
 from torchblame.importers.pool import count_cores, map_in_pool
-from torchblame.importers.slices import slices
 from torchblame.importers.source import Progress
 from torchblame.store.tables import Process
 
@@ -72,10 +71,9 @@ def _reduce_group(
     processes = read_group(group, progress, cores)
     mains = [process for process in processes if process.meta.role == "main"]
     results = [
-        reduce(part, [worker for worker in processes if worker.meta.parent == main.meta.id])
+        reduce(main, [worker for worker in processes if worker.meta.parent == main.meta.id])
         for main in mains
         if rank in (None, main.meta.rank or 0)
-        for part in slices(main)
     ]
     return _Outcome(results, [main.meta.rank or 0 for main in mains])
 

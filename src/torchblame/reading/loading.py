@@ -3,18 +3,24 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from torchblame.analysis.link.linker import link
+from torchblame.analysis.link.linker import open_process
 from torchblame.analysis.merge import merge
 from torchblame.analysis.model.run import Run
-from torchblame.analysis.model.stages import Linked, Options
+from torchblame.analysis.model.stages import Notice, Options, Outline
 from torchblame.analysis.reduce import reduce
 from torchblame.errors import TorchblameError
-from torchblame.reading.finding import folders_at, group_families, newest, select_families
-from torchblame.store.reader import read_process
-from torchblame.store.tables import Process
+from torchblame.reading.finding import (
+    folders_at,
+    group_families,
+    newest,
+    other_runs,
+    select_families,
+)
+from torchblame.store.reader import Stored
 
 PathLike = str | os.PathLike[str]
 Engine = Literal["serial", "process", "ray"]
@@ -26,17 +32,19 @@ def load(
     include: str | Iterable[str] = (),
     rank: int | None = None,
     stage: str | None = None,
+    run: int | None = None,
 ) -> Run:
     """Read a recording, a torch.profiler trace, a folder of traces, or several of one kind.
 
     With no `path`, it is the newest recording. `include` names installed packages whose lines
-    count as your own, `rank` picks one rank, and `stage` the steps to report.
+    count as your own, `rank` picks one rank, `stage` the steps to report, and `run` one of a
+    folder's runs, counted from 1, in place of the newest.
     """
     given = [path] if isinstance(path, str | os.PathLike) else path or []
     packages = (include,) if isinstance(include, str) else tuple(include)
-    run = read_run([Path(one) for one in given], Options(packages, stage), rank)
-    run.as_html = _inline_html
-    return run
+    loaded = read_run([Path(one) for one in given], Options(packages, stage), rank, run=run)
+    loaded.as_html = _inline_html
+    return loaded
 
 
 def _inline_html(run: Run) -> str:
@@ -52,10 +60,11 @@ def read_run(
     engine: Engine = "serial",
     run_id: str | None = None,
     process: str | None = None,
+    run: int | None = None,
 ) -> Run:
     """`load` for the command line.
 
-    `run_id` keeps only the processes of one start of a job. `process` keeps only the main process
+    `run_id` picks the run that this launch was part of. `process` keeps only the main process
     with that id, which is asking for its own summary and so has written all that it has.
     """
     found = {path: folders_at(path) for path in paths or [newest()]}
@@ -67,47 +76,52 @@ def read_run(
             "traces separately, or compare them with `torchblame diff`.",
         )
     if traces:
+        if run not in (None, 1):
+            raise TorchblameError("no-such-run", "traces hold one run. Leave out --run.")
         return _read_traces(traces, options, rank, engine)
     folders = {folder.resolve() for folders in found.values() for folder in folders}
-    families = select_families(group_families(sorted(folders)), rank, run_id, process)
+    everyone = group_families(sorted(folders))
+    families = select_families(everyone, rank, run_id, process, run)
     reduced = [
-        reduce(read_process(family.folder), [*map(read_process, family.workers)], options)
+        reduce(Stored(family.folder), [*map(Stored, family.workers)], options)
         for family in families
     ]
     if process is not None:
         reduced[0].meta.complete = True
+    elif others := other_runs(everyone, families):
+        for one in reduced:
+            one.warnings.insert(0, Notice("other-runs", others))
 
-    def read_again() -> Iterator[Linked]:
-        reported = {meta.id for meta in run.metas}
+    def read_again() -> Iterator[Outline]:
+        reported = {meta.id for meta in merged.metas}
         for family in families:
             if family.meta.id in reported:
                 for folder in (family.folder, *family.workers):
-                    yield link(read_process(folder), Options(options.include, run.stage))
+                    yield open_process(Stored(folder), replace(options, stage=merged.stage))
 
-    run = merge(reduced, read_again)
-    return run
+    merged = merge(reduced, read_again)
+    return merged
 
 
-def read_family(paths: Sequence[Path], process: str) -> list[Process]:
+def read_family(paths: Sequence[Path], process: str) -> list[Stored]:
     """The main process with that id, then its workers, as they are stored."""
     folders = {folder.resolve() for path in paths for folder in folders_at(path)}
     family = select_families(group_families(sorted(folders)), None, None, process)[0]
-    return [read_process(folder) for folder in (family.folder, *family.workers)]
+    return [Stored(folder) for folder in (family.folder, *family.workers)]
 
 
 def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: Engine) -> Run:
     # The importers take a while to load, and a recording's summary is waited for.
     from torchblame.importers import find_traces, read_group
-    from torchblame.importers.slices import slices
     from torchblame.reading.engines import reduce_traces
 
-    def read_again() -> Iterator[Linked]:
+    def read_again() -> Iterator[Outline]:
         for group in find_traces(paths):
             for process in read_group(group, None):
                 if process.meta.role == "main":  # its workers follow it
                     wanted = rank in (None, process.meta.rank or 0)
                 if wanted:
-                    yield from (link(part, options) for part in slices(process))
+                    yield open_process(process, options)
 
     reduce_one = functools.partial(reduce, options=options)
     return merge(reduce_traces(paths, reduce_one, engine, rank), read_again)

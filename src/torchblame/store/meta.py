@@ -32,6 +32,7 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     ledger: Literal["whole", "windows", "none"] = "none"  # what `allocs` covers
     memory_threads: Literal["all", "loop"] = "loop"  # whose allocations `allocs` has
     shapes: bool = False
+    op_overhead_ns: tuple[int, int] = (1500, 5000)  # added to each operator: usually, and at most
 
     schedule: str = "all"  # "default", "all", "custom", or "wait=…,warmup=…" as on the command line
 

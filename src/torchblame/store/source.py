@@ -13,7 +13,7 @@ from torchblame.store.tables import Process, empty_table
 # whole. A row with a `dur_ns` lasts that long; the rest are instants.
 EVENT_TABLES = {
     **dict.fromkeys(("ops", "samples", "launches", "kernels", "waits"), "start_ns"),
-    **dict.fromkeys(("module_calls", "collectives", "allocs"), "time_ns"),
+    **dict.fromkeys(("module_calls", "collectives", "allocs", "storages"), "time_ns"),
 }
 EARLIEST_NS, LATEST_NS = -(2**62), 2**62
 CHUNK_ROWS = 1 << 16
@@ -67,10 +67,10 @@ def _times(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:
 
 
 def whole(source: Source) -> Process:
-    events = {
-        table: pa.concat_tables([empty_table(table), *source.chunks(table, EARLIEST_NS, LATEST_NS)])
-        for table in EVENT_TABLES
-    }
+    events = {}
+    for table in EVENT_TABLES:
+        if chunks := list(source.chunks(table, EARLIEST_NS, LATEST_NS)):
+            events[table] = pa.concat_tables(chunks).combine_chunks()
     return Process(source.outline.meta, source.outline.tables | events)
 
 

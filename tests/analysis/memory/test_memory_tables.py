@@ -1,14 +1,17 @@
 """The memory analysis on literal ledgers, where every figure is exact."""
 
 from collections import defaultdict, deque
+from dataclasses import replace
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchblame.analysis.link.linker import link
-from torchblame.analysis.memory import reduce_memory
-from torchblame.analysis.model.stages import Options
+from torchblame.analysis.link import cuts
+from torchblame.analysis.link.linker import open_process
+from torchblame.analysis.memory import MEMORY
+from torchblame.analysis.model.stages import Part
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 from torchblame.store.tables import process_from_rows
@@ -17,8 +20,27 @@ MIB = 2**20
 DEFAULT = {*range(7), 60, 61, 62}
 
 
+@pytest.fixture(autouse=True, params=["whole", "cut"])
+def windows(request, monkeypatch):
+    """Every case also holds when the ledger is read in three windows."""
+    monkeypatch.setattr(cuts, "WINDOW_ROWS", cuts.WINDOW_ROWS)
+    monkeypatch.setattr(Program, "cut", request.param == "cut")
+
+
+def reduce_memory(stored):
+    if Program.cut:
+        cuts.WINDOW_ROWS = max(stored.tables["allocs"].num_rows // 3, 4)
+    process = open_process(stored)
+    parts = [MEMORY.reduce(window) for window in process.linker.windows()]
+    whole = MEMORY.gather(process, [part.detail for part in parts])
+    charges = [part.charges for part in (*parts, whole) if part.charges is not None]
+    return replace(whole, charges=pl.concat(charges, how="diagonal_relaxed") if charges else None)
+
+
 class Program:
     """Plays allocations, and keeps the rows that a recorder with this kind of ledger would."""
+
+    cut = False
 
     def __init__(self, ledger="whole", device="cpu", observed=DEFAULT, addresses=True):
         self.ledger, self.device, self.observed = ledger, device, observed
@@ -97,7 +119,7 @@ class Program:
         meta = ProcessMeta(
             id="p", recorder="native", ledger=self.ledger, lines="sampled", complete=complete
         )
-        return reduce_memory(link(process_from_rows(meta, rows), Options()))
+        return reduce_memory(process_from_rows(meta, rows))
 
     def memory(self, **options):
         [memory] = self.reduce(**options).detail
@@ -359,4 +381,4 @@ def test_the_peak_is_the_true_one_and_its_lines_add_up(ledger, device, steps):
 
 def test_nothing_recorded_gives_no_figures():
     meta = ProcessMeta(id="p", recorder="native")
-    assert reduce_memory(link(process_from_rows(meta, {}), Options())) is None
+    assert reduce_memory(process_from_rows(meta, {})) == Part([])

@@ -14,8 +14,8 @@ from polars.testing import assert_frame_equal
 from scenes import Scene, ns, training
 
 import torchblame
+from torchblame.analysis.link import cuts
 from torchblame.errors import TorchblameError
-from torchblame.importers import slices
 from torchblame.store.schema import SpanKind
 
 PROGRAM = textwrap.dedent(
@@ -190,11 +190,11 @@ def test_a_flow_leads_from_launch_to_kernel(tmp_path):
     assert (mm["name"], mm["device_self_duration"]) == ("aten::mm", 300)
 
 
-def test_a_trace_that_is_read_in_slices_is_written_as_one(tmp_path, monkeypatch):
+def test_a_trace_that_is_read_in_windows_is_written_as_one(tmp_path, monkeypatch):
     source = gpu_trace(tmp_path / "in.json", steps=12)
     whole = torchblame.load(source)
     with monkeypatch.context() as patch:
-        patch.setattr(slices, "SLICE_ROWS", 10)
+        patch.setattr(cuts, "WINDOW_ROWS", 10)
         trace = export(source, "perfetto", tmp_path / "out.json")
     events = events_of(trace)
     assert sum("meta" in e["args"]["torchblame"] for e in events if e["name"] == "torchblame") > 1

@@ -14,7 +14,8 @@ _MOST_NODES = 1 << 20
 class Backward:
     """A *task* is the engine's work on one node: the node itself, its hooks and its sums."""
 
-    def __init__(self, events: Events, step_of_op: Ints) -> None:
+    def __init__(self, events: Events, step_of_op: Ints, earlier: pl.DataFrame | None) -> None:
+        """`earlier` are the `claims` that earlier windows left."""
         kind, rows = events.op_kind, events.ops.rows
         is_node = kind == OpKind.BACKWARD_NODE
         # Traces from before 2022 have nodes with no task around them.
@@ -27,14 +28,19 @@ class Backward:
         nodes = np.flatnonzero(numbered)
         self.in_node: Flags = (self.task >= 0) & (events.enclosing(numbered) >= self.task)
 
-        claims = _claims(rows)
+        self.claims = claims = _claims(rows)
         self.builds_graph: Flags = np.zeros(len(kind), dtype=bool)
         last = claims.unique(["thread", "seq"], keep="last") if _is_loose(claims) else claims
         self.builds_graph[ints(last, "op")] = True
 
         # By task: the forward operator.
         self.origin = np.full(len(kind), NONE)
-        self.origin[self.task[nodes]] = _makers(rows, nodes, claims)
+        self.used_claims = _claimed_by(rows, nodes, claims)
+        self.origin[self.task[nodes]] = at(ints(claims, "op"), self.used_claims)
+        # By task, where the forward is in an earlier window: its row of `earlier`.
+        self.earlier_origin = np.full(len(kind), NONE)
+        if earlier is not None and len(lost := nodes[self.used_claims < 0]):
+            self.earlier_origin[self.task[lost]] = _claimed_by(rows, lost, earlier)
         self._link_unnumbered(events, nodes, step_of_op)
         self.engine_threads = self._engine_threads(events)
         self.on_engine: Flags = np.isin(ints(rows, "thread"), self.engine_threads)
@@ -73,7 +79,8 @@ class Backward:
         passes = np.cumsum(self.builds_graph & (self.task < 0))
         fed = (feeder >= 0) & (thread[feeder] == thread[tasks])
         fed &= (passes[feeder] == passes[tasks]) & (step_of_op[feeder] == step_of_op[tasks])
-        self.origin[tasks[fed]] = self.origin[feeder[fed]]
+        for origin in (self.origin, self.earlier_origin):
+            origin[tasks[fed]] = origin[feeder[fed]]
 
     def _engine_threads(self, events: Events) -> list[int]:
         """Autograd's own threads, one for each device: they run tasks with no Python above."""
@@ -102,7 +109,8 @@ def _is_loose(claims: pl.DataFrame) -> bool:
     return bool((claims["seq_thread"] == NONE).any())
 
 
-def _makers(rows: pl.DataFrame, nodes: Ints, claims: pl.DataFrame) -> Ints:
+def _claimed_by(rows: pl.DataFrame, nodes: Ints, claims: pl.DataFrame) -> Ints:
+    """For each node, the row of `claims` that made it, or NONE."""
     wanted = rows.select("start_ns", "seq", "seq_thread")[nodes].with_row_index("node")
     keys = ["seq_thread", "seq"]
     if _is_loose(claims):
@@ -118,9 +126,9 @@ def _makers(rows: pl.DataFrame, nodes: Ints, claims: pl.DataFrame) -> Ints:
         wanted, keys = wanted.join(pairs, on="seq_thread"), ["thread", "seq"]
     found = (
         wanted.select("node", "start_ns", *keys)
-        .join(claims.select("op", *keys, made_ns="start_ns").with_row_index("order"), on=keys)
+        .join(claims.select(*keys, made_ns="start_ns").with_row_index("order"), on=keys)
         .filter(pl.col("made_ns") < pl.col("start_ns"))
     )
     latest = np.full(len(nodes), NONE)
     np.maximum.at(latest, ints(found, "node"), ints(found, "order"))
-    return at(ints(claims, "op"), latest)
+    return latest

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from torchblame.analysis.link.backward import Backward
 from torchblame.analysis.link.compiled import Compiled
@@ -22,7 +23,12 @@ class Blamed(NamedTuple):
 
 class Blame:
     def __init__(
-        self, events: Events, backward: Backward, compiled: Compiled, loop_thread: int
+        self,
+        events: Events,
+        backward: Backward,
+        compiled: Compiled,
+        loop_thread: int,
+        earlier: pl.DataFrame | None,
     ) -> None:
         self._events, self._backward, self._stacks = events, backward, events.stacks
         self._thread = ints(events.ops.rows, "thread")
@@ -34,6 +40,11 @@ class Blame:
         # By task. They start as the `.backward()` call, which is where unlinked tasks stay.
         self._task_stack, self._task_owner = events.ops.stack.copy(), self._thread.copy()
         self._blame_loop_for_engine(loop_thread)
+        if earlier is not None:
+            tasks = np.flatnonzero(backward.earlier_origin >= 0)
+            origins = earlier[backward.earlier_origin[tasks]]
+            self._task_stack[tasks] = ints(origins, "stack")
+            self._task_owner[tasks] = ints(origins, "owner")
         self._follow_links()
 
     def of_ops(self, ops: Ints) -> Blamed:
@@ -89,7 +100,8 @@ class Blame:
         backward = self._backward
         outer = at(backward.task, self._events.parent[backward.tasks])
         origins = backward.origin[backward.tasks]
-        origins = np.where(origins >= 0, origins, outer)
+        known = (origins >= 0) | (backward.earlier_origin[backward.tasks] >= 0)
+        origins = np.where(known, origins, outer)
         tasks, origins = backward.tasks[origins >= 0], origins[origins >= 0]
         waiting = np.zeros(len(backward.task), dtype=bool)
         waiting[tasks] = True

@@ -9,7 +9,7 @@ import polars as pl
 from torchblame.analysis.link.events import REGION_NAME, Events
 from torchblame.analysis.model.frames import Author
 from torchblame.analysis.model.intervals import Ints, at
-from torchblame.analysis.model.stages import Linked, Notice
+from torchblame.analysis.model.stages import Notice, Outline
 from torchblame.store.schema import COMPILED_MODULE_MARKER, NONE
 from torchblame.store.tables import Process
 
@@ -26,8 +26,17 @@ _SHARES = Notice(
 )
 
 
+class Shares(dict[int, dict[int, float]]):
+    """Each stack that stands for a fused kernel, with the parts that it is shared among."""
+
+    def table(self) -> pl.DataFrame:
+        rows = [(stack, *part) for stack, parts in self.items() for part in parts.items()]
+        schema = {"stack": pl.Int64, "part": pl.Int64, "share": pl.Float64}
+        return pl.DataFrame(rows, schema=schema, orient="row")
+
+
 class Compiled:
-    def __init__(self, events: Events, process: Process) -> None:
+    def __init__(self, events: Events, process: Process, shares: Shares) -> None:
         self._events, self._stacks = events, events.stacks
         self._in_region = functools.cache(self._stack_in_region)
         self._in_graph = functools.cache(self._stack_in_graph)
@@ -42,7 +51,7 @@ class Compiled:
         rows = rows.with_columns(stack=self._stacks.known(rows["stack"].to_numpy()))
         for file, line, stack, weight in rows.filter(pl.col("stack") >= 0).iter_rows():
             self._paths[file, line][stack] += max(weight, 1)
-        self._shares: dict[int, dict[int, float]] = {}
+        self._shares = shares
         self._modules: dict[int, tuple[str, str, str]] = {
             number: (root, path, kind)
             for number, root, path, kind in pl.DataFrame(process.tables["modules"]).iter_rows()
@@ -65,12 +74,6 @@ class Compiled:
             rows = np.flatnonzero((blamed != own) & (blamed >= 0) & (own >= 0))
             blamed[rows] = list(map(self._in_graph, blamed[rows].tolist(), own[rows].tolist()))
         return blamed
-
-    def shares(self) -> pl.DataFrame:
-        """Each stack that stands for a fused kernel, with the `part`s that it is shared among."""
-        rows = [(stack, *part) for stack, parts in self._shares.items() for part in parts.items()]
-        schema = {"stack": pl.Int64, "part": pl.Int64, "share": pl.Float64}
-        return pl.DataFrame(rows, schema=schema, orient="row")
 
     def warnings(self) -> list[Notice]:
         if self._shares:
@@ -164,7 +167,7 @@ class Compiled:
         return fitting[0] if len(fitting) == 1 else NONE
 
 
-def share_out(linked: Linked, rows: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
+def share_out(linked: Outline, rows: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
     """A fused kernel's row becomes one for each line that it covers; these have a `share`."""
     shares = linked.shares()
     if shares.is_empty():

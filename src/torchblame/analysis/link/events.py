@@ -40,14 +40,15 @@ class Events:
     def __init__(self, process: Process, stacks: Stacks) -> None:
         self.meta = process.meta
         self.stacks = stacks
-        ops, samples, spans, calls, steps, names = (
+        ops, samples, spans, calls, names = (
             pl.DataFrame(process.tables[name])
-            for name in ("ops", "samples", "spans", "module_calls", "steps", "names")
+            for name in ("ops", "samples", "spans", "module_calls", "names")
         )
+        steps = pl.DataFrame(process.tables["steps"].select(["thread", "start_ns", "end_ns"]))
         calls = calls.rename({"time_ns": "start_ns"}).with_columns(dur_ns=pl.lit(0, pl.Int64))
         steps = steps.with_columns(dur_ns=pl.col("end_ns") - pl.col("start_ns"))
         self.axis = self._axis([ops, samples, spans, calls, steps])
-        self.names = _by_id(names)
+        self.names = names_by_id(names)
         self.samples = self._timed(samples)
         self.spans = self._timed(spans)
         self.calls = self._timed(calls)
@@ -158,7 +159,7 @@ def _levels(parent: Ints, depth: Ints) -> list[tuple[Ints, Ints]]:
     return [(rows, parent[rows]) for rows in np.split(by_depth, np.cumsum(np.bincount(small)))[1:]]
 
 
-def _by_id(names: pl.DataFrame) -> pl.Series:
+def names_by_id(names: pl.DataFrame) -> pl.Series:
     ids = ints(names, "id")
     rows = np.full(ids.max(initial=NONE) + 2, NONE)
     rows[ids.clip(NONE)] = np.arange(len(ids))

@@ -23,7 +23,6 @@ from torchblame.analysis.model.intervals import (
     sum_by,
     union,
 )
-from torchblame.analysis.model.stages import Phase
 from torchblame.store.schema import NONE, SpanKind
 
 
@@ -39,6 +38,14 @@ class Pieces(NamedTuple):
 
     def pick(self, rows: Ints | Flags) -> "Pieces":
         return Pieces(self.start[rows], self.dur_ns[rows], self.sample[rows], self.placed[rows])
+
+
+class Short(NamedTuple):
+    gaps: Intervals
+    before: Ints  # the stack of the operator that ends where each gap begins
+    after: Ints
+    sample: Ints  # those that fell in a gap
+    gap_of_sample: Ints
 
 
 def join(*parts: Pieces) -> Pieces:
@@ -86,7 +93,22 @@ class Gaps:
         exact = exact.pick(np.argsort(exact.start, kind="stable"))
         split = cut(exact.when, phases.edges)
         exact = _placed(split, exact.sample[exact.when.covering(split.start)])
-        return join(exact, self._share_pooled(phases))
+        if self._events.meta.lines == "sampled":
+            return exact
+        short = cut(self._pooled, phases.edges)
+        return join(exact, _placed(short, np.full(len(short.start), NONE)))
+
+    def short(self, phases: Phases) -> "Short":
+        """What `pieces` leaves out: the gaps with too few samples each to be divided."""
+        events = self._events
+        if events.meta.lines != "sampled":
+            none = np.arange(0)
+            return Short(self._pooled.pick(none), none, none, none, none)
+        gaps, top = cut(self._pooled, phases.edges), events.parent < 0
+        ops, stack = events.ops.when.pick(top), events.ops.stack[top]
+        before, after = (at(stack, ops.covering(edge)) for edge in (gaps.start - 1, gaps.end))
+        gap = gaps.covering(events.samples.when.start[self._in_short])
+        return Short(gaps, before, after, self._in_short, gap)
 
     def _windows(self, steps: Steps, backward: Backward) -> Intervals:
         """The recorded steps, on the loop's thread and on each thread that was seen in them."""
@@ -117,42 +139,6 @@ class Gaps:
         start = np.where(other & (time - start > tick), time - tick // 2, start)
         end = np.where(other & (end - time > np.maximum(tick, next_tick)), time + tick // 2, end)
         return _placed(Intervals(start, end), sample)
-
-    def _share_pooled(self, phases: Phases) -> Pieces:
-        """Pool the gaps that have too few samples each, and share each pool among its samples.
-
-        Gaps between the same two operator calls are a pool if together they are long, so that
-        uneven sampling can't move time between distant lines. The rest go by thread and phase.
-        """
-        axis, sample = self._events.axis, self._in_short
-        gaps, samples = cut(self._pooled, phases.edges), self._events.samples.when.pick(sample)
-        if not len(sample):
-            return _placed(gaps, np.full(len(gaps.start), NONE))
-        lane = np.searchsorted(axis.threads, axis.thread(gaps.start))
-        general = lane * len(Phase) + phases.at(gaps.start)
-        alike = len(axis.threads) * len(Phase) + self._surroundings(gaps, general)
-        size = int(alike.max()) + 1
-        gap_pool = np.where(sum_by(alike, gaps.length, size)[alike] >= LONG_NS, alike, general)
-
-        pool, weight = gap_pool[gaps.covering(samples.start)], samples.length.clip(1, LONG_NS)
-        weights = sum_by(pool, weight, size)
-        share = sum_by(gap_pool, gaps.length, size)[pool] * (weight / weights[pool])
-        unsampled = gaps.pick(weights[gap_pool] == 0)
-        shares = share.round().astype(np.int64)
-        return join(
-            Pieces(samples.start, shares, sample, np.zeros_like(pool, bool)),
-            _placed(unsampled, np.full(len(unsampled.start), NONE)),
-        )
-
-    def _surroundings(self, gaps: Intervals, within: Ints) -> Ints:
-        """Numbers the gaps, equally where `within` and the operators that touch them are equal."""
-        top = self._events.parent < 0
-        ops, stack = self._events.ops.when.pick(top), self._events.ops.stack[top]
-        before, after = ops.covering(gaps.start - 1), ops.covering(gaps.end)
-        sides = pl.DataFrame([within, at(stack, before), at(stack, after)])
-        return (
-            sides.select(pl.struct(pl.all()).rank("dense")).to_series().to_numpy().astype(np.int64)
-        )
 
 
 def inside_ops(events: Events, steps: Steps) -> tuple[Pieces, Ints]:

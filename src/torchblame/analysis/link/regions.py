@@ -5,7 +5,7 @@ import polars as pl
 
 from torchblame.analysis.link.events import Events, ints
 from torchblame.analysis.model.intervals import Ints, at, innermost, look_up, nest
-from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import SpanKind
 
 _IS_REGION = pl.col("kind").is_in([SpanKind.REGION, SpanKind.ANNOTATION])
@@ -33,7 +33,7 @@ class Regions:
         return look_up(self._edges, self._name, places)
 
 
-def sum_regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.DataFrame:
+def sum_regions(linked: Outline, step_weights: np.ndarray | None = None) -> pl.DataFrame:
     """`Reduced.regions`. A region may outlast a step: only its time in recorded steps counts."""
     spans, windows = linked.table("spans").filter(_IS_REGION), linked.windows
     start, end = ints(windows, "start_ns"), ints(windows, "end_ns")
@@ -49,15 +49,9 @@ def sum_regions(linked: Linked, step_weights: np.ndarray | None = None) -> pl.Da
     last = first + ints(spans, "dur_ns").clip(0)
     window = np.searchsorted(end, first, "right")
     overlaps = np.r_[start, np.iinfo(np.int64).max][window] <= last
-    # A slice of a long trace may continue a region whose call an earlier slice has counted.
-    continued = first < (start[0] if not linked.meta.whole_run and len(start) else first)
     spans = spans.select(
         linked.text(spans["name"]),
-        calls=np.r_[weight, 0][window] * (overlaps & ~continued),
+        calls=np.r_[weight, 0][window] * overlaps,
         total_ns=recorded_until(last) - recorded_until(first),
     )
-    return (
-        spans.filter((pl.col("calls") > 0) | pl.Series(continued))
-        .group_by("name")
-        .agg(pl.sum("calls", "total_ns"))
-    )
+    return spans.filter(pl.col("calls") > 0).group_by("name").agg(pl.sum("calls", "total_ns"))

@@ -1,17 +1,22 @@
 """Chooses the steps that a report covers, and finds where the loop really begins and ends."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import Events, ints
 from torchblame.analysis.model.intervals import Intervals, Ints, at, concat, look_up
-from torchblame.analysis.model.stages import STAGES, Notice
+from torchblame.analysis.model.stages import STAGES, Notice, Options
 from torchblame.store.schema import NONE, OpKind, SpanKind
+from torchblame.store.source import EARLIEST_NS, LATEST_NS
+from torchblame.store.tables import Process
 
 _FLAGS = ("open_start", "warmup", "observed", "recorded", "device")
 _WARMUP_STEPS = 2
+
+ReadEvents = Callable[[int, int], Events]  # at least those between two times
 
 
 @dataclass
@@ -28,32 +33,46 @@ class Steps:
     def recorded_at(self, time_ns: Ints) -> np.ndarray:
         return _intervals(self.windows).covering(time_ns) >= 0
 
+    def within(self, start_ns: int, end_ns: int) -> "Steps":
+        """With only this part of the time counted."""
+        start, end = pl.col("start_ns"), pl.col("end_ns")
+        windows = self.windows.filter(start < end_ns, (start >= start_ns) | (end > start_ns))
+        return replace(
+            self, windows=windows.with_columns(start.clip(start_ns), end.clip(None, end_ns))
+        )
+
 
 def first_stage(stages: list[str]) -> str:
     return next((stage for stage in (*STAGES, *stages) if stage in stages), STAGES[0])
 
 
-def choose_steps(events: Events, stored: pl.DataFrame, stage: str | None) -> Steps:
+def choose_steps(process: Process, events: ReadEvents, options: Options) -> Steps:
+    stored, meta, stage = pl.DataFrame(process.tables["steps"]), process.meta, options.stage
     rows = stored.with_columns(pl.col(_FLAGS).cast(pl.Boolean)).sort("start_ns")
-    imported = not events.meta.whole_run
-    if events.meta.role == "worker":
-        rows, stage = _batches(events, rows), None
+    imported = not meta.whole_run
+    if meta.role == "worker":
+        rows, stage = _batches(process, rows), None
     elif (whole := rows.filter(pl.col("found_by") != "error")).height:
         rows = whole
     elif not rows.height:
-        rows = _whole_run(events, rows)
-    if not imported and events.meta.role == "main" and rows.height:
+        rows = _whole_run(events(EARLIEST_NS, LATEST_NS), rows)
+    if not imported and meta.role == "main" and rows.height:
         lone_run = rows["found_by"].to_list() == ["run"]
-        rows = _split_run(events, rows) if lone_run else _trim_start_up(events, rows)
+        rows = (_split_run if lone_run else _trim_start_up)(events, rows)
 
     stage = stage or first_stage(rows["stage"].unique(maintain_order=True).to_list())
-    rows, warnings = _mark_recorded(rows, stage)
+    if options.step is not None and meta.role == "main":
+        chosen = (pl.col("stage") == stage) & (pl.col("step") == options.step)
+        rows, warnings = rows.with_columns(recorded=chosen & pl.col("observed")), list[Notice]()
+    else:
+        rows, warnings = _mark_recorded(rows, stage)
     threads = rows.filter(pl.col("stage") == stage)["thread"] if rows.height else rows["thread"]
     loop_thread = threads.mode().sort()[0] if len(threads) else 0
     # A trace's sums also cover the time around its steps.
-    is_step = pl.col("found_by") != "edge"
-    if imported and "trace" in rows["found_by"]:
-        is_step = pl.col("found_by") == "trace"
+    is_step = ~pl.col("found_by").is_in(["edge", "stub"])
+    marked = pl.col("found_by").is_in(["trace", "optimizer"])
+    if imported and rows.select(marked.any()).item():
+        is_step = marked
     step = pl.when(is_step).then(is_step.cum_sum().cast(pl.Int64) - 1).otherwise(NONE)
     windows = rows.select("start_ns", "end_ns", step=step).filter(rows["recorded"])
     return Steps(rows.filter(is_step).drop("open_start"), windows, stage, loop_thread, warnings)
@@ -77,8 +96,8 @@ def _steps_like(template: pl.DataFrame, when: Intervals, **values: object) -> pl
     return rows.select(pl.col(name).cast(kind) for name, kind in template.schema.items())
 
 
-def _batches(events: Events, template: pl.DataFrame) -> pl.DataFrame:
-    fetches = events.spans.rows.filter(events.spans_of(SpanKind.FETCH))
+def _batches(worker: Process, template: pl.DataFrame) -> pl.DataFrame:
+    fetches = pl.DataFrame(worker.tables["spans"]).filter(kind=int(SpanKind.FETCH))
     fetches = fetches.sort("start_ns", maintain_order=True)
     start = ints(fetches, "start_ns")
     when = Intervals(start, start + ints(fetches, "dur_ns"))
@@ -146,13 +165,15 @@ class _Sightings:
         return found
 
 
-def _trim_start_up(events: Events, rows: pl.DataFrame) -> pl.DataFrame:
+def _trim_start_up(read: ReadEvents, rows: pl.DataFrame) -> pl.DataFrame:
     """The first step begins with the first stack that the second step repeats."""
     first = rows.row(0, named=True)
     if not first["open_start"] or rows.height < 2:
         return rows
     second, start = rows.row(1, named=True), None
-    if first["observed"] and second["observed"] and first["stage"] == second["stage"]:
+    comparable = first["observed"] and second["observed"] and first["stage"] == second["stage"]
+    events = read(first["start_ns"], (second if comparable else first)["end_ns"])
+    if comparable:
         seen = _Sightings(events, first["thread"], first["start_ns"], second["end_ns"])
         body = seen.between(second["start_ns"], second["end_ns"])
         repeats = seen.like(seen.between(first["start_ns"], first["end_ns"]), body)
@@ -178,9 +199,10 @@ def _first_training_work(events: Events, start_ns: int, end_ns: int) -> int | No
     return int(times.min()) if len(times) else None
 
 
-def _split_run(events: Events, rows: pl.DataFrame) -> pl.DataFrame:
+def _split_run(read: ReadEvents, rows: pl.DataFrame) -> pl.DataFrame:
     """With no optimizer and no DataLoader, each call of the outermost module is a step."""
     run = rows.row(0, named=True)
+    events = read(EARLIEST_NS, LATEST_NS)
     calls = _repeated_calls(events, run["thread"], run["start_ns"], run["end_ns"])
     nodes = np.sort(ints(events.ops.rows, "start_ns")[events.op_kind == OpKind.BACKWARD_NODE])
     trains, earliest = len(nodes) > 0, calls[:-1]

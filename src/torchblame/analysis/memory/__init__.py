@@ -1,12 +1,11 @@
 """Tensor memory: what each line allocates, what is live at the peak, and what leaks."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import polars as pl
 
 from torchblame.analysis.memory.device import allocations, analyse_device
-from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.memory.results import (
     PARTS,
     DeviceMemory,
@@ -14,38 +13,74 @@ from torchblame.analysis.memory.results import (
     OutOfMemory,
     Snapshot,
 )
-from torchblame.analysis.model.stages import Kind, Linked, Notice, Part, Reduced
+from torchblame.analysis.memory.windows import Thinned, device_rows, joined, located, thin
+from torchblame.analysis.model.analysis import Analysis, Job
+from torchblame.analysis.model.stages import Kind, Linked, Notice, Outline, Part
 
-__all__ = ["Memory", "memory_json", "merge_memory", "reduce_memory"]
-
-_TABLES = ("allocs", "storages", "step_memory", "ooms")
+__all__ = ["MEMORY", "Memory", "memory_json"]
 
 
-def reduce_memory(linked: Linked) -> Part | None:
-    """`detail` is a list of `DeviceMemory`, or None for a worker, whose peak is its own affair."""
-    ids = {id for name in _TABLES for id in linked.table(name)["device"].unique()}
+@dataclass(frozen=True)
+class WindowMemory:
+    ledgers: dict[str, Thinned]  # by device
+    failures: dict[str, pl.DataFrame]  # `ooms`, with the stack to blame
+    phases: pl.DataFrame
+    busy_threads: set[int]
+    allocating_threads: set[int]
+
+
+def _reduce(linked: Linked) -> Part[WindowMemory]:
+    tables = ("allocs", "storages", "step_memory", "ooms")
+    ids = {id for name in tables for id in linked.table(name)["device"].unique()}
     devices = linked.text(pl.Series(list(ids), dtype=pl.Int64)).drop_nulls().unique().sort()
-    has_ledger = linked.meta.ledger != "none"
-    if devices.is_empty():
-        return None
-    if linked.meta.role == "worker":
-        made = [allocations(Ledger(linked, device)) for device in devices]
-        return Part(None, pl.concat(made)) if has_ledger else None
-    memories, charged = zip(*(analyse_device(linked, device) for device in devices), strict=True)
-    charges = pl.concat(charged, how="diagonal_relaxed") if has_ledger else None
-    return Part(list(memories), charges, _limits(linked, list(memories)))
+    ledgers, failures, charges = {}, {}, []
+    for device in devices:
+        if linked.meta.role == "worker":  # whose peak is its own affair
+            charges.append(allocations(located(linked, device)))
+            continue
+        ledgers[device], transient = thin(linked, device)
+        charges.append(allocations(transient))
+        ooms = device_rows(linked, "ooms", device).filter(linked.owns(pl.col("time_ns")))
+        if ooms.height:
+            failures[device] = linked.locate(ooms.with_columns(thread=linked.loop_thread))
+    ops = linked.ops
+    busy = ops["thread"].filter(ops["recorded"] & (ops["kind"] == Kind.FORWARD)).unique()
+    allocating = linked.table("allocs")["thread"].unique()
+    detail = WindowMemory(ledgers, failures, linked.phases, set(busy), set(allocating))
+    return Part(detail, pl.concat(charges) if charges and linked.meta.ledger != "none" else None)
 
 
-def _limits(linked: Linked, memories: list[DeviceMemory]) -> list[Notice]:
+def _gather(process: Outline, windows: list[WindowMemory]) -> Part[list[DeviceMemory]]:
+    devices = sorted({device for window in windows for device in window.ledgers})
+    if not devices:
+        return Part([])
+    has_census = any(ledger.storages.height for w in windows for ledger in w.ledgers.values())
+    phases = pl.concat(window.phases for window in windows)
+    memories, charges = [], []
+    for device in devices:
+        thinned = joined([w.ledgers.pop(device) for w in windows if device in w.ledgers])
+        failed = [window.failures[device] for window in windows if device in window.failures]
+        failures = (pl.concat(failed) if failed else process.table("ooms").clear()).sort("time_ns")
+        memory, charged = analyse_device(process, device, thinned, phases, failures, has_census)
+        memories.append(memory)
+        charges.append(charged)
+    has_ledger = process.meta.ledger != "none"
+    charged_all = pl.concat(charges, how="diagonal_relaxed") if has_ledger else None
+    return Part(memories, charged_all, _limits(process, windows, memories, has_census))
+
+
+def _limits(
+    process: Outline, windows: list[WindowMemory], memories: list[DeviceMemory], has_census: bool
+) -> list[Notice]:
     notices = []
     fullest = max(memories, key=lambda memory: memory.peak_bytes or 0)
-    if fullest.peak and not fullest.whole and not linked.process.tables["storages"].num_rows:
+    if fullest.peak and not fullest.whole and not has_census:
         message = (
             f"memory on {fullest.device} counts only the blocks that the trace saw allocated "
             "or freed, so the true peak is higher. Record with `torchblame run` for all of it."
         )
         notices.append(Notice("memory-partial", message))
-    if linked.meta.ledger != "none" and _misses_threads(linked):
+    if process.meta.ledger != "none" and _misses_threads(process, windows):
         message = (
             "memory allocated by other threads than the training loop's is not covered. "
             "The native recorder covers every thread on the CPU."
@@ -54,16 +89,14 @@ def _limits(linked: Linked, memories: list[DeviceMemory]) -> list[Notice]:
     return notices
 
 
-def _misses_threads(linked: Linked) -> bool:
-    if linked.meta.memory_threads == "all":
-        return False
-    ops = linked.ops
-    busy = ops["thread"].filter(ops["recorded"] & (ops["kind"] == Kind.FORWARD)).unique()
-    return bool(set(busy) - {linked.loop_thread, *linked.table("allocs")["thread"].unique()})
+def _misses_threads(process: Outline, windows: list[WindowMemory]) -> bool:
+    busy = {thread for window in windows for thread in window.busy_threads}
+    covered = {thread for window in windows for thread in window.allocating_threads}
+    return process.meta.memory_threads != "all" and bool(busy - covered - {process.loop_thread})
 
 
-def merge_memory(processes: list[Reduced]) -> Memory | None:
-    ranks: list[DeviceMemory] = [m for p in processes for m in p.details.get("memory") or []]
+def _merge(job: Job, details: list[list[DeviceMemory]]) -> Memory | None:
+    ranks = [memory for memories in details for memory in memories]
     if not ranks:
         return None
     ranks.sort(key=lambda memory: (memory.rank, memory.device))
@@ -81,10 +114,13 @@ def merge_memory(processes: list[Reduced]) -> Memory | None:
     )
 
 
+MEMORY = Analysis(name="memory", reduce=_reduce, gather=_gather, merge=_merge, charges_workers=True)
+
+
 def _highest(ranks: list[DeviceMemory]) -> DeviceMemory:
     overall = max(ranks, key=lambda memory: memory.run_peak_bytes or 0)
     fullest = max(ranks, key=lambda memory: memory.peak_bytes or 0)
-    # One rank comes in several pieces after a restart, or from a trace's windows.
+    # One rank comes in several pieces after a restart.
     pieces = [memory.run_curve for memory in ranks if memory.rank == fullest.rank]
     return replace(
         fullest,

@@ -8,6 +8,8 @@ from torchblame.analysis.model.intervals import Ints, at
 from torchblame.store.schema import NONE
 
 ALWAYS, NEVER = -(2**62), 2**62
+# Who made a block: the blame columns, `with_operators`. Null where no line did.
+BLAME = ["stack", "owner", "kind", "phase", "step", "recorded", "name", "shapes"]
 
 
 def in_order(allocs: pl.DataFrame) -> pl.DataFrame:
@@ -26,7 +28,7 @@ def make_blocks(allocs: pl.DataFrame, storages: pl.DataFrame, edges: pl.Series) 
     """
     blocks = _pair(allocs.filter(pl.col("bytes") != 0), edges).with_row_index("block")
     census = storages.filter(pl.col("bytes") > 0).sort("time_ns")
-    from_ns, to_ns = _window_of(census, edges)
+    from_ns, to_ns = window_of(census, edges)
     listed = blocks.filter(pl.col("address").is_in(census["address"].unique().implode()))
     census = census.with_columns(from_ns=from_ns, to_ns=to_ns)
     census = census.join_asof(
@@ -61,11 +63,23 @@ def make_blocks(allocs: pl.DataFrame, storages: pl.DataFrame, edges: pl.Series) 
     )
     labelled = blocks.join(labels, on="block", how="left", maintain_order="left").drop("block")
     return pl.concat([labelled, outside.sort("address")], how="diagonal_relaxed").with_columns(
-        pl.col("thread", "stack", "role", "module").fill_null(NONE)
+        pl.col("stack", "role", "module").fill_null(NONE)
     )
 
 
-def _window_of(rows: pl.DataFrame, edges: pl.Series) -> tuple[Ints, Ints]:
+def window_edges(steps: pl.DataFrame) -> pl.Series:
+    """The times, in order, at which a ledger of these steps' windows loses sight of its blocks."""
+    # A trace lists no unobserved steps, so there the numbers jump.
+    apart = (pl.col("row").diff() > 1) | (
+        (pl.col("step").diff() > 1) & (pl.col("stage") == pl.col("stage").shift())
+    )
+    left = pl.col("end_ns").shift()
+    middle = left + (pl.col("start_ns") - left) // 2
+    inner = steps.with_row_index("row").filter("observed").select(middle.filter(apart))
+    return pl.Series([ALWAYS, *inner.to_series(), NEVER], dtype=pl.Int64)
+
+
+def window_of(rows: pl.DataFrame, edges: pl.Series) -> tuple[Ints, Ints]:
     """The edges before and after each row."""
     known = edges.to_numpy()
     window = np.searchsorted(known[1:-1], ints(rows, "time_ns"), "right")
@@ -74,15 +88,8 @@ def _window_of(rows: pl.DataFrame, edges: pl.Series) -> tuple[Ints, Ints]:
 
 def _pair(events: pl.DataFrame, edges: pl.Series) -> pl.DataFrame:
     time, size = ints(events, "time_ns"), ints(events, "bytes")
-    from_ns, to_ns = _window_of(events, edges)
-    # Each event's neighbours in time at the same place, within its window.
-    place = _places(events, from_ns)
-    order = np.argsort(place, kind="stable")
-    earlier, later = order[:-1], order[1:]
-    adjacent = (place[earlier] == place[later]) & (from_ns[earlier] == from_ns[later])
-    previous, following = np.full(len(time), NONE), np.full(len(time), NONE)
-    previous[later[adjacent]], following[earlier[adjacent]] = earlier[adjacent], later[adjacent]
-
+    from_ns, to_ns = window_of(events, edges)
+    previous, following = neighbours(events, from_ns)
     starts_block = (size > 0) | (at(size, previous) < 0)
     time_before = np.where(previous >= 0, time[previous], from_ns)[starts_block]
     # An address that is allocated again was freed out of sight.
@@ -99,9 +106,20 @@ def _pair(events: pl.DataFrame, edges: pl.Series) -> pl.DataFrame:
         .select(
             *("address", "seen", "born_ns", "died_ns", "freed"),
             pl.col("bytes").abs(),
-            pl.when("seen").then(pl.col("thread", "stack")).name.keep(),
+            *BLAME,
         )
     )
+
+
+def neighbours(events: pl.DataFrame, window: Ints) -> tuple[Ints, Ints]:
+    """The rows before and after each event at the same place, within its window."""
+    place = _places(events, window)
+    order = np.argsort(place, kind="stable")
+    earlier, later = order[:-1], order[1:]
+    adjacent = (place[earlier] == place[later]) & (window[earlier] == window[later])
+    previous, following = np.full(len(place), NONE), np.full(len(place), NONE)
+    previous[later[adjacent]], following[earlier[adjacent]] = earlier[adjacent], later[adjacent]
+    return previous, following
 
 
 def _places(events: pl.DataFrame, window: Ints) -> Ints:

@@ -31,8 +31,8 @@ def counted_levels(ledger: Ledger) -> pl.DataFrame:
 
 def step_levels(ledger: Ledger, counted: pl.DataFrame) -> pl.DataFrame:
     """The stage's steps with their memory: as the recorder counted it, else from the ledger."""
-    steps = ledger.linked.steps.filter(
-        pl.col("stage") == ledger.linked.stage, pl.col("found_by") != "error"
+    steps = ledger.process.steps.filter(
+        pl.col("stage") == ledger.process.stage, pl.col("found_by") != "error"
     ).join(counted, on="end_ns", how="left", maintain_order="left")
     if ledger.curve.is_empty() or steps["live_bytes"].count():
         return steps
@@ -40,8 +40,13 @@ def step_levels(ledger: Ledger, counted: pl.DataFrame) -> pl.DataFrame:
     return steps.with_columns(live_bytes=from_ledger)
 
 
-def through_step(ledger: Ledger, time_ns: int | None) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The curve and the phases of the step around an instant; with no step, of the whole ledger."""
+def through_step(
+    ledger: Ledger, time_ns: int | None, phases: pl.DataFrame, limits: tuple[int, int]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The curve and the phases of the step around an instant; with no step, of the whole ledger.
+
+    `phases` are `Linked.phases`, and the ledger is complete within `limits`.
+    """
     start_ns = end_ns = 0
     if time_ns is not None:
         step, times = ledger.step_around(time_ns), ledger.allocs["time_ns"]
@@ -49,6 +54,7 @@ def through_step(ledger: Ledger, time_ns: int | None) -> tuple[pl.DataFrame, pl.
             start_ns, end_ns = step.select("start_ns", "end_ns").row(0)
         elif len(times):
             start_ns, end_ns = times[0], times[-1]
+        start_ns, end_ns = max(start_ns, limits[0]), min(end_ns, limits[1])
 
     ends = pl.Series("time_ns", [start_ns, end_ns] if end_ns > start_ns else [], pl.Int64)
     inside = ledger.curve.filter(pl.col("time_ns").is_between(start_ns, end_ns, closed="none"))
@@ -61,7 +67,7 @@ def through_step(ledger: Ledger, time_ns: int | None) -> tuple[pl.DataFrame, pl.
     def since_start(name: str) -> pl.Expr:
         return ((pl.col(f"{name}_ns") - start_ns) / 1e6).alias(f"{name}_ms")
 
-    phases = ledger.linked.phases.filter(pl.col("start_ns") >= start_ns, pl.col("end_ns") <= end_ns)
+    phases = phases.filter(pl.col("start_ns") >= start_ns, pl.col("end_ns") <= end_ns)
     name = pl.col("phase").replace_strict(dict(enumerate(PHASES)), return_dtype=pl.String)
     return (
         curve.filter(keep.over(part)).select(since_start("time"), size),

@@ -2,23 +2,36 @@
 
 import polars as pl
 
-from torchblame.analysis.memory.blocks import live_at
+from torchblame.analysis.memory.blocks import ALWAYS, NEVER, in_order, live_at, live_curve
 from torchblame.analysis.memory.curves import counted_levels, step_levels, through_step
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.ledger import PLACE, Ledger
 from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory
-from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.memory.windows import Thinned, located
+from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import NONE
 
 _BLAME = ["stack", "owner", "kind", "phase", "module"]
 
 
-def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFrame]:
-    """The device's figures, and its charges to lines and modules."""
-    ledger = Ledger(linked, device)
+def analyse_device(
+    process: Outline,
+    device: str,
+    thinned: Thinned,
+    phases: pl.DataFrame,
+    failures: pl.DataFrame,
+    has_census: bool,
+) -> tuple[DeviceMemory, pl.DataFrame]:
+    """The device's figures, and its charges to lines and modules. `failures` are located `ooms`."""
+    ledger = Ledger(process, device, thinned.allocs, thinned.storages, has_census)
     counted = counted_levels(ledger)
     steps = step_levels(ledger, counted)
-    charges = [allocations(ledger)]
+    leaks, can_tell = find_leaks(ledger, steps)
+    charges = [allocations(ledger.blocks)]
+    if stretches := _telling_stretches(ledger, thinned.highs, failures):
+        del ledger
+        allocs = _restored(process, device, thinned.allocs, stretches)
+        ledger = Ledger(process, device, allocs, thinned.storages, has_census)
 
     peak = peak_at = None
     whole = ledger.whole or ledger.has_totals
@@ -30,13 +43,13 @@ def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFr
         whole |= bool(peak.parts["parameters"]) and live["seen"].all()
         charges.append(live.select(*_BLAME, peak_bytes="bytes"))
 
-    leaks, can_tell = find_leaks(ledger, steps)
     if can_tell:
         charges.append(leaks.select("stack", "owner", "growth_bytes"))
 
     run_peak_bytes, run_peak_at = _run_peak(ledger, counted)
-    reserved = pl.concat([counted["reserved_bytes"], ledger.allocs["reserved_bytes"]])
-    step_curve, step_phases = through_step(ledger, peak_ns)
+    reserved = pl.concat([counted["reserved_bytes"], pl.Series([thinned.reserved_bytes])])
+    around = (s for s in stretches if peak_ns is not None and s[0] <= peak_ns < s[1])
+    step_curve, step_phases = through_step(ledger, peak_ns, phases, next(around, (ALWAYS, NEVER)))
     memory = DeviceMemory(
         device=device,
         rank=ledger.rank,
@@ -52,19 +65,19 @@ def analyse_device(linked: Linked, device: str) -> tuple[DeviceMemory, pl.DataFr
         run_curve=steps.select(
             "step", "live_bytes", "peak_bytes", "reserved_bytes", "resident_bytes"
         ),
-        leaks=linked.with_lines(leaks)
+        leaks=process.with_lines(leaks)
         .group_by(PLACE, maintain_order=True)
         .agg(pl.col("growth_bytes").sum(), pl.col("confirmed").any())
         .select(pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"),
-        out_of_memory=_out_of_memory(ledger),
+        out_of_memory=_out_of_memory(ledger, failures),
     )
     return memory, pl.concat(charges, how="diagonal_relaxed")
 
 
-def allocations(ledger: Ledger) -> pl.DataFrame:
-    return ledger.blocks.select(*_BLAME, "op", "step", alloc_bytes="bytes").filter(
-        ledger.blocks["recorded"]
-    )
+def allocations(blocks: pl.DataFrame) -> pl.DataFrame:
+    """The charges for making these blocks."""
+    columns = [name for name in (*_BLAME, "name", "shapes", "step") if name in blocks.columns]
+    return blocks.filter("recorded").select(*columns, alloc_bytes="bytes")
 
 
 def _largest(values: pl.Series) -> int | None:
@@ -72,19 +85,54 @@ def _largest(values: pl.Series) -> int | None:
     return largest if isinstance(largest, int) and largest > 0 else None
 
 
+def _reported(ledger: Ledger) -> pl.DataFrame:
+    """A step that failed is in no sum, but it is where the memory matters most."""
+    parts = ledger.process.windows, ledger.failed_steps.filter("observed")
+    return pl.concat(part.select("start_ns", "end_ns") for part in parts).sort("start_ns")
+
+
+def _inside(curve: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    windows = windows.select(opens_ns="start_ns", closes_ns="end_ns")
+    rows = curve.join_asof(windows, left_on="time_ns", right_on="opens_ns", check_sortedness=False)
+    return rows.filter(pl.col("time_ns") <= pl.col("closes_ns")).select(curve.columns)
+
+
+def _telling_stretches(
+    ledger: Ledger, highs: pl.DataFrame, failures: pl.DataFrame
+) -> list[tuple[int, int]]:
+    """Where transient blocks matter: the reported peak, the run's, and the last failure."""
+    if highs.is_empty():
+        return []
+    highs = highs.sort("time_ns")
+    lasting = live_at(live_curve(ledger.blocks, pl.DataFrame()), highs["time_ns"])
+    total = pl.col("total_bytes") * (ledger.device != "cpu")
+    highs = highs.with_columns(bytes=pl.max_horizontal(pl.col("bytes") + lasting, total))
+    chosen = [
+        rows.filter(pl.col("bytes") == pl.max("bytes")).head(1)
+        for rows in (_inside(highs, _reported(ledger)), highs)
+    ]
+    for time_ns in failures["time_ns"].tail(1):
+        chosen.append(highs.filter(pl.col("start_ns") <= time_ns, pl.col("end_ns") > time_ns))
+    return sorted(set(pl.concat(chosen).select("start_ns", "end_ns").rows()))
+
+
+def _restored(
+    process: Outline, device: str, allocs: pl.DataFrame, stretches: list[tuple[int, int]]
+) -> pl.DataFrame:
+    for start_ns, end_ns in stretches:
+        again = located(process.linker.between(start_ns, end_ns), device).select(allocs.columns)
+        time = pl.col("time_ns")
+        allocs = pl.concat([allocs.filter(time < start_ns), again, allocs.filter(time >= end_ns)])
+    return in_order(allocs)
+
+
 def _peak_time(ledger: Ledger) -> int | None:
     """The first instant at which the recorded steps held the most."""
-    curve, ends = ledger.curve, ["start_ns", "end_ns"]
-    # A step that failed is in no sum, but it is where the memory matters most.
-    failed = ledger.failed_steps.filter("observed")
-    windows = pl.concat([ledger.linked.windows.select(ends), failed.select(ends)])
+    curve, windows = ledger.curve, _reported(ledger)
     if curve.is_empty() or windows.is_empty():
         return None
-    inside = curve.join_asof(
-        windows.sort("start_ns"), left_on="time_ns", right_on="start_ns", check_sortedness=False
-    ).filter(pl.col("time_ns") <= pl.col("end_ns"))
     starts = windows.select(time_ns="start_ns", bytes=live_at(curve, windows["start_ns"]))
-    curve = pl.concat([inside.select("time_ns", "bytes"), starts])
+    curve = pl.concat([_inside(curve, windows), starts])
     return int(curve.filter(pl.col("bytes") == pl.max("bytes")).select(pl.min("time_ns")).item())
 
 
@@ -98,16 +146,14 @@ def _run_peak(ledger: Ledger, counted: pl.DataFrame) -> tuple[int | None, Moment
     return in_ledger, ledger.moment(ledger.curve.filter(bytes=in_ledger)["time_ns"][0])
 
 
-def _out_of_memory(ledger: Ledger) -> OutOfMemory | None:
-    failures = ledger.table("ooms").sort("time_ns")
+def _out_of_memory(ledger: Ledger, failures: pl.DataFrame) -> OutOfMemory | None:
     if failures.is_empty():
         return None
-    last = failures.tail(1).with_columns(thread=ledger.linked.loop_thread)
-    time_ns, size, message = last.select("time_ns", "bytes", "message").row(0)
+    time_ns, size, message, stack = failures.select("time_ns", "bytes", "message", "stack").row(-1)
     watching = ledger.whole or ledger.step_around(time_ns)["observed"].any()
     return OutOfMemory(
         device=ledger.device,
-        at=ledger.moment(time_ns, ledger.linked.locate(last)["stack"].item()),
+        at=ledger.moment(time_ns, stack),
         requested_bytes=None if size == NONE else size,
         message=message,
         count=failures.height,

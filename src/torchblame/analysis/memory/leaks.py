@@ -25,7 +25,7 @@ def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]
     `steps` are those of the stage, with the device's `live_bytes` and `resident_bytes`.
     """
     whole = ledger.whole
-    if whole and not ledger.linked.meta.complete:
+    if whole and not ledger.process.meta.complete:
         # The ledger catches up at each window and at exit, which this run has not reached.
         steps = steps.filter(pl.col("observed").cum_max(reverse=True))
     followed = pl.col("observed") | whole
@@ -60,7 +60,7 @@ def _candidates(ledger: Ledger, steps: pl.DataFrame) -> list[pl.DataFrame]:
     # Between windows, a whole ledger has only the large blocks, so those are judged apart.
     line = ["file", "line", "large"]
     return (
-        ledger.linked.with_lines(carried)
+        ledger.process.with_lines(carried)
         .join(steps.select("horizon", born="index"), on="born")
         .with_columns(
             large=(pl.col("bytes") >= LARGE_BLOCK_BYTES) & ledger.whole,

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
-from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.model.analysis import Results
+from torchblame.analysis.model.stages import Linked, Outline
 from torchblame.store.meta import ProcessMeta
+
+if TYPE_CHECKING:
+    from torchblame.analysis.device import Device
+    from torchblame.analysis.memory import Memory
+    from torchblame.analysis.ranks import Ranks
 
 FINDINGS = pl.Schema(
     {
@@ -41,6 +47,7 @@ class Summary:
     compile_ms: float | None  # over the whole run
     overhead: float | None  # how much longer recorded steps took than those beside them, 0.1 = 10%
     backward_linked: float | None  # the share of backward's time that reached a forward operator
+    host_median_ms: float | None = None  # as `median_ms`, which on a device is the device's pace
 
     @property
     def divisor(self) -> int:
@@ -73,7 +80,7 @@ class Run:
     warnings: pl.DataFrame
 
     # Every step of the stage: rank, step, start_ms (since the program's start), total_ms, warmup,
-    # observed, recorded.
+    # observed, recorded, and the host_ms and behind_ms of `device.pace.step_times`.
     steps: pl.DataFrame
 
     # The call tree. Row i is stack i, and a parent comes before its children:
@@ -97,22 +104,28 @@ class Run:
     step_phases: pl.DataFrame  # step, name, total_ms
 
     compiles: pl.DataFrame  # rank, file, line, function, reason, total_ms; over the whole run
-    # rank, step, cause, ms, for every step. The causes: "gc", "compile", "epoch" (a DataLoader
-    # starts or ends), "queued" (waiting for a core) and "asleep" (exact only over many steps).
+    # rank, step, cause, ms, for every step; `time/pauses.py` has the causes.
     pauses: pl.DataFrame
     sources: dict[str, str]  # each file's text
     metas: list[ProcessMeta]  # the main processes by rank, then the workers
 
-    # The merged results of the further analyses; None where there was nothing to analyse.
-    device: Any  # `device.Device`
-    memory: Any  # `memory.Memory`
-    rank_comparison: Any  # `ranks.Ranks`
+    # What each `Analysis` merged to. Those that many views need are named here too;
+    # None where there was nothing to analyse.
+    results: Results
+    device: Device | None
+    memory: Memory | None
+    rank_comparison: Ranks
 
-    # Reads and links the processes again, one at a time: each main process, then its workers.
-    processes: Callable[[], Iterator[Linked]]
+    # Opens the processes again, one at a time: each main process, then its workers.
+    outlines: Callable[[], Iterator[Outline]]
 
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
+
+    def processes(self) -> Iterator[Linked]:
+        """Links the processes again, a window at a time."""
+        for process in self.outlines():
+            yield from process.linker.windows()
 
     @property
     def whole_run(self) -> bool:

@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from torchblame.analysis.device import DeviceDetail
-from torchblame.analysis.model.stages import PHASES, Linked, Notice, Reduced
+from torchblame.analysis.device import reduce_device
+from torchblame.analysis.model.analysis import Analysis, Job
+from torchblame.analysis.model.stages import PHASES, Linked, Notice, Outline, Part, Reduced
 from torchblame.analysis.ranks.collectives import (
     Collectives,
     clock_offsets,
     find_collectives,
+    joined,
     match,
     waiting,
 )
 from torchblame.analysis.ranks.straggler import Straggler, find_straggler
 
-__all__ = ["Ranks", "Straggler", "compare_ranks", "reduce_rank"]
+__all__ = ["RANKS", "Ranks", "Straggler"]
 
 _DEVICE_FIGURES = {
     "device_busy_ms": "busy_ns",
@@ -24,7 +26,7 @@ _DEVICE_FIGURES = {
     "comm_overlap_ms": "comm_overlap_ns",
 }
 _COLLECTIVE_OP = r"c10d|record_param_comms|^[nr]ccl"
-_LENGTH_MS = (pl.col("end_ns") - pl.col("start_ns")) / 1e6
+_LENGTH_MS = (pl.col("finish_ns") - pl.col("begin_ns")) / 1e6
 
 
 @dataclass(frozen=True)
@@ -48,54 +50,68 @@ class Ranks:
     warnings: list[Notice]
 
 
-def reduce_rank(linked: Linked, device: DeviceDetail | None = None) -> RankDetail:
+def _reduce(linked: Linked) -> Part[RankDetail]:
+    device = linked.once(reduce_device).detail
     figures = {
         key: getattr(device, name) if device else None for key, name in _DEVICE_FIGURES.items()
     }
-    return RankDetail(find_collectives(linked, bool(figures["comm_ms"])), figures)
+    return Part(RankDetail(find_collectives(linked, bool(figures["comm_ms"])), figures))
 
 
-def compare_ranks(processes: list[Reduced], costs: pl.DataFrame) -> Ranks:
-    """`costs` is `Run.costs`. Several processes share a rank after a restart."""
-    processes = sorted(processes, key=lambda p: (p.rank, p.meta.start_ns + p.meta.epoch_offset_ns))
+def _gather(process: Outline, windows: list[RankDetail]) -> Part[RankDetail]:
+    figures = {}
+    for key in _DEVICE_FIGURES:
+        known = [ns for window in windows if (ns := window.device_ns[key]) is not None]
+        figures[key] = sum(known) if known else None
+    return Part(RankDetail(joined([window.collectives for window in windows]), figures))
+
+
+def _compare(job: Job, details: list[RankDetail]) -> Ranks:
+    """Several processes share a rank after a restart."""
+    processes, costs = job.processes, job.costs
     steps = pl.concat(
         [p.steps.with_columns(process=index, rank=p.rank) for index, p in enumerate(processes)],
         how="diagonal_relaxed",
     ).with_columns(repeat=pl.int_range(pl.len()).over("rank", "step"))
     recorded = dict(steps.group_by("rank").agg(pl.col("recorded").sum().clip(1)).iter_rows())
     collectives = pl.concat(
-        [
-            p.details["rank"].collectives.calls.with_columns(process=i)
-            for i, p in enumerate(processes)
-        ]
+        [detail.collectives.calls.with_columns(process=i) for i, detail in enumerate(details)]
     )
     numbered = steps.select("process", "step", "rank", "repeat").unique(["process", "step"])
     matched = match(collectives.join(numbered, on=["process", "step"]))
-    waits = _waits(processes, matched)
+    waits = _waits(details, matched)
 
-    table = _table(processes, steps, waits)
+    table = _table(processes, details, steps, waits)
     per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
     step_ms = table.select(pl.median("median_ms")).item() or 0.0
     offsets = clock_offsets(matched, [p.meta.epoch_offset_ns for p in processes])
     return Ranks(
         table=table,
         recorded_steps=recorded,
-        phases=_phases(processes, waits, recorded),
+        phases=_phases(processes, details, waits, recorded),
         straggler=find_straggler(per_step, step_ms, _costs_per_step(costs, recorded)),
         clock_offsets_ns={p.meta.id: ns for p, ns in zip(processes, offsets, strict=True)},
         warnings=_warnings(processes, matched),
     )
 
 
-def _waits(processes: list[Reduced], matched: pl.DataFrame) -> pl.DataFrame:
+RANKS = Analysis(
+    name="ranks",
+    reduce=_reduce,
+    gather=_gather,
+    merge=_compare,
+    warnings=lambda ranks: ranks.warnings,
+)
+
+
+def _waits(details: list[RankDetail], matched: pl.DataFrame) -> pl.DataFrame:
     """`wait_ms`, and the part of it with nothing computed, `stall_ms`, by rank, step and phase."""
     schema = {
         **dict.fromkeys(["rank", "repeat", "step", "phase"], pl.Int64),
         **dict.fromkeys(["wait_ms", "stall_ms"], pl.Float64),
     }
     found = [pl.DataFrame(schema=schema)] + [
-        waiting(own, processes[index].details["rank"].collectives)
-        for (index,), own in matched.group_by("process")
+        waiting(own, details[index].collectives) for (index,), own in matched.group_by("process")
     ]
     return (
         pl.concat(found, how="diagonal_relaxed")
@@ -104,7 +120,9 @@ def _waits(processes: list[Reduced], matched: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _table(processes: list[Reduced], steps: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
+def _table(
+    processes: list[Reduced], details: list[RankDetail], steps: pl.DataFrame, waits: pl.DataFrame
+) -> pl.DataFrame:
     finished = pl.col("found_by") != "error"
     medians = steps.group_by("rank").agg(
         median_ms=pl.coalesce(
@@ -114,7 +132,7 @@ def _table(processes: list[Reduced], steps: pl.DataFrame, waits: pl.DataFrame) -
     )
     figures = pl.col(list(_DEVICE_FIGURES))
     device = pl.DataFrame(
-        [{"rank": p.rank, **p.details["rank"].device_ns} for p in processes],
+        [{"rank": p.rank, **d.device_ns} for p, d in zip(processes, details, strict=True)],
         schema=dict.fromkeys(["rank", *_DEVICE_FIGURES], pl.Int64),
     )
     return (
@@ -127,7 +145,9 @@ def _table(processes: list[Reduced], steps: pl.DataFrame, waits: pl.DataFrame) -
     )
 
 
-def _phases(processes: list[Reduced], waits: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
+def _phases(
+    processes: list[Reduced], details: list[RankDetail], waits: pl.DataFrame, steps: dict[int, int]
+) -> pl.DataFrame:
     totals: Counter[tuple[int, int]] = Counter()
     for process in processes:
         for phase, total_ns in process.step_phases.select("phase", "total_ns").iter_rows():
@@ -135,7 +155,7 @@ def _phases(processes: list[Reduced], waits: pl.DataFrame, steps: dict[int, int]
     waited = waits.group_by("rank", "phase").agg(pl.sum("stall_ms"))
     stalls = {(rank, phase): ms for rank, phase, ms in waited.iter_rows()}
     on_host = set(waits["rank"]) - {
-        p.rank for p in processes if p.details["rank"].collectives.on_device
+        p.rank for p, d in zip(processes, details, strict=True) if d.collectives.on_device
     }
     rows = [
         (

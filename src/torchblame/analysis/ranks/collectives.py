@@ -29,7 +29,8 @@ MATCH = ["repeat", "step", "name", "order"]
 class Collectives:
     """One process's, in its recorded steps."""
 
-    calls: pl.DataFrame  # step, name, order (among the step's calls of that name), start_ns, end_ns
+    # step, name, start_ns, end_ns; once `joined`, also order, among the step's calls of that name
+    calls: pl.DataFrame
     # Where one ran and the rank computed nothing: start_ns, end_ns, and the host's phase. DDP's
     # first buckets wait for a slow rank while backward goes on, which costs nothing yet.
     stalls: pl.DataFrame
@@ -40,7 +41,7 @@ def find_collectives(linked: Linked, has_device_comm: bool) -> Collectives:
     calls, work = _on_device(linked) if has_device_comm else _on_host(linked)
     calls = calls.filter("recorded", pl.col("step") != NONE).sort("start_ns")
     calls = calls.with_columns(step=linked.steps["step"].gather(calls["step"])).select(
-        "step", "name", "start_ns", "end_ns", order=pl.int_range(pl.len()).over("step", "name")
+        "step", "name", "start_ns", "end_ns"
     )
     idle = subtract(union(intervals_of(calls)), union(intervals_of(work)))
     idle = idle.pick(idle.length >= _SHORTEST_STALL_NS)
@@ -48,6 +49,15 @@ def find_collectives(linked: Linked, has_device_comm: bool) -> Collectives:
     phase = _on_loop(linked, middle)["phase"]
     stalls = pl.DataFrame({"start_ns": idle.start, "end_ns": idle.end, "phase": phase})
     return Collectives(calls, stalls, has_device_comm)
+
+
+def joined(windows: list[Collectives]) -> Collectives:
+    on_device = any(window.on_device for window in windows)
+    windows = [window for window in windows if window.on_device == on_device]
+    calls = pl.concat(window.calls for window in windows).sort("start_ns", maintain_order=True)
+    stalls = pl.concat(window.stalls for window in windows).sort("start_ns")
+    order = pl.int_range(pl.len()).over("step", "name")
+    return Collectives(calls.with_columns(order=order), stalls, on_device)
 
 
 def _on_device(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -1,4 +1,4 @@
-"""Sums one linked process into the rows of `Run.costs`."""
+"""Sums one process into the rows of `Run.costs`."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import CHARGES, PHASES, Kind, Linked, Phase
+from torchblame.analysis.model.stages import CHARGES, PHASES, Kind, Linked, Outline, Phase
 from torchblame.analysis.time.flops import op_flops
 from torchblame.store.schema import NONE
 
@@ -24,6 +24,8 @@ OPERATOR = ("calls", "self_ms", "op_total_ms", "flops")
 FIGURES = (*TIMES, *DEVICE, "estimated_ms", "ops", *MEMORY, *OPERATOR)
 
 _KEYS = ("owner", "stack", "module", "kind", "phase", "region", "name", "shapes")
+_STEP_KEYS = ["step", "owner", "stack", "kind"]
+_HOST_SUMS = ("blamed_ns", "self_ns", "total_ns", "calls", "ops")
 # Threads that come and go are numbered, and would each get rows of their own.
 _THREAD_NUMBER = re.compile(r"^(Thread|Dummy|ThreadPoolExecutor|asyncio|thread)[-_ ][\d_]+")
 _KIND = pl.col("kind")
@@ -36,38 +38,75 @@ def total(columns: Sequence[str]) -> pl.Expr:
     return pl.when(chosen.count() > 0).then(chosen.sum())
 
 
-def find_costs(
-    linked: Linked, charges: list[pl.DataFrame], step_weights: np.ndarray | None = None
-) -> pl.DataFrame:
-    """`step_weights` says how many times each step counts: a worker's batches stand for others."""
-    weighted = ["step"] if step_weights is not None else []
-    parts = [_op_costs(linked, weighted), _python_costs(linked, weighted)]
-    parts += [_charged(linked, rows, weighted) for rows in charges]
-    costs = pl.concat(parts, how="diagonal_relaxed")
-    measured = [column for column in CHARGES if column in costs.columns]
-    sums = ["blamed_ns", "self_ns", "total_ns", "calls", "ops", *measured]
-    costs = costs.with_columns(pl.col(sums).cast(pl.Float64), pl.col(_KEYS).fill_null(NONE))
-    if step_weights is not None:
-        costs = costs.with_columns(pl.col(sums) * at(step_weights, ints(costs, "step"), 0.0))
-    costs = share_out(linked, costs, sums)
-    costs = costs.with_columns(estimated_ns=pl.col("blamed_ns") * pl.col("share").is_not_null())
-    costs = costs.group_by(_KEYS).agg(total([*sums, "estimated_ns"]))
-    return _in_words(linked, _figures(linked, costs, measured))
+class Costs:
+    """Adds up one process's windows."""
+
+    def __init__(self, process: Outline, step_weights: np.ndarray | None = None) -> None:
+        """`step_weights` says how often each step counts: a worker's batches stand for others."""
+        self._process, self._weights = process, step_weights
+        self._by_step = ["step"] if step_weights is not None else []
+        self._sums = pl.DataFrame(schema=dict.fromkeys(_HOST_SUMS, pl.Float64))
+
+    def add_window(self, linked: Linked, charges: list[pl.DataFrame]) -> None:
+        named = (
+            linked.with_operators(_charged(linked, rows))
+            if "op" in rows.columns
+            else _charged(linked, rows)
+            for rows in charges
+        )
+        own = _op_costs(linked, self._by_step), _python_costs(linked.python, self._by_step)
+        self._add(*own, *map(self._by_keys, named))
+
+    def add_python(self, rows: pl.DataFrame) -> None:
+        self._add(
+            _python_costs(rows, self._by_step).with_columns(module=NONE, name=NONE, shapes=NONE)
+        )
+
+    def add_charges(self, rows: pl.DataFrame) -> None:
+        self._add(self._by_keys(_charged(self._process, rows)))
+
+    def table(self) -> pl.DataFrame:
+        """`Reduced.costs`."""
+        measured = [column for column in CHARGES if column in self._sums.columns]
+        return _in_words(self._process, _figures(self._process, self._sums, measured))
+
+    def _by_keys(self, charged: pl.DataFrame) -> pl.DataFrame:
+        figures = [column for column in CHARGES if column in charged.columns]
+        return charged.group_by(*_KEYS, *self._by_step).agg(total(figures))
+
+    def _add(self, *parts: pl.DataFrame) -> None:
+        costs = pl.concat([self._sums.clear(), *parts], how="diagonal_relaxed")
+        sums = [*_HOST_SUMS, *(column for column in CHARGES if column in costs.columns)]
+        costs = costs.with_columns(pl.col(sums).cast(pl.Float64), pl.col(_KEYS).fill_null(NONE))
+        if self._weights is not None:
+            costs = costs.with_columns(pl.col(sums) * at(self._weights, ints(costs, "step"), 0.0))
+        costs = share_out(self._process, costs, sums)
+        costs = costs.with_columns(estimated_ns=pl.col("blamed_ns") * pl.col("share").is_not_null())
+        costs = pl.concat([self._sums, costs], how="diagonal_relaxed")
+        self._sums = costs.group_by(_KEYS).agg(total([*sums, "estimated_ns"]))
 
 
 def step_costs(linked: Linked, charges: list[pl.DataFrame]) -> pl.DataFrame:
     """`Reduced.step_costs`."""
-    keys = ["step", "owner", "stack", "kind"]
+    keys = _STEP_KEYS
     parts = [
         linked.ops.lazy().filter("recorded").select(*keys, total_ns="blamed_ns"),
         linked.python.lazy().select(*keys, total_ns="dur_ns"),
-        pl.LazyFrame(schema={"device_ns": pl.Int64}),
         *(
             rows.lazy().select(*keys, "device_ns")
             for rows in charges
             if {*keys, "device_ns"} <= set(rows.columns)
         ),
     ]
+    return _by_step_and_line(linked, parts)
+
+
+def python_step_costs(process: Outline, rows: pl.DataFrame) -> pl.DataFrame:
+    return _by_step_and_line(process, [rows.lazy().select(*_STEP_KEYS, total_ns="dur_ns")])
+
+
+def _by_step_and_line(linked: Outline, parts: list[pl.LazyFrame]) -> pl.DataFrame:
+    keys, parts = _STEP_KEYS, [*parts, pl.LazyFrame(schema={"device_ns": pl.Int64})]
     sums = pl.concat(parts, how="diagonal_relaxed").filter(pl.col("step") >= 0)
     # One stack stands for all those of its line, which keeps a long run's table small.
     numbered = linked.stacks.select("file", "line", stack=pl.int_range(pl.len()))
@@ -116,14 +155,14 @@ def _recursive(parent: Ints, name: Ints) -> Flags:
     return found
 
 
-def _python_costs(linked: Linked, extra_keys: list[str]) -> pl.DataFrame:
+def _python_costs(python: pl.DataFrame, extra_keys: list[str]) -> pl.DataFrame:
     keys = ["owner", "stack", "kind", "phase", "region", *extra_keys]
-    return linked.python.group_by(keys).agg(blamed_ns=pl.sum("dur_ns"))
+    return python.group_by(keys).agg(blamed_ns=pl.sum("dur_ns"))
 
 
-def _charged(linked: Linked, rows: pl.DataFrame, extra_keys: list[str]) -> pl.DataFrame:
+def _charged(linked: Outline, rows: pl.DataFrame) -> pl.DataFrame:
     defaults = {"owner": linked.loop_thread, "kind": Kind.FORWARD, "phase": Phase.OTHER}
-    defaults |= dict.fromkeys(["op", "step", "module", "region", "stack"], NONE)
+    defaults |= dict.fromkeys(["op", "step", "module", "region", "stack", "name", "shapes"], NONE)
     rows = rows.with_columns(
         (pl.col(key).fill_null(int(value)) if key in rows.columns else pl.lit(int(value))).alias(
             key
@@ -133,14 +172,10 @@ def _charged(linked: Linked, rows: pl.DataFrame, extra_keys: list[str]) -> pl.Da
     if "device_ns" in rows.columns:
         adrift = (pl.col("op") == NONE) & (pl.col("stack") == NONE)
         rows = rows.with_columns(kind=pl.when(adrift).then(int(Kind.UNATTRIBUTED)).otherwise(_KIND))
-    named = gather(linked.ops.select("name", "shapes", "op_kind"), rows["op"])
-    rows = rows.with_columns(named.select(pl.when(pl.col("op_kind") != NONE).then("name")))
-    rows = rows.with_columns(named["shapes"])
-    figures = [column for column in CHARGES if column in rows.columns]
-    return rows.group_by(*_KEYS, *extra_keys).agg(total(figures))
+    return rows
 
 
-def _figures(linked: Linked, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
+def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
     def figure(column: str, covered: pl.Expr | bool = True) -> pl.Expr:
         if column not in measured:
             return pl.lit(None, pl.Float64).alias(column)
@@ -169,7 +204,7 @@ def _figures(linked: Linked, costs: pl.DataFrame, measured: list[str]) -> pl.Dat
     )
 
 
-def _place(linked: Linked) -> list[pl.Expr]:
+def _place(linked: Outline) -> list[pl.Expr]:
     """Where a row goes among the lines. `label` names those that have no stack."""
     stack = pl.when(_KIND < Kind.COMPILE).then("stack").otherwise(NONE).cast(pl.Int64)
     labels = {Kind.COMPILE: COMPILING, Kind.OWN: PROFILER, Kind.UNATTRIBUTED: UNATTRIBUTED}
@@ -187,7 +222,7 @@ def _place(linked: Linked) -> list[pl.Expr]:
     ]
 
 
-def _in_words(linked: Linked, costs: pl.DataFrame) -> pl.DataFrame:
+def _in_words(linked: Outline, costs: pl.DataFrame) -> pl.DataFrame:
     holder = gather(linked.modules.select("root", "path"), costs["module"])
     return costs.select(
         *_place(linked),

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.device.pace import step_times
 from torchblame.analysis.model.run import Summary
 from torchblame.analysis.model.stages import Reduced
 
@@ -21,7 +22,7 @@ def step_table(processes: list[Reduced]) -> pl.DataFrame:
             pl.lit(process.rank, pl.Int64).alias("rank"),
             "step",
             ((pl.col("start_ns") - process.meta.start_ns) / 1e6).alias("start_ms"),
-            ((pl.col("end_ns") - pl.col("start_ns")) / 1e6).alias("total_ms"),
+            *step_times(),
             "warmup",
             "observed",
             "recorded",
@@ -42,9 +43,10 @@ def summarise(processes: list[Reduced], steps: pl.DataFrame) -> Summary:
         if process.startup_ns is not None:
             startups[process.rank].append(process.startup_ns / 1e6)
     return Summary(
-        seen=round(steps.height / ranks),
+        seen=round((steps.height + sum(process.empty_steps for process in processes)) / ranks),
         recorded=round(int(steps["recorded"].sum()) / ranks),
         median_ms=_mean_over(by_rank, _median_ms),
+        host_median_ms=_mean_over(by_rank, lambda steps: _median_ms(steps, "host_ms")),
         recorded_ms=sum(int(p.step_phases["total_ns"].sum()) for p in processes) / 1e6 / ranks,
         startup_ms=fmean(map(fmean, startups.values())) if startups else None,
         warmup=round(warmup.height / ranks),
@@ -62,9 +64,9 @@ def _mean_over(
     return fmean(known) if known else None
 
 
-def _median_ms(steps: pl.DataFrame) -> float:
+def _median_ms(steps: pl.DataFrame, column: str = "total_ms") -> float:
     steady = steps.filter(~pl.col("warmup"))
-    return float(np.median((steady if steady.height else steps)["total_ms"].to_numpy()))
+    return float(np.median((steady if steady.height else steps)[column].to_numpy()))
 
 
 def _overhead(steps: pl.DataFrame) -> float | None:

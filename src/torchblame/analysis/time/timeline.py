@@ -10,7 +10,7 @@ from torchblame.analysis.device import join_kernels
 from torchblame.analysis.model.intervals import LONG_NS
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import PHASES, Kind, Linked
+from torchblame.analysis.model.stages import PHASES, Kind, Linked, Outline
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, KernelKind, OpKind, SpanKind
 
@@ -49,11 +49,11 @@ def step_timeline(run: Run) -> Timeline | None:
     ids = list(dict.fromkeys(meta.id for meta in run.metas))
     groups = []
     mains: dict[str, tuple[ProcessMeta, tuple[int, int]]] = {}
-    for linked in _first_processes(run):
-        meta = linked.meta
+    for process in _first_processes(run):
+        meta = process.meta
         if meta.role == "main":
-            # A large trace comes in parts, and after a restart a rank can have a step twice.
-            window = _window(linked, step)
+            # After a restart, a rank can have a step twice.
+            window = _window(process, step)
             if window is None or any(main.rank == meta.rank for main, _ in mains.values()):
                 continue
             mains[meta.id] = meta, window
@@ -63,9 +63,11 @@ def step_timeline(run: Run) -> Timeline | None:
         offset = clock_offset_ns(run, meta)
         shift = offset - clock_offset_ns(run, main)
         label = process_label(meta, main.rank if run.ranks.height > 1 else None)
-        slices = _slices(linked, start - shift, end - shift).with_columns(
-            pl.col("start_ns") + offset
-        )
+        start, end = start - shift, end - shift
+        # Of a long trace that marks no steps, the first window is shown.
+        linked = process.linker.around(start, start if step is None else end)
+        slices = _slices(linked, start, min(end, linked.end_ns))
+        slices = slices.with_columns(pl.col("start_ns") + offset)
         groups.append(slices.select(pl.lit(label).alias("group"), pl.all()))
         if len(groups) == len(ids):
             break
@@ -76,13 +78,13 @@ def step_timeline(run: Run) -> Timeline | None:
     return Timeline(step, slices, len(ids) <= MOST_PROCESSES)
 
 
-def _first_processes(run: Run) -> Iterator[Linked]:
+def _first_processes(run: Run) -> Iterator[Outline]:
     seen = set()
-    for linked in run.processes():
-        seen.add(linked.meta.id)
+    for process in run.outlines():
+        seen.add(process.meta.id)
         if len(seen) > MOST_PROCESSES:
             return
-        yield linked
+        yield process
 
 
 def clock_offset_ns(run: Run, meta: ProcessMeta) -> int:
@@ -132,8 +134,8 @@ def line_stretches(linked: Linked, within: pl.Expr) -> pl.DataFrame:
     )
 
 
-def _window(linked: Linked, step: int | None) -> tuple[int, int] | None:
-    rows = linked.windows if step is None else linked.steps.filter("recorded", step=step)
+def _window(process: Outline, step: int | None) -> tuple[int, int] | None:
+    rows = process.windows if step is None else process.steps.filter("recorded", step=step)
     return rows.select("start_ns", "end_ns").row(0) if rows.height else None
 
 

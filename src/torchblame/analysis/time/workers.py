@@ -9,15 +9,18 @@ from collections import Counter, defaultdict
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.model.stages import Linked, Notice
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.intervals import Intervals
+from torchblame.analysis.model.stages import Notice, Outline
 from torchblame.store.schema import NONE, SpanKind
 from torchblame.store.tables import Process
 
 
-def batch_weights(main: Linked, workers: list[Process]) -> tuple[list[np.ndarray], list[Notice]]:
+def batch_weights(main: Outline, workers: list[Process]) -> tuple[list[np.ndarray], list[Notice]]:
     """For each worker, a weight for each of its batches in time order."""
     fetches = _fetches(main.process)
-    recorded = main.locate(fetches.select("thread", time_ns="start_ns"))["recorded"]
+    windows = Intervals(ints(main.windows, "start_ns"), ints(main.windows, "end_ns"))
+    recorded = windows.covering(ints(fetches, "start_ns")) >= 0
     # The start and the end of an iteration are fetches with no name, and no batch.
     batches = fetches.filter(recorded, pl.col("key") != NONE, pl.col("text") != "")
     wanted = Counter(batches["key", "text"].iter_rows())

@@ -15,7 +15,7 @@ from torchblame.report.exports.trace_events import ProcessEvents
 from torchblame.report.exports.trace_tracks import Tracks
 from torchblame.report.output import write_chunks
 from torchblame.store.meta import ProcessMeta
-from torchblame.store.schema import FORMAT_VERSION
+from torchblame.store.migration import FORMAT_VERSION
 
 # What to add to a process's times to get Unix time.
 Clock = Callable[[ProcessMeta], int]

@@ -11,6 +11,7 @@ from torchblame._version import __version__
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.call_tree import CallTree, Node, call_tree
 from torchblame.errors import printable
+from torchblame.report.exports.naming import script_name
 from torchblame.report.output import write_chunks
 from torchblame.report.title import title_of
 
@@ -52,7 +53,7 @@ def write_speedscope(run: Run, target: Path) -> None:
     document = {
         "$schema": _SCHEMA,
         "exporter": f"torchblame {__version__}",
-        "name": title_of(run),
+        "name": "".join(script_name(run.metas[0])) or title_of(run),
         "shared": {"frames": shared},
         "profiles": profiles,
     }

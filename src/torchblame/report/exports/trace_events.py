@@ -25,8 +25,12 @@ _KERNEL_CATEGORIES = {
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xla": 9, "xpu": 12, "mps": 13, "hpu": 15}  # c10::DeviceType
 
 
+class _CountedBytes:
+    total = 0  # live in the CPU's ledger when the previous window ended
+
+
 class ProcessEvents:
-    """`shift_ns` takes the process's times to the trace's.
+    """One window of a process. `shift_ns` takes the process's times to the trace's.
 
     TensorBoard's plugin knows only the categories of 2021 for launches and for the ranges that it
     reads, and shows a `Call stack`; `tensorboard` writes those.
@@ -91,6 +95,7 @@ class ProcessEvents:
 
     def _launches(self) -> Iterator[bytes]:
         calls = in_windows(self._linked, self._linked.table("launches"))
+        calls = calls.filter(self._linked.owns(pl.col("start_ns")))
         middle = pl.col("start_ns") + pl.col("dur_ns") // 2
         calls = self._linked.locate(calls.with_columns(time_ns=middle))
         calls = self._named(self._blamed(self._on_threads(calls)))
@@ -136,7 +141,9 @@ class ProcessEvents:
         allocs = linked.table("allocs").sort("time_ns", maintain_order=True)
         allocs = allocs.with_columns(text=linked.text(allocs["device"]).fill_null("cpu"))
         counted = (pl.col("text") == "cpu") & (linked.meta.ledger == "whole")
-        total = pl.when(counted).then(pl.col("bytes").cum_sum().over("device"))
+        earlier = linked.carried[_CountedBytes]
+        total = pl.when(counted).then(pl.col("bytes").cum_sum().over("device") + earlier.total)
+        earlier.total += int(allocs.filter(counted)["bytes"].sum())
         allocs = in_windows(
             linked, allocs.with_columns(live=total.otherwise(_known("total_bytes")))
         )

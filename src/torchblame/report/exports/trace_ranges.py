@@ -18,9 +18,11 @@ def ranges(linked: Linked) -> pl.DataFrame:
 
     Viewers drop a slice that overlaps another without nesting, and regions are free to do that.
     """
-    steps = linked.steps.filter("recorded", linked.meta.role == "main")
+    steps = linked.steps.filter(
+        "recorded", linked.owns(pl.col("start_ns")), linked.meta.role == "main"
+    )
     if not linked.meta.whole_run:
-        steps = steps.filter(found_by="trace")
+        steps = steps.filter(pl.col("found_by") != "run")
     steps = steps.select(
         "thread",
         "start_ns",

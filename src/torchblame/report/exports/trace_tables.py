@@ -11,8 +11,10 @@ import polars as pl
 
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.stages import Linked
+from torchblame.report.exports.naming import script_name
 from torchblame.report.exports.trace_json import event
 from torchblame.store.schema import TABLES
+from torchblame.store.source import EARLIEST_NS
 
 _WHOLE = ("names", "sources", "frames", "modules", "stacks", "threads", "notes", "graph_lines")
 _PARTIAL_MEMORY = (
@@ -39,16 +41,24 @@ def table_events(linked: Linked, pids: list[int], shift_ns: int) -> Iterator[byt
         return event(ph="M", name="torchblame", pid=pids[0], tid=0, args={"torchblame": content})
 
     ledger = "none" if linked.meta.ledger == "none" else "windows"
-    meta = msgspec.structs.replace(linked.meta, recorder="kineto", whole_run=False, ledger=ledger)
+    meta = msgspec.structs.replace(
+        linked.meta,
+        recorder="kineto",
+        whole_run=False,
+        ledger=ledger,
+        argv=script_name(linked.meta),
+    )
     yield note(meta=meta, pids=pids, shift_ns=shift_ns)
-    if linked.meta.ledger == "whole" and linked.meta.role == "main":
-        yield note(table="notes", rows=[_PARTIAL_MEMORY])
-    tables = {name: linked.table(name) for name in _WHOLE}
-    for name in ("samples", "spans", "module_calls", "compiles", "ooms"):
-        tables[name] = in_windows(linked, linked.table(name))
-    steps = tables["steps"] = _steps(linked)
-    for name in ("step_memory", "step_cpu"):
-        tables[name] = linked.table(name).filter(pl.col("time_ns").is_in(steps["end_ns"].implode()))
+    timed = ("samples", "spans", "module_calls", "compiles", "ooms")
+    tables = {name: in_windows(linked, linked.table(name)) for name in timed}
+    if linked.start_ns == EARLIEST_NS:
+        if linked.meta.ledger == "whole" and linked.meta.role == "main":
+            yield note(table="notes", rows=[_PARTIAL_MEMORY])
+        steps = _steps(linked)
+        tables = {name: linked.table(name) for name in _WHOLE} | tables | {"steps": steps}
+        for name in ("step_memory", "step_cpu", "step_device"):
+            ends = steps["end_ns"].implode()
+            tables[name] = linked.table(name).filter(pl.col("time_ns").is_in(ends))
     tables["storages"] = _censuses(linked)
     for name, table in tables.items():
         for part in table.iter_slices(_ROWS_AN_EVENT.get(name, 2_000)):

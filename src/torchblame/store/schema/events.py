@@ -39,6 +39,7 @@ TABLES: dict[str, dict[str, str]] = {
         "seq_thread": "int32",
         "shapes": "int32",  # names: JSON, one list of sizes for each input, [] if not a tensor
         "values": "int32",  # names: JSON, each input's number, bool or list of them, else null
+        "dtypes": "int32",  # names: JSON, each input's type, such as "float32"; "" if not a tensor
     },
     # One row for each call of a module. `stack` ends in the frame that carries the module.
     "module_calls": {"thread": "int64", "time_ns": "int64", "stack": "int32"},
