@@ -113,8 +113,8 @@ class ProcessWriter:
             try:
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & meta.mode)
             except OSError as error:
-                # On such a file system, the mount decides who reads.
-                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                # Another thread's draft may be gone; on some file systems, the mount sets the mode.
+                if error.errno not in (errno.ENOENT, errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                     raise
         self._write_meta(msgspec.structs.replace(meta, complete=False))
         self._mode_on_disk = meta.mode

@@ -13,6 +13,7 @@ from torchblame.analysis.model.stages import Linked, Outline
 from torchblame.store.meta import ProcessMeta
 
 if TYPE_CHECKING:
+    from torchblame.analysis.budget.results import Budget
     from torchblame.analysis.device import Device
     from torchblame.analysis.memory import Memory
     from torchblame.analysis.ranks import Ranks
@@ -26,6 +27,7 @@ FINDINGS = pl.Schema(
         "rank": pl.Int64,
         "saving_ms": pl.Float64,
         "saving_bytes": pl.Int64,
+        "run_share": pl.Float64,
         "message": pl.String,  # the next two, joined
         "evidence": pl.String,
         "fix": pl.String,
@@ -119,6 +121,7 @@ class Run:
     # Opens the processes again, one at a time: each main process, then its workers.
     outlines: Callable[[], Iterator[Outline]]
 
+    budget: Budget | None = None
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
 
