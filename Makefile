@@ -1,13 +1,16 @@
 # Every target sets up what it needs, inside this folder.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+CUDA_TORCH ?= torch==2.14.1
 JOBS ?= 2
 
 BIN := .venv/bin
 CATALYST := .venv-catalyst
+CUDA := .venv-cuda
+SIMULATOR := build/simulator/libcuda.so.1
 DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt portable.txt traces.txt web.txt)
 
-.PHONY: demo test lint unit web bench matrix asan
+.PHONY: demo test test-gpu lint unit web bench bench-gpu matrix asan
 
 demo: .venv/installed
 	$(BIN)/torchblame demo
@@ -27,7 +30,20 @@ unit: .venv/installed-dev $(CATALYST)/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/torchblame doctor
 	TORCHBLAME_CATALYST_PYTHON=$(CURDIR)/$(CATALYST)/bin/python \
-		$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(PYTEST_ARGS)
+		$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --ignore tests/gpu $(PYTEST_ARGS)
+
+# On this machine's GPU, or else on the simulated one. torch's CUDA build is several GB.
+test-gpu: $(CUDA)/installed $(SIMULATOR)
+	$(CUDA)/bin/python -m compileall -q src
+	$(CUDA)/bin/torchblame doctor
+	$(CUDA)/bin/python -m pytest -n $(JOBS) --dist loadfile $(or $(PYTEST_ARGS),tests/gpu)
+
+# It is named as the driver, which Triton links with.
+$(SIMULATOR): $(wildcard tests/gpu/simulator/*.cpp tests/gpu/simulator/*.h) | $(CUDA)/installed
+	mkdir -p $(@D)
+	nvidia=$$($(CUDA)/bin/python -c 'import nvidia; print(*nvidia.__path__)') && \
+	$(CXX) -std=c++20 -O1 -Wall -Werror -shared -fPIC -Wl,-soname,$(@F) $(filter %.cpp,$^) \
+		-isystem $$nvidia/cu13/include -isystem $$nvidia/nccl/include -ldl -o $@
 
 # The page's bundle is committed, so only this check needs Node.
 web:
@@ -40,6 +56,10 @@ endif
 bench: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m bench $(ONLY)
+
+bench-gpu: $(CUDA)/installed $(SIMULATOR)
+	$(CUDA)/bin/python -m compileall -q src
+	$(CUDA)/bin/python -m bench.gpu
 
 matrix:
 	tools/matrix.sh
@@ -64,4 +84,9 @@ asan: .venv/installed-dev
 
 $(CATALYST)/installed: $(CATALYST)/installed-torch pyproject.toml requirements/catalyst.txt
 	$(CATALYST)/bin/pip install --quiet -r requirements/catalyst.txt --editable .
+	touch $@
+
+$(CUDA)/installed: pyproject.toml requirements/gpu.txt
+	$(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/pip install --quiet --no-compile '$(CUDA_TORCH)' -r requirements/gpu.txt --editable .
 	touch $@
