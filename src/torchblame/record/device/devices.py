@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 import torch
 
+from torchblame.record.hooking.shield import suppress
+
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 _FULL_GPU = re.compile(r"GPU (\d+) has a total")
 
@@ -17,11 +19,15 @@ def cuda_is_awake() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def has_context(device: int) -> bool:
+    return bool(vars(torch._C)["_cuda_hasPrimaryContext"](device))  # only CUDA builds have it
+
+
 def gpus_in_use() -> list[int]:
     """Those with a context. Making one on another would take hundreds of MB from its owner."""
     if not cuda_is_awake():
         return []
-    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return list(filter(has_context, range(torch.cuda.device_count())))
 
 
 def has_gpu() -> bool:
@@ -35,11 +41,9 @@ def has_gpu() -> bool:
 def _has_driver() -> bool:
     if sys.platform != "linux" or any(map(os.path.exists, _DRIVER_FILES)):
         return True
-    try:
-        ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
+    with suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD))
+    return False
 
 
 def product_names(places: Iterable[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchblame.record.device.devices import cuda_is_awake
+from torchblame.record.device.devices import cuda_is_awake, has_context
 from torchblame.record.hooking.compat import never_compile, outside_compiler
 from torchblame.record.hooking.patches import Patches, hide_frame
 
@@ -28,7 +28,7 @@ def is_capturing() -> bool:
     """On any thread through torch, or on this one by other means."""
     if _capturing_since_ns:
         return True
-    if not cuda_is_awake() or not torch._C._cuda_hasPrimaryContext(torch._C._cuda_getDevice()):
+    if not cuda_is_awake() or not has_context(torch._C._cuda_getDevice()):
         return False
     return bool(torch._C._cuda_isCurrentStreamCapturing())
 

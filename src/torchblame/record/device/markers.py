@@ -7,6 +7,7 @@ import torch
 
 from torchblame.record.device import graphs
 from torchblame.record.device.devices import gpus_in_use
+from torchblame.record.hooking.shield import pass_on
 
 _POLL_S = 0.0005
 LEAST_PATIENCE_NS = 2 * 10**9
@@ -46,6 +47,7 @@ class Fence:
                 if self._events is None:
                     self._events = [record_marker(device) for device in gpus_in_use()]
                 self._events = [event for event in self._events if not event.query()]
-            except RuntimeError:  # a kernel has failed, which the program will meet for itself
+            except RuntimeError as error:  # a kernel has failed, as the program will find
+                pass_on(error)
                 self._events = []
             return len(self._events)

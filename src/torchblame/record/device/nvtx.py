@@ -7,7 +7,7 @@ from types import FrameType
 import torch
 from torch.nn import Module
 
-from torchblame.record.device.kineto.device import has_gpu
+from torchblame.record.device.devices import has_gpu
 from torchblame.record.hooking.compat import never_compile, outside_compiler
 from torchblame.record.program.module_names import ModuleNames
 from torchblame.record.rows import Rows

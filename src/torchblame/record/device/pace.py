@@ -9,6 +9,7 @@ from typing import Any
 from torchblame.record.device import graphs
 from torchblame.record.device.devices import gpus_in_use
 from torchblame.record.device.markers import LEAST_PATIENCE_NS, record_marker, wait_while_moving
+from torchblame.record.hooking.shield import pass_on
 
 Row = tuple[int, int, int]
 
@@ -117,7 +118,8 @@ class Pace:
                 return False
             try:
                 work()
-            except RuntimeError:  # a kernel has failed, which the program will meet for itself
+            except RuntimeError as error:  # a kernel has failed, as the program will find
+                pass_on(error)
                 self._faulted = True
             return not self._faulted
 

@@ -5,29 +5,32 @@ from collections.abc import MutableSequence
 
 import torch
 
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.device import graphs
+from torchblame.record.device.devices import gpus_in_use
+from torchblame.record.hooking.shield import pass_on
+from torchblame.record.parts import Part, PartContext, Step
 from torchblame.record.program.proc_file import ProcFile
-from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE
 
 # time, device, live, peak, the peak's stack, reserved
 _Reading = tuple[int, int, int, int, int, int]
 
 
-class MemoryLevels:
-    def __init__(self, observer: Observer, rows: Rows) -> None:
-        self._observer = observer
-        self._rows = rows["step_memory"]
-        self._cpu = observer.name("cpu")
+class StepMemory(Part):
+    def __init__(self, context: PartContext) -> None:
+        self._observer = context.observer
+        self._rows = context.rows["step_memory"]
+        self._cpu = context.observer.name("cpu")
         self._readings: list[_Reading] = []
         self._cuda_peaks: dict[int, int] = {}
+        self._cuda_has_totals = True
         self._statm = ProcFile("/proc/self/statm")
 
-    def read(self, now_ns: int) -> None:
-        """At each moment that may turn out to be a step's end."""
+    def step_may_end(self, now_ns: int) -> None:
         self._read_into(self._readings, now_ns)
 
-    def end_step(self, end_ns: int) -> None:
+    def step_ended(self, step: Step) -> None:
+        end_ns = step.end_ns
         readings = self._readings
         if not readings:
             self._read_into(self._rows, end_ns)
@@ -49,18 +52,32 @@ class MemoryLevels:
         pages = self._statm.first_two()
         resident = pages[1] * mmap.PAGESIZE if pages else NONE
         readings.append((now_ns, self._cpu, live, peak, stack, resident))
-        if torch.cuda.is_initialized():
-            self._read_cuda(readings, now_ns)
+        for index in gpus_in_use():
+            live, peak, reserved = self._cuda_levels(index)
+            device = self._observer.name(f"cuda:{index}")
+            readings.append((now_ns, device, live, peak, NONE, reserved))
 
-    def _read_cuda(self, readings: MutableSequence[_Reading], now_ns: int) -> None:
-        index = torch.cuda.current_device()
-        stats = torch.cuda.memory_stats_as_nested_dict(index)
-        if "allocated_bytes" not in stats:  # a custom allocator
-            return
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    def _cuda_levels(self, index: int) -> tuple[int, int, int]:
+        # Under cudaMallocAsync the totals come from the driver, which a capture forbids.
+        if not self._cuda_has_totals or graphs.is_capturing_through_torch():
+            return NONE, NONE, NONE
+        try:
+            totals = torch._C._cuda_memoryStats(index)
+        except RuntimeError as error:  # a pluggable allocator keeps none
+            pass_on(error)
+            self._cuda_has_totals = False
+            return NONE, NONE, NONE
+        allocated, reserved = totals["allocated_bytes"]["all"], totals["reserved_bytes"]["all"]
         # Resetting the peak would change what the program reads, so only a new one is known.
         is_new = allocated["peak"] != self._cuda_peaks.get(index)
         self._cuda_peaks[index] = allocated["peak"]
-        peak = allocated["peak"] if is_new else NONE
-        device = self._observer.name(f"cuda:{index}")
-        readings.append((now_ns, device, allocated["current"], peak, NONE, reserved["current"]))
+        return allocated["current"], allocated["peak"] if is_new else NONE, reserved["current"]
+
+
+class MemoryLevels:
+    def __init__(self, observer, rows):  # type: ignore[no-untyped-def]
+        from types import SimpleNamespace as N
+
+        part = StepMemory(N(observer=observer, rows=rows))  # type: ignore[arg-type]
+        self.read, self.close = part.step_may_end, part.close
+        self.end_step = lambda end_ns: part.step_ended(N(end_ns=end_ns))  # type: ignore[arg-type]

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
+from torchblame.record.hooking.shield import suppress
+
 _ABOVE_ALL_KINETO_LEVELS = "6"
 _ERRORS_ONLY = 2
 
@@ -28,19 +30,20 @@ def kineto_silenced() -> Iterator[None]:
 def _log_level() -> ctypes.c_int | None:
     """c10's, which has no Python binding. Builds with glog keep it under another name."""
     for symbol in ("_ZN3fLI17FLAGS_minloglevelE", "FLAGS_caffe2_log_level"):
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
     return None
 
 
-class UnknownBlockWarning:
-    """While memory is profiled, c10 warns of the first free of an older block, and each 1000th."""
+class LoggedWarnings:
+    """torch warns of a trace that was prepared but never begun. And while memory is profiled, it
+    warns of the first free of an older block, and of each 1000th."""
 
     def __init__(self) -> None:
         self._program_level: int | None = None
 
     def hold_back(self) -> None:
-        """With it, all of c10's other logged warnings, so only where older blocks are many."""
+        """The program's too, so no longer than needed."""
         level = _log_level()
         if level is not None and level.value < _ERRORS_ONLY:
             self._program_level, level.value = level.value, _ERRORS_ONLY

@@ -1,113 +1,136 @@
-"""What the native recorder adds where there is a GPU: its activity, its memory and NVTX."""
+"""The native recorder's side of the GPU: it keeps the profiler slot for the allocator's reports,
+and so sets Kineto aside while that traces the device."""
 
 import os
 from array import array
+from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any
 
-from torch._C._profiler import ProfilerActivity, ProfilerState
-
-from torchblame.record.device.kineto import control, device
+from torchblame.record.device import graphs
+from torchblame.record.device.kernels import KernelCollector, start_device_only
+from torchblame.record.device.kineto import control
 from torchblame.record.device.kineto.clock import Clock, wall_anchor
 from torchblame.record.device.kineto.columns import Columns
 from torchblame.record.device.kineto.rivals import Rivals
+from torchblame.record.device.launch_sites import launch_sites
+from torchblame.record.hooking.shield import pass_on
+from torchblame.record.observers.native import core
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 
-# CUPTI's buffers are bounded, so a window that goes on is taken in pieces, between steps.
-_PIECE_NS = 10 * 10**9
-
 
 class Gpu:
-    def __init__(self, native: Any, settings: Settings, rows: Rows) -> None:
+    def __init__(self, settings: Settings, rows: Rows, name: Callable[[str], int]) -> None:
         self.columns = Columns()
-        self._native = native
         self._settings = settings
         self._rows = rows
         self._pid = os.getpid()
-        # Nsight needs CUPTI for itself.
-        self._may_collect = settings.device and not settings.nvtx
-        self._began: tuple[int, int] | None = None  # the wall anchor of the running collection
+        self._kernels = KernelCollector(
+            settings,
+            rows,
+            name,
+            self.columns,
+            self._stop_kineto,
+            stops_from_any_thread=True,
+            on_new_thread=self._watch_new_thread,
+        )
+        self._anchor = wall_anchor()  # of the running collection's start
         self._interrupted_ns: int | None = None
-        self._threads: dict[int, int] = {}
         self._rivals = Rivals(self._make_way)
 
     def start(self, collect: bool) -> bool:
         if self._settings.nvtx:
-            self._native.start_nvtx()
+            core.start_nvtx()
         if self._rivals.active or control.slot_is_taken():
             self._note_rival()
             return False
-        if collect and not self._began:
-            self._begin()
-        elif not collect:
-            self.finish()
+        kernels = self._kernels
+        if collect:
+            kernels.open_window()
+            if not kernels.running and kernels.can_begin():
+                self._with_empty_slot(lambda: kernels.begin(self._start_kineto))
+            if kernels.running:
+                core.watch_c_calls()
         if self._settings.memory:
-            self._native.take_slot()
-        return collect and self._began is not None
+            core.follow_device_memory()
+        return collect and kernels.running
 
     def stop(self) -> None:
-        self._native.leave_slot()
-        self.finish()
+        core.unfollow_device_memory()
+        core.unwatch_c_calls()
+        self._kernels.close_window()
 
     def end_step(self, more_to_come: bool) -> bool:
         """Whether all activity so far has been handed over."""
-        if self._began:
-            self._meet_threads()
-            if more_to_come and perf_counter_ns() - self._began[1] > _PIECE_NS:
-                self.finish()
-        return self._began is None
+        kernels = self._kernels
+        if kernels.running and more_to_come and kernels.is_full() and not graphs.is_capturing():
+            kernels.wait()
+            kernels.stop_now()
+        return not kernels.running
 
     def covers(self, start_ns: int, end_ns: int) -> bool:
         return not (self._interrupted_ns and start_ns <= self._interrupted_ns <= end_ns)
 
-    def finish(self) -> None:
-        if not self._began or device.is_capturing_graph():
-            return
-        began, self._began = self._began, None
-        try:
-            device.wait_for_kernels()
-            self._native.leave_slot()
-            self._native.return_kineto()
-            clock = Clock(began, wall_anchor())
-            events = control.stop_kineto().events()
-            self._meet_threads()
-            found = device.device_rows(events, self._name, clock, self._threads)
-        except Exception as error:
-            self._give_up(error)
-            return
-        self.columns.add_rows("launches", found.launches)
-        self.columns.add_rows("kernels", found.kernels)
+    def captured_bytes(self) -> int:
+        return self._kernels.captured_bytes()
 
     def close(self) -> None:
         self._rivals.remove()
-        self._native.leave_slot()
+        core.unfollow_device_memory()
         if os.getpid() == self._pid:
-            self.finish()
-
-    def _begin(self) -> None:
-        if not self._may_collect or not device.gpu_in_use() or device.is_capturing_graph():
-            return
-        try:
-            device.prepare_device_collection()
-            self._native.leave_slot()
-            control.start_kineto(control.configure(ProfilerState.KINETO), {ProfilerActivity.CUDA})
-            self._native.lift_kineto()
-        except Exception as error:
-            self._give_up(error)
+            self._kernels.stop_soon()
         else:
-            self._began = wall_anchor()
+            self._kernels.end()
 
-    def _give_up(self, error: Exception) -> None:
-        self._may_collect = False
-        device.note_device_failure(self._rows, error)
+    def _start_kineto(self) -> None:
+        start_device_only()
+        core.set_kineto_aside()
+        self._anchor = wall_anchor()
+        core.take_c_calls()  # those of a collection that was cut short
+
+    def _stop_kineto(self) -> None:
+        with graphs.no_new_capture:
+            if self._kernels.running:
+                self._with_empty_slot(self._read_kineto)
+
+    def _read_kineto(self) -> None:
+        core.put_kineto_back()
+        clock = Clock(self._anchor, wall_anchor())
+        events = control.stop_kineto().events()
+        handles, ids = (array("q", column) for column in core.thread_handles())
+        for handle, thread in zip(handles, ids, strict=True):
+            self._kernels.threads.meet(handle, thread)
+        core.unwatch_c_calls()
+        launches = self._kernels.end(events, clock).launches
+        calls = zip(*(array("q", column) for column in core.take_c_calls()), strict=True)
+        self.columns.add_rows("launch_sites", launch_sites(launches, calls))
+
+    def _watch_new_thread(self) -> None:
+        if not self._kernels.is_late:
+            core.watch_c_calls()
+
+    def _with_empty_slot(self, work: Callable[[], object]) -> None:
+        """If `work` is cut short, Kineto is stopped wherever it had got to."""
+        try:
+            core.unfollow_device_memory()
+            work()
+        except BaseException as error:
+            self._interrupted_ns = perf_counter_ns()
+            self._kernels.end()
+            core.put_kineto_back()
+            if control.slot_is_taken():
+                control.stop_kineto()
+            pass_on(error)
+            self._kernels.give_up(error)
 
     def _make_way(self) -> None:
-        if self._began:
+        if self._kernels.running and not self._kernels.is_late:
             self._interrupted_ns = perf_counter_ns()
-            self._may_collect = False
+            self._kernels.forbid()
             self._note_rival()
         self.stop()
+        self._kernels.wait()
+        self._kernels.stop_now()
 
     def _note_rival(self) -> None:
         self._rows.warn(
@@ -115,10 +138,3 @@ class Gpu:
             "the program runs torch.profiler, which has the GPU's kernels and allocations to "
             "itself, so from then on this profile lacks some or all of them. Turn it off for them.",
         )
-
-    def _meet_threads(self) -> None:
-        handles, ids = (array("q", column) for column in self._native.thread_handles())
-        self._threads.update(zip(handles, ids, strict=True))
-
-    def _name(self, text: str) -> int:
-        return int(self._native.name(text.encode("utf-8", "backslashreplace")))

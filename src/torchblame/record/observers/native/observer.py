@@ -65,7 +65,7 @@ class NativeObserver:
     def start(self, device: bool) -> bool:
         core.start()
         if self._gpu is None and self._is_main and has_gpu():
-            self._gpu = Gpu(core, self._settings, self._rows)
+            self._gpu = Gpu(self._settings, self._rows, self.name)
         return self._gpu is not None and self._gpu.start(device)
 
     def stop(self) -> None:
@@ -92,7 +92,7 @@ class NativeObserver:
         return self._gpu is None or self._gpu.covers(start_ns, end_ns)
 
     def captured_bytes(self) -> int:
-        return core.captured_bytes()
+        return core.captured_bytes() + (self._gpu.captured_bytes() if self._gpu else 0)
 
     def memory_level(self) -> tuple[int, int, int] | None:
         return core.take_memory_level() if self._follows_memory else None
@@ -103,8 +103,6 @@ class NativeObserver:
 
     def catch_up(self) -> None:
         core.catch_up()
-        if self._gpu:
-            self._gpu.finish()
 
     def name(self, text: str) -> int:
         return core.name(_utf8(text))

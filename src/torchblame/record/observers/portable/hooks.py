@@ -23,6 +23,9 @@ class Hooks(Protocol):
     def intact(self) -> bool:
         """Whether this thread's events still come."""
 
+    def was_dropped(self) -> bool:
+        """Whether they ceased because an exception of the program's passed through a hook."""
+
     def traces(self, frame: FrameType) -> bool:
         """Whether events come from the thread that is in this frame."""
 
@@ -53,8 +56,14 @@ class SettraceHooks:
     def __init__(
         self, tracer: Tracer, on_wake: Callable[[], None], on_fault: Callable[[Exception], None]
     ) -> None:
-        self._on = False
+        self._on = self._raised = False
         enter, line, leave = tracer.enter, tracer.line, tracer.leave
+
+        @never_compile
+        def on_error(error: Exception) -> None:
+            self._raised = True
+            on_fault(error)  # raises it again if it is the program's
+            self._raised = False
 
         @never_compile
         def on_call(frame: FrameType, _event: str, _argument: object) -> Any:
@@ -65,7 +74,7 @@ class SettraceHooks:
             try:
                 site = enter(frame)
             except Exception as error:
-                on_fault(error)
+                on_error(error)
                 return None
             if site.opaque and frame.f_globals.get("__name__") != "__main__":
                 frame.f_trace_lines = False
@@ -88,7 +97,7 @@ class SettraceHooks:
                     frame.f_trace_lines = True  # a generator may go on under a debugger
                     leave(frame)
             except Exception as error:
-                on_fault(error)
+                on_error(error)
             return None
 
         @never_compile
@@ -110,7 +119,7 @@ class SettraceHooks:
                 frame.f_trace, frame.f_trace_lines = self._on_event, True
         if threading.gettrace() is None:
             threading.settrace(self._on_call)
-        self._on = True
+        self._on, self._raised = True, False
         sys.settrace(self._on_call)
         return True
 
@@ -127,6 +136,11 @@ class SettraceHooks:
 
     def intact(self) -> bool:
         return sys.gettrace() in (self._on_call, _TRACE_NOTHING)
+
+    def was_dropped(self) -> bool:
+        """Python then clears only the innermost frame's trace function; a debugger clears all."""
+        in_sight = any(map(self.traces, frames_from(sys._getframe())))
+        return sys.gettrace() is None and (self._raised or in_sight)
 
     def traces(self, frame: FrameType) -> bool:
         ours = (self._on_event, self._on_opaque_event)
@@ -261,6 +275,9 @@ class MonitoringHooks:
 
     def intact(self) -> bool:
         return self._on
+
+    def was_dropped(self) -> bool:
+        return False
 
     def traces(self, frame: FrameType) -> bool:
         return True

@@ -46,13 +46,13 @@ class Lines:
         self._intact_ns = perf_counter_ns()
 
     def check(self) -> None:
-        """A debugger takes the trace function without a word, and the trail is then stale."""
+        """A debugger takes the trace function without a word, and Python drops one that raises."""
         if self.on and not self.hooks.intact():
-            # Python also drops a trace function that raises, and Ctrl-C is often raised there.
             ending = sys.exception() or getattr(sys, "last_value", None)
-            if not isinstance(ending, KeyboardInterrupt):
+            if not isinstance(ending, KeyboardInterrupt):  # what came before Ctrl-C is sound
                 self._coverage.add_gap(self._intact_ns)
-                self._coverage.other_tracer()
+                if not self.hooks.was_dropped():
+                    self._coverage.other_tracer()
             self.stop()
 
     def stop(self) -> None:

@@ -9,15 +9,15 @@ from time import perf_counter_ns
 import torch
 from torch.nn import Module
 
-from torchblame.record.device.kineto import device
+from torchblame.record.device import devices, graphs
 from torchblame.record.device.kineto.columns import Columns
 from torchblame.record.device.kineto.control import end_stray_trace, in_backward, slot_is_taken
 from torchblame.record.device.kineto.rivals import Rivals
+from torchblame.record.hooking.shield import from_program
 from torchblame.record.observers.portable.catalog import Catalog
 from torchblame.record.observers.portable.coverage import Coverage
 from torchblame.record.observers.portable.lines import Lines
 from torchblame.record.observers.portable.profilers import HAS_LEGACY, KinetoRun
-from torchblame.record.observers.portable.ranges import end_unfollowed_ranges
 from torchblame.record.observers.portable.runs import Kind, Runs, kind_of
 from torchblame.record.observers.portable.threads import Lane, Lanes, inside_operator
 from torchblame.record.observers.portable.tracer import Tracer
@@ -30,7 +30,7 @@ from torchblame.store.tables import Column
 
 _PULSE_NS, _RETRY_NS, _NEVER = 20_000_000, 200_000, 2**63
 # A profiler needs about 1 KB an event when it stops, so a long step is taken in pieces. With the
-# device they are larger, because each stop synchronises.
+# device they are larger, because each stop waits for it.
 _PIECE_NS, _PIECE_MOVES = 2 * 10**9, 40_000
 _DEVICE_PIECE_FACTOR = 10
 _OWN_WORK_NOTED_NS = 100_000
@@ -48,10 +48,11 @@ class PortableObserver:
         self._loop = lanes.own()
         self._names = ModuleNames(rows)
         self._coverage = Coverage(rows)
-        self._runs = Runs(settings, rows, catalog, self._columns, self._names)
+        self._runs = Runs(settings, rows, catalog, self._columns, self._names, self._settle_loop)
+        self._kernels = self._runs.kernels
         self._tracer = Tracer(catalog, self._runs.ranges, self.module_id, lanes.own, self._attend)
         self._lines = Lines(self._tracer, lanes, self._coverage, self._attend, self._fail)
-        self._rivals = Rivals(self._make_way, search=meta.role == "main")
+        self._rivals = Rivals(self._make_way)
         self._observing = self._wants_device = self._failed = self._displaced = False
         self._harvested = False  # since the last step's end
         meta.recorder = "portable"
@@ -60,7 +61,8 @@ class PortableObserver:
         self._loop = lane = self._lanes.own()
         lane.blocked &= self._observing
         self._observing, self._wants_device = True, device
-        if self._rivals.active or (slot_is_taken() and not lane.run):
+        self._kernels.open_window()
+        if self._rivals.active or (slot_is_taken() and not lane.run and not lane.switching_ns):
             self._coverage.other_profiler()
             self._displaced = True
         elif self._settings.stacks and not self._failed:
@@ -72,6 +74,7 @@ class PortableObserver:
     def stop(self) -> None:
         self._lines.note_unseen_threads()
         self._observing = False
+        self._kernels.close_window()
         self._settle(self._lanes.own())
         for lane in list(self._lanes.values()):
             if lane.run and lane.ident != threading.get_ident():
@@ -109,7 +112,7 @@ class PortableObserver:
         return self._coverage.covers(start_ns, end_ns)
 
     def captured_bytes(self) -> int:
-        return self._columns.total_bytes
+        return self._columns.total_bytes + self._kernels.captured_bytes()
 
     def memory_level(self) -> tuple[int, int, int] | None:
         return None
@@ -150,6 +153,7 @@ class PortableObserver:
         self._observing = False
         self._lines.hooks.close()
         self._rivals.remove()
+        self._runs.entered_ranges.remove()
         self._runs.lose_sight()
         for lane in list(self._lanes.values()):
             if lane.ident == threading.get_ident():
@@ -197,8 +201,9 @@ class PortableObserver:
         try:
             self._settle(lane)
             for other in list(self._lanes.values()):
-                if other is not lane and isinstance(other.run, KinetoRun) and not other.robbed:
-                    other.robbed = True
+                if other is not lane and isinstance(other.run, KinetoRun) and not other.lost_kineto:
+                    other.lost_kineto = True
+                    self._kernels.end()
                     self._coverage.add_gap(other.run.start_ns)
                     self._coverage.set_blind(True)
                     end_stray_trace()
@@ -206,6 +211,9 @@ class PortableObserver:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
+        if from_program(error):  # the step may have lost a line or a call
+            self._coverage.add_gap(perf_counter_ns() - 1)
+            raise error
         if isinstance(error, RecursionError):  # the program is at the limit, and we are beyond
             self._coverage.add_gap(perf_counter_ns() - 1)
             return
@@ -216,13 +224,17 @@ class PortableObserver:
         if not in_backward():
             self._runs.drop(self._lanes.own())
 
+    def _settle_loop(self) -> None:
+        if self._lanes.own() is self._loop:
+            self._settle(self._loop)
+
     def _settle(self, lane: Lane, restart: bool = False) -> None:
         """Bring this thread's profiler in line with what is wanted, now or as soon as is safe."""
         if not lane.busy:
             if lane is self._loop:
                 self._lines.check()
-            lane.busy = True
             try:
+                lane.busy = True
                 self._lines.hooks.untraced(lambda: self._switch(lane, restart))
             finally:
                 lane.busy = False
@@ -233,19 +245,15 @@ class PortableObserver:
         if paused and self._lines.on:
             self._lines.stop()
         wanted = None if paused else self._wanted(lane)
-        settled = not in_backward() and not (lane is self._loop and device.is_capturing_graph())
-        if settled and lane.robbed:
-            lane.robbed = False
-            self._runs.drop(lane)
-        if settled and lane.run and (restart or kind_of(lane.run) is not wanted):
-            settled = not (wanted and inside_operator())
-            if settled:
-                self._harvest(lane, followed, goes_on=wanted not in (None, Kind.LEGACY))
-        elif restart and not lane.run:
-            self._cut_trails()
-        if settled and wanted and not lane.run:
-            self._begin(lane, wanted)
-        if paused and not self._loop.run:
+        settled = not in_backward() and not (lane is self._loop and graphs.is_capturing())
+        if settled:
+            if lane.switching_ns:
+                self._coverage.add_gap(lane.switching_ns)
+                self._runs.recover(lane, with_kineto=lane is self._loop)
+            lane.switching_ns = lane.run.start_ns if lane.run else perf_counter_ns()
+            settled = self._switch_profiler(lane, wanted, restart, followed)
+            lane.switching_ns = 0
+        if paused and (not self._loop.run or self._kernels.is_late):
             self._cut_trails()
             self._runs.ranges.close_all()
         if lane is self._loop:
@@ -258,20 +266,41 @@ class PortableObserver:
             lane.unhook()
         lane.due_ns = perf_counter_ns() + (_PULSE_NS if settled else _RETRY_NS)
 
+    def _switch_profiler(
+        self, lane: Lane, wanted: Kind | None, restart: bool, ranges_followed: bool
+    ) -> bool:
+        """Returns False if it must be tried again at once."""
+        if lane.lost_kineto:
+            lane.lost_kineto = False
+            self._runs.drop(lane)
+        if lane.run and (restart or kind_of(lane.run) is not wanted):
+            if wanted and inside_operator():
+                return False
+            if kind_of(lane.run) is Kind.KINETO_WITH_DEVICE and not self._kernels.may_stop():
+                if self._kernels.is_late and not self._rivals.active:
+                    return True
+                self._kernels.wait()
+            self._harvest(lane, ranges_followed, goes_on=wanted not in (None, Kind.LEGACY))
+        elif restart and not lane.run:
+            self._cut_trails()
+        if wanted and not lane.run:
+            self._begin(lane, wanted)
+        return True
+
     def _wanted(self, lane: Lane) -> Kind | None:
         legacy = Kind.LEGACY if HAS_LEGACY else None
         if lane is not self._loop:
             return legacy if self._lines.on else None
         others = (other.run for other in list(self._lanes.values()) if other is not lane)
-        if any(isinstance(run, KinetoRun) for run in others) or device.kineto_would_wake_gpu():
+        on_gpu = bool(devices.gpus_in_use())
+        # Kineto asks the driver for its devices, which fixes CUDA_VISIBLE_DEVICES and bars forks.
+        # And its first use decides whether it can ever trace one.
+        too_early = not on_gpu and devices.has_gpu()
+        if too_early or any(isinstance(run, KinetoRun) for run in others):
             return legacy
-        if legacy and (
-            self._meta.role == "worker" or (self._settings.nvtx and device.gpu_in_use())
-        ):
+        if legacy and (self._meta.role == "worker" or (self._settings.nvtx and on_gpu)):
             return legacy
-        # The first use of Kineto decides whether it can ever trace the device.
-        wanted = self._wants_device or self._runs.kineto_is_new(lane)
-        with_device = wanted and self._runs.device_works and device.gpu_in_use()
+        with_device = self._wants_device and (self._kernels.running or self._kernels.can_begin())
         return Kind.KINETO_WITH_DEVICE if with_device else Kind.KINETO
 
     def _begin(self, lane: Lane, kind: Kind) -> None:
@@ -282,7 +311,7 @@ class PortableObserver:
             return
         if self._displaced and lane is self._loop:
             self._displaced = False
-            end_unfollowed_ranges()
+            self._runs.entered_ranges.end_for_torch()
         self._runs.begin(lane, kind)
         if kind is not Kind.LEGACY and self._settings.memory:
             self._meta.ledger = "windows"

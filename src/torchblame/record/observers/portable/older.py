@@ -3,11 +3,12 @@
 import functools
 import threading
 import weakref
+from collections.abc import Iterator
+from itertools import repeat
 from time import perf_counter_ns
 
 import torch
 
-from torchblame.record.hooking.compat import never_compile
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE
 
@@ -22,18 +23,17 @@ class OlderStorages:
     def adopt(self, storage: torch.UntypedStorage) -> None:
         address = storage.data_ptr() if storage.device.type == "cpu" else 0
         if address and address not in self._watched:
-            freed = functools.partial(self._freed, address, storage.nbytes())
-            self._watched[address] = weakref.ref(storage, freed)
-            self._add(address, storage.nbytes())
+            size = storage.nbytes()
+            # No Python runs in the callback, where an exception from a signal would be lost.
+            frees = map(self._allocs.append, self._rows_for(address, -size))
+            self._watched[address] = weakref.ref(storage, functools.partial(next, frees))
+            self._allocs.append(next(self._rows_for(address, size)))
 
     def lose_sight(self) -> None:
         self._watched.clear()
 
-    @never_compile
-    def _freed(self, address: int, size: int, _reference: object) -> None:
-        self._add(address, -size)
-
-    @never_compile
-    def _add(self, address: int, size: int) -> None:
-        thread = threading.get_native_id()
-        self._allocs.append((thread, perf_counter_ns(), self._cpu, address, size, NONE, NONE, NONE))
+    def _rows_for(self, address: int, size: int) -> Iterator[tuple[int, ...]]:
+        """Each has the thread that takes it, and the time."""
+        fixed = map(repeat, (self._cpu, address, size, NONE, NONE, NONE))
+        threads, times = iter(threading.get_native_id, None), iter(perf_counter_ns, None)
+        return zip(threads, times, *fixed, strict=False)

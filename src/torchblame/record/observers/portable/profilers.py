@@ -12,7 +12,8 @@ from typing import Any
 
 from torch._C._profiler import ProfilerActivity, ProfilerState, _EventType, _RecordFunctionFast
 
-from torchblame.record.device.kineto import control, device
+from torchblame.record.device.kineto import control
+from torchblame.record.device.kineto.activity import is_from_torch
 from torchblame.record.device.kineto.clock import PROBE, Clock, send_probes
 from torchblame.record.device.kineto.memory import allocation_events
 from torchblame.record.observers.portable.operators import (
@@ -25,6 +26,23 @@ from torchblame.record.observers.portable.script import module_hierarchies, real
 
 HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
 _ROOT = "torchblame::run"
+# The range around the run of Kineto, which ends with its last reference. It is kept here, for an
+# exception that holds on to an unfinished run must not keep it open past that run.
+_open_root: list[Any] = []
+
+
+def end_root() -> None:
+    _open_root.clear()
+
+
+def stop_whatever_runs() -> None:
+    """After a start or a stop that was cut short, on this thread."""
+    kind = control.autograd._profiler_type().name
+    if kind == "KINETO":
+        end_root()
+        control.stop_kineto()
+    elif kind == "LEGACY":
+        control.drop_profiler()
 
 
 @dataclass
@@ -34,7 +52,7 @@ class Harvest:
     cut_an_operator: bool = False
     threads: dict[int, int] = field(default_factory=dict)
     allocations: list[Any] = field(default_factory=list)
-    with_device: list[Any] = field(default_factory=list)  # all of Kineto's events, if it was on
+    everything: list[Any] = field(default_factory=list)  # Kineto's events, with the device's
 
 
 class LegacyRun:
@@ -83,7 +101,7 @@ class KinetoRun:
         self._shapes, self._memory = shapes, memory
         self.start_ns = perf_counter_ns()
         hook = sys.getprofile()
-        config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames)
+        config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames, with_device)
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
         control.start_kineto(config, set(activities[: 1 + with_device]))
         if script_frames:
@@ -91,19 +109,14 @@ class KinetoRun:
             getattr(sys, "_setprofileallthreads", sys.setprofile)(None)
             sys.setprofile(hook)
         # The tree of events leaves out a device's allocations unless they have a parent.
-        self._root = _RecordFunctionFast(_ROOT)
-        self._root.__enter__()
+        _open_root[:] = [_RecordFunctionFast(_ROOT)]
+        _open_root[0].__enter__()
         self._readings = send_probes()
 
-    def end_root(self) -> None:
-        self._root.__exit__(None, None, None)
-
     def finish(self) -> Harvest:
-        if self.with_device:
-            device.wait_for_kernels()
         self._readings += send_probes()
         hook: Any = sys.getprofile()
-        self.end_root()
+        end_root()
         result = control.stop_kineto()
         if self.script_frames and hook is not None:
             # Stopping that tracer has taken the program's profiler away.
@@ -116,11 +129,11 @@ class KinetoRun:
         true_ids = {event.device_resource_id(): threading.get_native_id() for event in sent}
         clock = Clock.from_probes(probes, self._readings)
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
-        harvest.with_device = given if self.with_device else []
+        harvest.everything = given
         in_script = self.script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
         hierarchies = module_hierarchies(result) if in_script else {}
         for event in given:
-            if self.with_device and not device.is_from_torch(event):
+            if self.with_device and not is_from_torch(event):
                 continue
             known_as = event.device_resource_id()
             thread = harvest.threads[event.start_thread_id()] = true_ids.get(known_as, known_as)

@@ -5,8 +5,8 @@ when it ends, if a profiler is running again. So torch's side of each is ended f
 length is measured here.
 """
 
-import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from types import FrameType
@@ -15,10 +15,12 @@ from typing import NamedTuple
 import torch
 from torch.autograd.profiler import record_function
 
+from torchblame.record.hooking.compat import never_compile
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
 
 RANGE_CODES = (record_function.__enter__.__code__, record_function.__exit__.__code__)
+_FEWEST_PRUNED = 256
 
 
 class _Open(NamedTuple):
@@ -68,14 +70,42 @@ class Ranges:
             self._spans.append((found.thread, SpanKind.ANNOTATION, name, *when, found.stack, NONE))
 
 
-def end_unfollowed_ranges() -> None:
-    """For ranges that began while nothing was watching. Searches the heap."""
-    _end_for_torch(r for r in gc.get_referrers(record_function) if type(r) is record_function)
+class EnteredRanges:
+    """Knows every range, also those that begin while no calls are traced.
+
+    It stands in for the attribute that `__enter__` sets. Wrapping that method instead would break
+    TorchScript, which compiles its source. With no `__get__`, reads go to the instance as ever.
+    """
+
+    def __init__(self) -> None:
+        self._entered: dict[int, weakref.ref[record_function]] = {}
+        self._prune_at = _FEWEST_PRUNED
+        record_function.record = self  # type: ignore[misc]
+
+    @never_compile
+    def __set__(self, entered: record_function, record: object) -> None:
+        entered.__dict__["record"] = record
+        if record is not None:
+            # With no callback, since an exception from a signal would be lost in one.
+            self._entered[id(entered)] = weakref.ref(entered)
+            if len(self._entered) > self._prune_at:
+                for key, reference in list(self._entered.items()):
+                    if reference() is None:
+                        self._entered.pop(key, None)
+                self._prune_at = 2 * len(self._entered) + _FEWEST_PRUNED
+
+    def end_for_torch(self) -> None:
+        alive = (reference() for reference in list(self._entered.values()))
+        _end_for_torch(entered for entered in alive if entered is not None)
+
+    def remove(self) -> None:
+        if vars(record_function).get("record") is self:
+            del record_function.record
 
 
 def _end_for_torch(ranges: Iterable[record_function]) -> None:
     """A second end, the program's, does nothing."""
     with torch._C.DisableTorchFunction():
         for entered in ranges:
-            if (record := getattr(entered, "record", None)) is not None:
+            if (record := vars(entered).get("record")) is not None:
                 torch.ops.profiler._record_function_exit._RecordFunction(record)

@@ -1,19 +1,23 @@
 """Begins each thread's profiler, and turns what it has caught into rows."""
 
+import functools
 import threading
+from collections.abc import Callable
 from enum import Enum, auto
 
 import torch
 
-from torchblame.record.device.kineto import control, device
+from torchblame.record.device.kernels import KernelCollector
+from torchblame.record.device.kineto import control
 from torchblame.record.device.kineto.columns import Columns
 from torchblame.record.device.kineto.memory import Allocations
-from torchblame.record.device.kineto.quiet import UnknownBlockWarning
-from torchblame.record.observers.portable import operators
+from torchblame.record.device.kineto.quiet import LoggedWarnings
+from torchblame.record.hooking.shield import pass_on
+from torchblame.record.observers.portable import operators, profilers
 from torchblame.record.observers.portable.catalog import Catalog
 from torchblame.record.observers.portable.older import OlderStorages
-from torchblame.record.observers.portable.profilers import Harvest, KinetoRun, LegacyRun
-from torchblame.record.observers.portable.ranges import Ranges, end_unfollowed_ranges
+from torchblame.record.observers.portable.profilers import KinetoRun, LegacyRun
+from torchblame.record.observers.portable.ranges import EnteredRanges, Ranges
 from torchblame.record.observers.portable.script import ScriptStacks
 from torchblame.record.observers.portable.threads import Lane
 from torchblame.record.program.module_names import ModuleNames
@@ -35,18 +39,25 @@ def kind_of(run: KinetoRun | LegacyRun) -> Kind:
 
 class Runs:
     def __init__(
-        self, settings: Settings, rows: Rows, catalog: Catalog, columns: Columns, names: ModuleNames
+        self,
+        settings: Settings,
+        rows: Rows,
+        catalog: Catalog,
+        columns: Columns,
+        names: ModuleNames,
+        on_device_done: Callable[[], None],
     ) -> None:
-        self.device_works = settings.device
-        self.ranges = Ranges(rows, catalog.names.__getitem__)
+        name = catalog.names.__getitem__
+        self.kernels = KernelCollector(settings, rows, name, columns, on_device_done)
+        self.ranges = Ranges(rows, name)
+        self.entered_ranges = EnteredRanges()
         self.older = OlderStorages(rows, catalog.names["cpu"])
         self._settings = settings
-        self._rows = rows
         self._catalog = catalog
         self._columns = columns
-        self._allocations = Allocations(catalog.names.__getitem__, with_cpu=True)
+        self._allocations = Allocations(name, with_cpu=True)
         self._script_stacks = ScriptStacks(catalog, names)
-        self._warning = UnknownBlockWarning()
+        self._warning = LoggedWarnings()
         self._many_older_blocks = False
         self._kineto_runs = 0
         self._has_seen_script = False
@@ -56,10 +67,6 @@ class Runs:
         self._many_older_blocks = True
         if isinstance(lane.run, KinetoRun) and self._settings.memory:
             self._warning.hold_back()
-
-    def kineto_is_new(self, lane: Lane) -> bool:
-        """Whether the lane's run is the first, or would be."""
-        return self._kineto_runs == isinstance(lane.run, KinetoRun)
 
     def lose_sight(self) -> None:
         self._many_older_blocks = True
@@ -83,13 +90,9 @@ class Runs:
     def _begin_kineto(self, with_device: bool) -> KinetoRun:
         settings = self._settings
         frames = settings.stacks and self._has_seen_script and self._script_frames_work
-        if with_device:
-            try:
-                device.prepare_device_collection()
-                return KinetoRun(settings.shapes, settings.memory, frames, with_device=True)
-            except RuntimeError as error:
-                self._give_up_device(error)
-        return KinetoRun(settings.shapes, settings.memory, frames, with_device=False)
+        start = functools.partial(KinetoRun, settings.shapes, settings.memory, frames)
+        run = self.kernels.begin(lambda: start(with_device=True)) if with_device else None
+        return run or start(with_device=False)
 
     def harvest(self, lane: Lane, ranges_followed: bool) -> bool:
         """Returns False if the run's events are lost."""
@@ -98,13 +101,15 @@ class Runs:
         if ranges_followed:
             self.ranges.end_for_torch()
         else:
-            end_unfollowed_ranges()
+            self.entered_ranges.end_for_torch()
         next_seq = control.autograd._get_sequence_nr()
         try:
             caught = run.finish()
-        except RuntimeError:
+        except RuntimeError as error:
+            pass_on(error)
             if not (isinstance(run, KinetoRun) and run.script_frames):
                 raise
+            self.kernels.end()
             self._script_frames_work = False  # torch's tracer of calls fails on some threads
             return False
         finally:
@@ -121,31 +126,35 @@ class Runs:
             self._has_seen_script = True
             own = [event for event in events if event.thread == lane.thread]
             self._script_stacks.add_to(own, stretch.stack_at)
+        allocs = self._allocations.rows(caught.allocations, caught.threads, caught.clock)
+        if kind_of(run) is Kind.KINETO_WITH_DEVICE:
+            # It ran on between windows, while the device caught up.
+            events = [event for event in events if self.kernels.is_in_window(event.start_ns)]
+            allocs = [row for row in allocs if self.kernels.is_in_window(row[1])]
+            self.kernels.end(caught.everything, caught.clock)
         followed = self.ranges.names if ranges_followed else ()
         operators.add_events(events, followed, self._catalog, self._columns)
-        allocs = self._allocations.rows(caught.allocations, caught.threads, caught.clock)
         self._columns.add_rows("allocs", allocs)
-        if kind_of(run) is Kind.KINETO_WITH_DEVICE:
-            self._add_device_rows(caught)
         return True
 
     def drop(self, lane: Lane) -> None:
         """Its events are lost, for Kineto is no longer ours to ask."""
         if lane.run and lane.ident == threading.get_ident():
             if isinstance(lane.run, KinetoRun):
-                lane.run.end_root()
+                profilers.end_root()
+                self.kernels.end()
             lane.run = None
             self._warning.hold_back()  # torch's tracer of calls warns that it was not stopped
             if control.slot_is_taken():
                 control.drop_profiler()
             self._warning.allow()
 
-    def _add_device_rows(self, caught: Harvest) -> None:
-        name = self._catalog.names.__getitem__
-        rows = device.device_rows(caught.with_device, name, caught.clock, {})
-        self._columns.add_rows("launches", rows.launches)
-        self._columns.add_rows("kernels", rows.kernels)
-
-    def _give_up_device(self, cause: object) -> None:
-        self.device_works = False
-        device.note_device_failure(self._rows, cause)
+    def recover(self, lane: Lane, with_kineto: bool) -> None:
+        """On the lane's thread, whose slot is empty or ours, in any state."""
+        lane.run = None
+        self.entered_ranges.end_for_torch()
+        profilers.stop_whatever_runs()
+        if with_kineto:
+            self.kernels.end()
+            self.lose_sight()
+            self._warning.allow()

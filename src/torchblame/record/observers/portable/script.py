@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.portable.catalog import Catalog
 from torchblame.record.observers.portable.operators import (
     BACKWARD_SCOPE,
@@ -36,7 +37,8 @@ def module_hierarchies(result: Any) -> dict[int, str]:
         with tempfile.TemporaryDirectory() as folder:
             result.save(os.path.join(folder, "trace.json"))
             text = Path(folder, "trace.json").read_text("utf-8", "replace")
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return {}
     return {int(number): hierarchy for number, hierarchy in _HIERARCHY.findall(text)}
 

@@ -46,7 +46,10 @@ class Lane(Trail):
         self.ident = ident
         self.run: KinetoRun | LegacyRun | None = None
         self.blocked = False  # its last run ended inside an operator, which may still be open
-        self.robbed = False  # the program's profiler has taken Kineto, from another thread
+        self.lost_kineto = False  # the program's profiler has taken it, from another thread
+        # While its profiler is started or stopped, and afterwards if an exception cut that short:
+        # since when events are at stake.
+        self.switching_ns = 0
         self.ignored = False
         self.busy = False
         self.calls_seen = 0

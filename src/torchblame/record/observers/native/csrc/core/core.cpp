@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include "interpreter.h"  // first, as Python.h requires
 
+#include "c_calls.h"
 #include "connection.h"
 #include "lifecycle.h"
 
@@ -282,6 +283,9 @@ PyMethodDef methods[] = {
     {"put_kineto_back", guarded<call_bridge<&Bridge::put_kineto_back>>, METH_NOARGS, nullptr},
     {"start_nvtx", guarded<call_bridge<&Bridge::start_nvtx>>, METH_NOARGS, nullptr},
     {"thread_handles", guarded<thread_handles>, METH_NOARGS, nullptr},
+    {"watch_c_calls", guarded<call<watch_c_calls>>, METH_NOARGS, nullptr},
+    {"unwatch_c_calls", guarded<call<unwatch_c_calls>>, METH_NOARGS, nullptr},
+    {"take_c_calls", guarded<take_c_calls>, METH_NOARGS, nullptr},
     {"drain", guarded<drain>, METH_NOARGS, nullptr},
     {"captured_bytes", guarded<captured_bytes>, METH_NOARGS, nullptr},
     {"take_lost", guarded<take_lost>, METH_NOARGS, nullptr},

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from torchblame.record.device.kineto.activity import read_activity
 from torchblame.record.device.kineto.clock import Clock
-from torchblame.record.device.kineto.device import device_rows
 from torchblame.store.schema import KernelKind
 
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation", "cuda_sync")
@@ -28,6 +28,7 @@ def live_event(event):
         "correlation_id": arguments.get("correlation", 0),
         "scope": 7 if category == "user_annotation" else 0,
         "sequence_nr": arguments.get("Sequence number", -1),
+        "metadata_json": json.dumps(arguments)[1:-1],
     }
     return SimpleNamespace(**{key: (lambda value=value: value) for key, value in values.items()})
 
@@ -43,7 +44,8 @@ def test_the_conversion_keeps_every_kernel_and_its_launch(corpus, name):
     events = [e for e in events if e.get("ph") in ("X", "i") and isinstance(e.get("pid"), int)]
     names = defaultdict(count().__next__)
     live = [live_event(event) for event in events if "cat" in event]
-    rows = device_rows(live, names.__getitem__, Clock((0, 0), (1, 1)), {})
+    clock = Clock((0, 0), (1, 1))
+    rows = read_activity(live, names.__getitem__, clock, lambda thread, _: thread, lambda _: True)
 
     def of(*categories):
         return [event for event in events if event.get("cat") in categories]
@@ -54,6 +56,13 @@ def test_the_conversion_keeps_every_kernel_and_its_launch(corpus, name):
             (e["pid"], e["tid"], names[e["name"]], round(e["dur"] * 1000)) for e in of(category)
         ]
     assert rows.kernels
+    assert [row[7] for row in rows.kernels if row[2] == KernelKind.COPY] == [
+        e["args"].get("bytes", -1) for e in of("gpu_memcpy")
+    ]
+    assert [(row[0], row[5], row[6]) for row in rows.waits] == [
+        (e["pid"], e["args"]["correlation"], e["args"].get("wait_on_stream", -1))
+        for e in of("cuda_sync")
+    ]
     assert [(row[0], row[4]) for row in rows.launches] == [
         (e["tid"], e["args"]["correlation"]) for e in of("cuda_runtime", "cuda_driver")
     ]

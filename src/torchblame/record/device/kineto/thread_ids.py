@@ -1,0 +1,55 @@
+"""Finds the system's id for a thread that CUPTI has named."""
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable
+from time import perf_counter_ns
+
+from torchblame.record.hooking.patches import Patches
+
+
+def _as_cupti_has_it(handle: int) -> int:
+    """For a thread that Kineto has not met: the low half of its `pthread_t`, signed."""
+    return (handle + 2**31) % 2**32 - 2**31
+
+
+class ThreadIds:
+    """A `pthread_t` is used again as soon as its thread has ended, so the time matters."""
+
+    def __init__(self, on_new_thread: Callable[[], None]) -> None:
+        self._on_new_thread = on_new_thread
+        self._lives: dict[int, list[tuple[int, int]]] = {}  # since when it was which thread
+        self._patches = Patches()
+
+    def follow(self) -> None:
+        self._lives = {}
+        for thread in threading.enumerate():
+            if thread.ident and thread.native_id:
+                self.meet(thread.ident, thread.native_id)
+        # A new thread calls this as it starts.
+        if hasattr(threading.Thread, "_set_native_id"):
+            self._patches.replace(threading.Thread, "_set_native_id", self._wrap)
+
+    def unfollow(self) -> None:
+        self._patches.undo()
+
+    def meet(self, handle: int, thread: int) -> None:
+        """For one that Python may not have started."""
+        self._lives.setdefault(_as_cupti_has_it(handle), [(0, thread)])
+
+    def __call__(self, known_as: int, time_ns: int) -> int:
+        lives = self._lives.get(_as_cupti_has_it(known_as))
+        if not lives:
+            return known_as
+        return lives[max(bisect.bisect(lives, (time_ns, 0)) - 1, 0)][1]
+
+    def _wrap(self, original: Callable[[threading.Thread], None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def set_native_id(thread: threading.Thread) -> None:
+            original(thread)
+            lives = self._lives.setdefault(_as_cupti_has_it(threading.get_ident()), [])
+            lives.append((perf_counter_ns(), threading.get_native_id()))
+            self._on_new_thread()
+
+        return set_native_id
