@@ -222,7 +222,10 @@ if __name__ == "__main__":
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
     handler = torch.profiler.tensorboard_trace_handler("traces")
     profiler = BlameProfiler("own", "perf", schedule=schedule, on_trace_ready=handler)
-    trainer(profiler, strategy=sys.argv[1], devices=2).fit(Model(), DataLoader(Rows(10)))
+    one, model = trainer(profiler, strategy=sys.argv[1], devices=2), Model()
+    one.fit(model, DataLoader(Rows(10)))
+    profiler.profiler._on_trace_ready, profiler.summary = None, str  # spare the readers
+    one.test(model, DataLoader(Rows(4)))
 """
 )
 
@@ -236,6 +239,8 @@ def test_two_ranks_record_once_each(project, strategy):
     for folder in ["own", "out"] if launcher else ["own"]:
         run = torchblame.load(project.folder / folder)
         assert [meta.rank for meta in run.metas] == [0, 1]
+        assert set(run.stages) == {"train", "test"}
+        assert "other-runs" not in run.warnings["id"]
         assert (run.summary.seen, run.summary.recorded, calls(run, "aten::tanh")) == (5, 3, 3)
     for rank in (0, 1):
         text = (project.folder / "own" / f"fit-perf-{rank}.txt").read_text()

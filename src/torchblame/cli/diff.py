@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from torchblame.cli._options import split_commas
+from torchblame.cli._options import say_which_run, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -22,6 +22,15 @@ def _fraction(_ctx: click.Context, _option: click.Parameter, text: str | None) -
             "bad-option", f"--fail-above {text}: the limit is a percentage. Write it like 5%"
         )
     return float(match[1]) / 100
+
+
+def _runs_to_compare(numbers: tuple[int, ...], one_folder: bool) -> tuple[int | None, int | None]:
+    if len(numbers) > 2:
+        raise TorchblameError("bad-option", "--run is for BEFORE and AFTER. Give it at most twice.")
+    if not numbers:
+        return None, None
+    # Nobody means to compare a run with itself.
+    return numbers[0], None if one_folder and len(numbers) == 1 else numbers[-1]
 
 
 @click.command("diff")
@@ -42,8 +51,20 @@ def _fraction(_ctx: click.Context, _option: click.Parameter, text: str | None) -
 @click.option(
     "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
 )
+@click.option(
+    "--run",
+    "run_numbers",
+    type=int,
+    multiple=True,
+    metavar="N",
+    help="One of a folder's runs, counted from 1. Give it twice for BEFORE and AFTER.",
+)
 @click.option("--rank", type=int, metavar="N", help="Compare this rank alone.")
-@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+@click.option(
+    "--stage",
+    metavar="NAME",
+    help="train (the default), validate, or another that the recording has.",
+)
 def command(
     before: Path,
     after: Path,
@@ -51,10 +72,12 @@ def command(
     html: Path | None,
     limit: float | None,
     include: tuple[str, ...],
+    run_numbers: tuple[int, ...],
     rank: int | None,
     stage: str | None,
 ) -> None:
     """Show what got slower or faster between two recordings or traces."""
+    first, second = _runs_to_compare(run_numbers, before.resolve() == after.resolve())
     if html:
         check_file(html, Kind.PAGE, [before, after])
     # Imported here, so that `--help` needn't wait for Polars.
@@ -65,7 +88,10 @@ def command(
     from torchblame.report.terminal import diff as view
 
     options = Options(split_commas(include), stage)
-    old, new = (read_run([path], options, rank, "process") for path in (before, after))
+    old = read_run([before], options, rank, "process", run=first)
+    new = read_run([after], options, rank, "process", run=second)
+    say_which_run(old, "before: ")
+    say_which_run(new, "after: ")
     diff = compare(old, new, (str(before), str(after)))
     if to_json:
         sys.stdout.buffer.write(view.as_json(diff))

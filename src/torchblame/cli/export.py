@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from torchblame.cli._options import split_commas
+from torchblame.cli._options import run_option, say_which_run, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report import overwriting
 from torchblame.report.file_kinds import Kind
@@ -35,8 +35,13 @@ _FILE_KINDS = {"speedscope": Kind.SPEEDSCOPE, "folded": Kind.FOLDED}
 @click.option(
     "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
 )
+@run_option
 @click.option("--rank", type=int, metavar="N", help="Export this rank alone.")
-@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+@click.option(
+    "--stage",
+    metavar="NAME",
+    help="train (the default), validate, or another that the recording has.",
+)
 @click.option("--device", is_flag=True, help="For folded: count device time, not host time.")
 @click.option("--process", hidden=True)
 @click.option("--between", type=(int, int), hidden=True)
@@ -45,6 +50,7 @@ def command(
     form: str,
     out: Path,
     include: tuple[str, ...],
+    run_number: int | None,
     rank: int | None,
     stage: str | None,
     device: bool,
@@ -69,7 +75,8 @@ def command(
     if process and between:
         _write_window(paths, options, process, between, form, out)
         return
-    run = read_run(paths, options, rank, "process", process=process)
+    run = read_run(paths, options, rank, "process", process=process, run=run_number)
+    say_which_run(run)
     if device and run.device is None:
         raise TorchblameError("no-device-time", "there are no kernels here. Leave out --device.")
     with no_more_readable_than(meta.mode for meta in run.metas):

@@ -9,7 +9,7 @@ from typing import Literal
 
 import click
 
-from torchblame.cli._options import split_commas
+from torchblame.cli._options import run_option, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -59,8 +59,13 @@ def _uncollected() -> Iterator[None]:
 @click.option(
     "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
 )
+@run_option
 @click.option("--rank", type=int, metavar="N", help="Report on this rank alone.")
-@click.option("--stage", metavar="NAME", help="train (the default), validate, test or predict.")
+@click.option(
+    "--stage",
+    metavar="NAME",
+    help="train (the default), validate, or another that the recording has.",
+)
 @click.option(
     "--engine",
     type=click.Choice(["process", "ray"]),
@@ -76,6 +81,7 @@ def command(
     top: int | None,
     html: Path | None,
     include: tuple[str, ...],
+    run_number: int | None,
     rank: int | None,
     stage: str | None,
     engine: Literal["process", "ray"],
@@ -95,7 +101,7 @@ def command(
         from torchblame.reading.loading import read_run
 
     packages = split_commas(include)
-    run = read_run(paths, Options(packages, stage), rank, engine, launch, process)
+    run = read_run(paths, Options(packages, stage), rank, engine, launch, process, run=run_number)
     if to_json:
         from torchblame.report.json_report import as_json
 
