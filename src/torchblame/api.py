@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import multiprocessing.util
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torchblame.errors import TorchblameError, say
 from torchblame.masking import mask_text
 from torchblame.record.hooking import shield
+from torchblame.record.launch.ending import ending_error, keep_exit_status
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.launch.launcher import choose_place
 from torchblame.record.launch.reader import read_in_child
@@ -217,9 +217,8 @@ class profile:
         return {**vars(self), **live, "_running": False}
 
     def _stop_at_exit(self) -> None:
-        # In an interactive session, the last exception is just some earlier command's.
-        unhandled = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self.stop(sys.exception() or unhandled)
+        self.stop(ending_error())
+        keep_exit_status()
 
     def _stop_for_exec(self, _still_recorded: bool) -> Callable[[], None]:
         if not (self._running and self._session and self._session.meta.pid == os.getpid()):

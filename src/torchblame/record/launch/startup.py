@@ -11,6 +11,7 @@ from collections.abc import Callable
 from torchblame.errors import TorchblameError, say
 from torchblame.record.hooking.import_watch import after_import
 from torchblame.record.hooking.shield import pass_on
+from torchblame.record.launch.ending import ending_error, keep_exit_status
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.program import job
 from torchblame.record.program.sources import keep_sources
@@ -67,8 +68,9 @@ class _Launch:
 
     def exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):
-            self._finish(sys.exception() or getattr(sys, "last_value", None))
+            self._finish(ending_error())
             self._summarise(last=True)
+        keep_exit_status()
 
     def exit_by_exec(self, still_recorded: bool) -> Callable[[], None]:
         self._finish(None)
@@ -142,7 +144,7 @@ class _Launch:
             for stream in (sys.stdout, sys.stderr) if last else ():  # an exec drops what is unsent
                 with contextlib.suppress(Exception):
                     stream.flush()
-            summary.print_summary(settings, hasattr(sys, "last_value"), aloud)
+            summary.print_summary(settings, ending_error() is not None, aloud)
 
     def _dismiss_watcher(self) -> None:
         from torchblame.record.launch import watcher
