@@ -12,8 +12,10 @@ from torchblame.store.schema import NONE, OpKind
 
 _START = pl.col("start_ns")
 # Operators that exist only for a GPU.
-_GPU_OPS = ("aten::cudnn_", "aten::miopen_", "aten::_cudnn_", "aten::record_stream", "nccl:")
-_GPU_OPS += ("aten::_flash_attention_", "aten::_efficient_attention_")
+_GPU_OPS = (
+    *("aten::cudnn_", "aten::_cudnn_", "aten::miopen_", "aten::record_stream", "nccl:"),
+    *("aten::_flash_attention_", "aten::_efficient_attention_"),
+)
 
 
 def used_devices(

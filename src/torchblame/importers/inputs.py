@@ -8,31 +8,35 @@ import msgspec
 import polars as pl
 
 from torchblame.importers.events import UNDECODABLE
-from torchblame.importers.numbers import wholes
+from torchblame.importers.numbers import whole, wholes
 from torchblame.importers.vocabulary import Vocabulary
 from torchblame.store.schema import NONE
 
-# torch's name, its size in bytes, and Kineto's names: the C++ type and the `ScalarType`.
-_TYPES = [
-    ("float32", 4, "float"),
-    ("float64", 8, "double"),
-    ("float16", 2, "half"),
-    ("bfloat16", 2),
-    ("int64", 8, "long", "long int", "long long", "__int64"),
-    ("int32", 4, "int"),
-    ("int16", 2, "short", "short int"),
-    ("int8", 1, "char", "signed char"),
-    ("uint8", 1, "byte", "unsigned char"),
-    ("uint16", 2, "short unsigned int"),
-    ("uint32", 4, "unsigned int"),
-    ("uint64", 8, "long unsigned int"),
-    ("bool", 1),
-    ("complex64", 8, "complexfloat", "complex<float>"),
-    ("complex128", 16, "complexdouble", "complex<double>"),
-    *((f"float8_{form}", 1) for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
-]
-_DTYPES = {spelled: name for name, _, *others in _TYPES for spelled in (name, *others)}
-ELEMENT_BYTES = {name: size for name, size, *_ in _TYPES}
+ELEMENT_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **{f"float8_{form}": 1 for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 8),
+    "complex128": 16,
+}
+# Kineto writes the C++ type of an input, and the `ScalarType` of a collective.
+_SPELLINGS = {
+    "float16": ["half"],
+    "float32": ["float"],
+    "float64": ["double"],
+    "int8": ["char", "signed char"],
+    "int16": ["short", "short int"],
+    "int32": ["int"],
+    "int64": ["long", "long int", "long long", "__int64"],
+    "uint8": ["byte", "unsigned char"],
+    "uint16": ["short unsigned int"],
+    "uint32": ["unsigned int"],
+    "uint64": ["long unsigned int"],
+    "complex64": ["complexfloat", "complex<float>"],
+    "complex128": ["complexdouble", "complex<double>"],
+}
+_DTYPES = {text: name for name in ELEMENT_BYTES for text in (name, *_SPELLINGS.get(name, ()))}
 
 
 def input_columns(ops: pl.DataFrame, words: Vocabulary) -> dict[str, pl.Expr]:
@@ -88,7 +92,9 @@ def _value(value: Any) -> Any:
     """Kineto writes each value as C++ prints it: "", "True", "1.", "[1, 1]"."""
     if isinstance(value, str):
         value = _parsed(re.sub(r"\.(?!\d)", ".0", value.lower()))
-    else:  # a tool has made numbers of them, and cannot have known which were floats
-        value = (wholes([value]) or [wholes(value) or value])[0]
+    elif isinstance(value, list):  # a tool has made numbers of them, perhaps all floats
+        value = wholes(value) or value
+    elif whole(value) is not None:
+        value = whole(value)
     numbers = value if isinstance(value, list) else [value]
     return value if all(isinstance(number, int | float) for number in numbers) else None

@@ -186,3 +186,66 @@ def test_a_live_recording_counts_kernels_by_their_launch_and_scales_to_all_steps
     assert [warning.id for warning in part.warnings] == ["device-scaled"]
     device = merge_devices([part.detail, None])
     assert (device.bound, device.busy_share, device.launches["line"][0]) == ("device", 1, 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "communicates"),
+    [
+        ("void dpsk::ep::internode::dispatch<false, 4>(int4*)", True),
+        ("void dpsk::ep::internode::combine<8>(int4*)", True),
+        ("void deep_ep::intranode::cached_notify_combine<8>(void**)", True),
+        ("dpsk::ep::internode::cached_notify(int)", True),
+        ("void (anonymous namespace)::two_shot_all_reduce_kernel<c10::BFloat16, 16>(int)", True),
+        ("void vllm::cross_device_reduce_1stage<__half, 8>(vllm::RankData*)", True),
+        ("void tensorrt_llm::kernels::oneShotAllReduceKernel<float, 2>(Params)", True),
+        ("void deep_ep::layout::get_dispatch_layout<256>(long*)", False),
+        ("triton_poi_fused_all_reduce_add_0", False),
+        ("void flash::softmax<flash::Allreduce<4>>(Params)", False),
+        ("void at::native::small_gather_kernel(int)", False),
+    ],
+)
+def test_communication_is_told_from_compute(load, name, communicates):
+    assert load([kernel(name, 1, 0, 1000)]).device.comm_ms == communicates
+
+
+def test_a_buckets_all_reduce_is_on_the_call_of_backward(load):
+    def task(name, start, dur, **options):
+        wrapper = op(f"autograd::engine::evaluate_function: {name}", start, dur, tid=AUTOGRAD)
+        return wrapper, op(name, start + 1, 10, tid=AUTOGRAD, **options)
+
+    run = load(
+        [
+            call("train.py(1): main", 0, 1000),
+            call("nn.Module: Linear_0", 10, 100),
+            call("net.py(5): forward", 11, 90),
+            op("aten::mm", 20, 50, seq=1),
+            call("torch/autograd/__init__.py(200): backward", 200, 700),
+            *task("MmBackward0", 300, 50, seq=1, backward=True),
+            launch(1, 303, tid=AUTOGRAD),
+            *task("torch::autograd::AccumulateGrad", 400, 100),
+            op("c10d::allreduce_", 420, 50, tid=AUTOGRAD),
+            launch(2, 430, tid=AUTOGRAD),
+            kernel("gemm", 1, 320, 40),
+            kernel("ncclKernel_AllReduce", 2, 440, 500, stream=20),
+        ]
+    )
+    assert micros(run.lines, "line", "device_backward_ms") == {5: 40, 1: 500}
+    assert run.modules["device_ms"].to_list() == [0.04]
+    assert run.device.collectives.select("line", "op").rows() == [(1, "c10d::allreduce_")]
+
+
+def attention(*on_device):
+    shapes = {"Input Dims": [[1, 8, 1024, 64]] * 3}
+    fused = event("cpu_op", "aten::_scaled_dot_product_flash_attention", 0, 20, args=shapes)
+    return [fused, op("aten::_flash_attention_forward", 5, 10), launch(1, 6), *on_device]
+
+
+def test_a_rate_is_over_the_kernels_of_an_operator_and_its_children(load):
+    [row] = load(attention(kernel("flash", 1, 30, 1000))).ops.drop_nulls("flops").to_dicts()
+    assert row["flops_per_s"] == pytest.approx(4 * 8 * 1024**2 * 64 / 1e-3)
+
+
+def test_launches_give_no_rate(load):
+    run = load(attention())
+    assert run.ops.drop_nulls("flops")["flops_per_s"].to_list() == [None]
+    assert run.verdict.startswith("It is not known what limits")

@@ -1,0 +1,182 @@
+"""Live recordings of a host that runs ahead of its device, as literal tables in milliseconds."""
+
+import polars as pl
+import pytest
+from scenes import LOOP, Scene, by_key, by_line, ns
+
+from torchblame.analysis.device.limits import idle_per_step_ms, is_device_bound
+from torchblame.analysis.device.pace import with_pace
+from torchblame.store.schema import NONE, KernelKind, SpanKind
+
+KERNEL_LINE, ITEM_LINE = 15, 20
+
+
+class Gpu:
+    """Queues that run behind the host of a scene."""
+
+    def __init__(self, scene):
+        self.scene, self.free, self.calls = scene, {}, 0
+
+    def launch(self, time, ms, stack=None, device=0, after=0, captured=True):
+        start = max(time + 0.01, self.free.get(device, 0), after)
+        self.free[device] = start + ms
+        if captured:
+            correlation = self.call(time, time + 0.01, "cudaLaunchKernel", stack)
+            name, when = self.scene.name("work"), (ns(start), ns(ms))
+            row = device, 7, KernelKind.KERNEL, name, *when, correlation, NONE
+            self.scene.rows["kernels"].append(row)
+
+    def call(self, start, end, name, stack=None):
+        self.calls += 1
+        row = LOOP, self.scene.name(name), ns(start), ns(end - start), self.calls
+        self.scene.rows["launches"].append(row)
+        if stack is not None:
+            self.scene.rows["launch_sites"].append((ns(start), self.calls, self.scene.stack(stack)))
+        return self.calls
+
+    def item(self, time, stack, op="aten::item", captured=True):
+        """Returns when the host goes on."""
+        end = max(time + 0.01, *self.free.values())
+        if captured:
+            self.scene.op(op, time, end, stack)
+            self.call(time, end, "cudaStreamSynchronize")
+        return end
+
+    def step(self, start, end, **flags):
+        self.scene.step(start, end, **flags)
+        for device, free in self.free.items():
+            self.scene.rows["step_device"].append((ns(end), device, ns(max(free, end))))
+
+
+def host_ahead(kernel_ms=lambda step: 15, kernels=True, steps=100):
+    """The host needs 0.5 ms a step, and waits in every 20th. A fifth of the steps are recorded."""
+    scene = Scene(devices={"cuda:0": "GPU"})
+    gpu, now = Gpu(scene), 0
+    for step in range(steps):
+        start, recorded = now, 18 <= step % 25 < 23
+        if step % 20 == 0 and step:
+            now = gpu.item(now, ITEM_LINE, captured=recorded and kernels)
+        gpu.launch(now, kernel_ms(step), KERNEL_LINE, captured=recorded and kernels)
+        if recorded:
+            scene.op("aten::mm", now + 0.1, now + 0.4, 16, makes=step)
+        now += 0.5
+        flags = dict.fromkeys(["observed", "recorded"], int(recorded))
+        gpu.step(start, now, device=int(recorded and kernels), **flags)
+    return scene
+
+
+def test_the_step_is_the_devices_pace():
+    run = host_ahead().run()
+    assert (run.summary.median_ms, run.summary.host_median_ms) == pytest.approx((15, 0.5))
+    assert run.steps["total_ms"].max() == pytest.approx(15, abs=0.02)
+    assert run.steps["host_ms"].max() > 280
+    assert run.findings.is_empty()
+    assert run.verdict.startswith("The GPU limits the step: it is busy 100%")
+    assert idle_per_step_ms(run) == pytest.approx(0, abs=0.01)
+
+
+def test_a_launch_outside_operators_is_on_its_line_and_ranked_first():
+    run = host_ahead().run()
+    assert by_line(run, "device_ms") == {KERNEL_LINE: 15 * run.summary.recorded}
+    assert run.lines["line"][0] == KERNEL_LINE
+    assert run.device.syncs["line"].to_list() == [ITEM_LINE]
+
+
+def test_waiting_goes_to_the_phase_that_is_waited_for():
+    scene = Scene(devices={"cuda:0": "GPU"})
+    gpu, now = Gpu(scene), 0
+    for step in range(3):
+        scene.span("Data", now, now + 2, SpanKind.FETCH, 10)
+        scene.op("aten::mm", now + 2, now + 3, 11, makes=step)
+        gpu.launch(now + 2, 1)
+        scene.node("MmBackward0", now + 3, now + 4, 12, seq=step)
+        gpu.launch(now + 3, 30)
+        scene.span("Optimizer.step#SGD.step", now + 4, now + 5)
+        gpu.launch(now + 4, 4)
+        end = gpu.item(now + 5, ITEM_LINE)
+        gpu.step(now, end, device=1)
+        now = end
+    phases = by_key(scene.run().phases, "name", "total_ms")
+    expected = {"data": 2, "forward": 1, "backward": 1 + 28.01, "optimizer": 1 + 4}
+    assert phases == pytest.approx({name: 3 * ms for name, ms in expected.items()}, abs=0.01)
+
+
+def test_phases_add_up_to_the_pace_while_the_host_is_ahead():
+    run = host_ahead().run()
+    steps = run.step_phases.group_by("step").agg(pl.sum("total_ms"))
+    assert steps["total_ms"].to_list() == pytest.approx([15] * run.summary.recorded, abs=0.02)
+
+
+def test_without_kernels_the_verdict_rests_on_the_pace():
+    run = host_ahead(kernels=False).run()
+    assert (run.device, run.summary.median_ms, is_device_bound(run)) == (None, 15, True)
+    assert run.verdict.startswith("The GPU limits the step: it is still behind the host 100%")
+    assert run.findings.is_empty()
+
+
+@pytest.mark.parametrize(
+    ("meta", "named"),
+    [
+        ({"devices": {"cuda:0": "GPU"}}, "the GPU's"),
+        ({"devices": {"mps": ""}}, "the MPS device's"),
+        ({"optimizers": [{"class": "SGD", "device": "xpu"}]}, "the XPU device's"),
+    ],
+)
+def test_with_neither_kernels_nor_a_backlog_the_verdict_does_not_know(meta, named):
+    scene = Scene(**meta)
+    for start in (0, 20, 40):
+        scene.op("aten::item", start, start + 19, ITEM_LINE)
+        scene.step(start, start + 20)
+    verdict = scene.run().verdict
+    assert verdict.startswith(f"It is not known what limits the step: {named} kernels")
+    assert "train.py" not in verdict
+
+
+@pytest.mark.parametrize("second_ms", [0.01, 10])
+def test_devices_that_take_turns_are_not_waiting_for_the_host(second_ms):
+    scene = Scene(devices={"cuda:0": "GPU", "cuda:1": "GPU"})
+    gpu = Gpu(scene)
+    for step in range(4):
+        gpu.launch(step, 10, 5, after=gpu.free.get(1, 0))
+        gpu.launch(step + 0.5, second_ms, 6, device=1, after=gpu.free[0])
+        gpu.step(step, step + 1, device=1)
+    run = scene.run()
+    assert (run.device.bound, run.summary.median_ms) == ("device", pytest.approx(10 + second_ms))
+    assert by_key(run.device.devices, "device", "busy_ms") == {"cuda:0": 40, "cuda:1": 4 * second_ms}
+
+
+@pytest.mark.parametrize(
+    ("stack", "op", "advice"),
+    [
+        ("20 torch/amp/grad_scaler.py:355:_maybe_opt_step", "aten::item", "`fused=True`"),
+        ("20 transformers/trainer.py:9:train", "aten::is_nonzero", "logging_nan_inf_filter=False"),
+        ("20 transformers/trainer.py:9:log", "aten::item", "only every 100th step"),
+    ],
+)
+def test_a_sync_saves_the_host_work_that_it_exposes(stack, op, advice):
+    scene = Scene(devices={"cuda:0": "GPU"})
+    gpu, now = Gpu(scene), 0
+    for _ in range(3):
+        start = now
+        scene.op("aten::stack", now, now + 6, 10)
+        gpu.launch(now + 6, 20, 11)
+        now = gpu.item(now + 6.1, stack, op)
+        gpu.launch(now, 0.01, 21)
+        now += 0.1
+        gpu.step(start, now, device=1)
+    [finding] = scene.run().findings.filter(id="host-sync").to_dicts()
+    assert finding["saving_ms"] == pytest.approx(6, rel=0.05)
+    assert advice in finding["fix"]
+
+
+def test_steps_with_no_mark_share_the_time_or_keep_the_hosts():
+    steps = pl.DataFrame({"start_ns": [0, 1, 2, 3, 4, 5], "end_ns": [1, 2, 3, 4, 5, 6]})
+    marks = pl.DataFrame({"time_ns": [2, 2, 5], "device": [0, 1, 0], "done_ns": [3, 20, 50]})
+    assert with_pace(steps, marks).select("begin_ns", "finish_ns", "paced").rows() == [
+        (0, 1, False),
+        (1, 20, True),
+        (20, 30, True),
+        (30, 40, True),
+        (40, 50, True),
+        (5, 6, False),
+    ]
