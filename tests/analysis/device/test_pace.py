@@ -9,6 +9,7 @@ from torchblame.analysis.device.pace import with_pace
 from torchblame.store.schema import NONE, KernelKind, SpanKind
 
 KERNEL_LINE, ITEM_LINE = 15, 20
+SGD = {"class": "SGD", "supports_fused": True, "foreach": None}
 
 
 class Gpu:
@@ -119,7 +120,7 @@ def test_without_kernels_the_verdict_rests_on_the_pace():
     [
         ({"devices": {"cuda:0": "GPU"}}, "the GPU's"),
         ({"devices": {"mps": ""}}, "the MPS device's"),
-        ({"optimizers": [{"class": "SGD", "device": "xpu"}]}, "the XPU device's"),
+        ({"optimizers": [SGD | {"device": "xpu"}]}, "the XPU device's"),
     ],
 )
 def test_with_neither_kernels_nor_a_backlog_the_verdict_does_not_know(meta, named):
@@ -142,7 +143,10 @@ def test_devices_that_take_turns_are_not_waiting_for_the_host(second_ms):
         gpu.step(step, step + 1, device=1)
     run = scene.run()
     assert (run.device.bound, run.summary.median_ms) == ("device", pytest.approx(10 + second_ms))
-    assert by_key(run.device.devices, "device", "busy_ms") == {"cuda:0": 40, "cuda:1": 4 * second_ms}
+    assert by_key(run.device.devices, "device", "busy_ms") == {
+        "cuda:0": 40,
+        "cuda:1": 4 * second_ms,
+    }
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,6 @@ class DeviceDetail:
     median_delay_ns: float | None
     # Of the steps alone, with the devices taken as one: `steps`, and the fields of `StepTime`.
     in_steps: Counter[str]
-    phases: pl.DataFrame  # `Reduced.step_phases`
     work: pl.DataFrame  # name, type, attributed, in_step, PLACE, WORK_SUMS
     idle: pl.DataFrame
     syncs: pl.DataFrame
@@ -61,7 +60,7 @@ class DeviceDetail:
         return sum(self.busy_by_device.values())
 
 
-def reduce_device(linked: Linked) -> Part:
+def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     """`detail` is None where no device activity was collected in the reported steps."""
     if not linked.process.tables["kernels"].num_rows:
         return Part(None, None, not_captured(linked))
@@ -100,7 +99,6 @@ def reduce_device(linked: Linked) -> Part:
         comm_overlap_ns=round((comm_ns - int(kernels["exposed_ns"].sum())) * scale),
         median_delay_ns=kernels.select(_delay().median()).item(),
         in_steps=_in_steps(linked, windows, everything, idle, union_of(starved)),
-        phases=paced_phases(linked, windows, as_one, blocked),
         work=_work(linked, kernels).with_columns(pl.col(WORK_SUMS) * scale),
         idle=_scaled(idle_by_place(linked, starved), scale),
         syncs=_scaled(syncs_by_place(linked, blocked, everything, starved), scale),
@@ -110,7 +108,8 @@ def reduce_device(linked: Linked) -> Part:
     charges = kernels.select(*BLAME, device_ns=duration if scale == 1 else _times(duration, scale))
     if linked.meta.shapes:
         charges = pl.concat([charges, flop_charges(linked, charges)], how="diagonal")
-    return Part(detail, charges, doubts(linked, kernels, scale))
+    phases = paced_phases(linked, windows, as_one, blocked)
+    return Part(detail, charges, doubts(linked, kernels, scale), phases)
 
 
 def _in_steps(
