@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import polars as pl
 
 from torchblame.analysis.analyses import ANALYSES, DEVICE, PAUSES
+from torchblame.analysis.device.limits import by_limit
 from torchblame.analysis.findings import find_findings
 from torchblame.analysis.findings.verdict import verdict
 from torchblame.analysis.link.steps import first_stage
@@ -25,6 +26,7 @@ from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
 
 _MOST_ALIKE_WARNINGS = 3
+_STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
 _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
@@ -51,9 +53,9 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | 
         stage=processes[0].stage,
         stages=stages,
         summary=summary,
-        lines=find_lines(costs, stacks, classes, sources, ranks),
+        lines=by_limit(find_lines(costs, stacks, classes, sources, ranks), device),
         modules=find_modules(costs, stacks, module_calls, classes, ranks),
-        ops=find_operators(costs, ranks),
+        ops=by_limit(find_operators(costs, ranks), device),
         phases=_phases(processes, costs, ranks),
         regions=_regions(processes, ranks),
         kernels=device.kernels if device else None,
@@ -133,7 +135,7 @@ def _phase_names(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _phases(processes: list[Reduced], costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     wall = _phase_names(pl.concat(process.step_phases for process in processes))
-    wall = wall.group_by("name").agg(total_ms=pl.sum("total_ns") / 1e6 / ranks)
+    wall = wall.group_by("name").agg(total_ms=pl.col("weight").dot("total_ns") / 1e6 / ranks)
     device = costs.group_by(name="phase").agg(
         device_ms=pl.sum("device_ms") + pl.sum("device_backward_ms")
     )
@@ -153,10 +155,15 @@ def _regions(processes: list[Reduced], ranks: int) -> pl.DataFrame:
 def _per_step(processes: list[Reduced], rows: pl.DataFrame, keys: Iterable[str]) -> pl.DataFrame:
     """The mean over the processes that recorded each step."""
     steps = pl.concat(process.steps.filter("recorded").select("step") for process in processes)
-    sums = [column for column in ("total_ns", "device_ns") if column in rows.columns]
+    sums = [column for column in _STEP_FIGURES if column in rows.columns]
     keys = ["step", *keys]
     rows = rows.group_by(keys).agg(total(sums)).join(steps.group_by("step").len(), on="step")
-    means = ((pl.col(name) / 1e6 / pl.col("len")).alias(f"{name[:-3]}_ms") for name in sums)
+    means = (
+        (pl.col(name) / (1e6 if name.endswith("_ns") else 1) / pl.col("len")).alias(
+            name.replace("_ns", "_ms")
+        )
+        for name in sums
+    )
     return rows.select(*keys, *means).sort(keys)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from torchblame.analysis.analyses import ANALYSES
@@ -19,6 +18,7 @@ from torchblame.analysis.time.costs import Costs, python_step_costs, step_costs
 from torchblame.analysis.time.short_gaps import ShortGaps
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.analysis.time.workers import batch_weights
+from torchblame.analysis.weights import step_weights
 from torchblame.store.source import Source
 from torchblame.store.tables import Process
 
@@ -27,6 +27,7 @@ def reduce(
     main: Source | Process, workers: Sequence[Source | Process] = (), options: Options | None = None
 ) -> Reduced:
     process = open_process(main, options, workers)
+    _weigh_steps(process)
     sums, tree = _sum_process(process), SharedTree()
     tables = sums.costs.table(), pl.concat(sums.step_costs), _calls_by_stack(sums.module_calls)
     main_costs, by_step, module_calls = tree.add(_stacks(process), *tables)
@@ -38,15 +39,17 @@ def reduce(
     for source, batches in zip(workers, weights, strict=True):
         if batches.any():
             worker = open_process(source, options)
-            worker_sums = _sum_process(worker, batches)
+            worker.steps = worker.steps.with_columns(weight=batches)
+            worker_sums = _sum_process(worker)
             costs += tree.add(_stacks(worker), worker_sums.costs.table())
-            regions.append(sum_regions(worker, batches))
+            regions.append(sum_regions(worker))
             sources = _sources(worker) | sources
             warnings += worker_sums.warnings
 
     stacks, meta = tree.table(), process.meta
     files = set(stacks["frame_file"].unique())
     steps = with_pace(process.steps, process.table("step_device"))
+    in_stage = steps.filter(pl.col("stage") == process.stage)
     has_startup = meta.whole_run and steps.height
     return Reduced(
         meta=meta,
@@ -54,13 +57,13 @@ def reduce(
         stage=process.stage,
         stages=steps["stage"].unique(maintain_order=True).to_list(),
         startup_ns=max(steps["start_ns"][0] - meta.start_ns, 0) if has_startup else None,
-        steps=steps.filter(pl.col("stage") == process.stage),
+        steps=in_stage,
         empty_steps=int((process.table("steps")["found_by"] == "stub").sum()),
         stacks=stacks,
         modules=process.modules.drop_nulls("root"),
         costs=pl.concat(costs),
         step_costs=by_step,
-        step_phases=pl.concat(sums.step_phases, how="vertical_relaxed"),
+        step_phases=_with_weights(pl.concat(sums.step_phases, how="vertical_relaxed"), in_stage),
         module_calls=module_calls,
         regions=pl.concat(regions),
         compiles=process.table("compiles"),
@@ -70,6 +73,20 @@ def reduce(
         details=sums.details,
         warnings=warnings + notices + _unused(options, [process.process, *outlines]),
     )
+
+
+def _weigh_steps(process: Outline) -> None:
+    """A trace holds no other steps for its own to stand for."""
+    if process.meta.whole_run:
+        steps = with_pace(process.steps, process.table("step_device"))
+        rows = (steps["stage"] == process.stage).arg_true()
+        weights = step_weights(steps[rows], pl.col("finish_ns") - pl.col("begin_ns"))
+        process.steps = process.steps.with_columns(steps["weight"].clone().scatter(rows, weights))
+
+
+def _with_weights(rows: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
+    weights = steps.filter("recorded").select("step", "weight").unique("step")
+    return rows.join(weights, on="step", how="left").with_columns(pl.col("weight").fill_null(1.0))
 
 
 @dataclass
@@ -105,9 +122,9 @@ class _Sums:
         self.linked_backward_ns += found["linked"][0]
 
 
-def _sum_process(process: Outline, step_weights: np.ndarray | None = None) -> _Sums:
+def _sum_process(process: Outline) -> _Sums:
     analyses = [a for a in ANALYSES if a.charges_workers or process.meta.role == "main"]
-    sums = _Sums(Costs(process, step_weights), list(process.warnings))
+    sums = _Sums(Costs(process), list(process.warnings))
     details: dict[str, list[object]] = {analysis.name: [] for analysis in analyses}
     for window in process.linker.windows():
         parts = []
@@ -119,7 +136,7 @@ def _sum_process(process: Outline, step_weights: np.ndarray | None = None) -> _S
         del window, parts  # or two windows would be in memory while the next is linked
         part = None
     if process.linker.blame_moved:
-        return _sum_process(process, step_weights)
+        return _sum_process(process)
     if (python := sums.short_gaps.shared_out()) is not None:
         sums.costs.add_python(python)
         sums.step_costs.append(python_step_costs(process, python))
@@ -158,8 +175,11 @@ def _module_calls(linked: Linked) -> pl.DataFrame:
     located = linked.locate(calls)
     module = linked.with_lines(located)["module"]
     called = (module >= 0) & (module == linked.with_lines(calls)["module"])
+    calls = calls.with_columns(
+        weight=at(linked.steps["weight"].to_numpy(), ints(located, "step"), 1.0)
+    )
     calls = calls.filter(called, located["recorded"], located["kind"] == Kind.FORWARD)
-    return calls.group_by("stack").agg(calls=pl.len().cast(pl.Int64))
+    return calls.group_by("stack").agg(calls=pl.sum("weight"))
 
 
 def _calls_by_stack(windows: list[pl.DataFrame]) -> pl.DataFrame:

@@ -3,11 +3,12 @@ import json
 import polars as pl
 import pytest
 import torch
+from scenes import Scene
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchblame.analysis.time.flops import call_flops, flops_per_second, op_flops
+from torchblame.analysis.model.flops import call_flops, op_flops
 
 COLUMNS = {
     "thread": pl.Int64,
@@ -166,15 +167,13 @@ def test_a_recording_with_shapes_reports_counts_and_rates(either):
     )
 
 
-def test_rate_uses_counted_calls_and_prefers_kernel_time():
-    calls = pl.DataFrame(
-        {
-            "name": ["cpu", "cpu", "gpu", "unknown"],
-            "flops": [1000, None, 1000, None],
-            "host": [500, 9000, 10, 10],
-            "device": [None, None, 100, 100],
-        }
-    )
-    rate = flops_per_second(pl.col("flops"), pl.col("host"), pl.col("device"))
-    rates = calls.group_by("name").agg(rate=rate)
-    assert dict(rates.iter_rows()) == {"cpu": 2e9, "gpu": 1e10, "unknown": None}
+def test_the_rate_is_of_the_calls_that_have_a_count():
+    scene = Scene(shapes=True)
+    scene.op("aten::mm", 0, 2, "1", shapes="[[10,10],[10,10]]")
+    scene.op("aten::mm", 2, 9, "1")
+    scene.op("aten::add", 9, 10, "2", shapes="[[10],[10]]")
+    scene.step(0, 10)
+    rates = dict(scene.run().ops.select("name", "flops_per_s").iter_rows())
+    assert rates == {"aten::mm": pytest.approx(2000 / 2e-3), "aten::add": None}
+    scene.meta.devices = {"cuda:0": "A100"}  # whose kernels were not captured
+    assert scene.run().ops["flops_per_s"].to_list() == [None, None]

@@ -6,7 +6,6 @@ How long the gaps between operators are is known exactly. Samples only say who u
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from torchblame.analysis.link.backward import Backward
 from torchblame.analysis.link.events import Events, ints

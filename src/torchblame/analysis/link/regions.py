@@ -33,11 +33,11 @@ class Regions:
         return look_up(self._edges, self._name, places)
 
 
-def sum_regions(linked: Outline, step_weights: np.ndarray | None = None) -> pl.DataFrame:
+def sum_regions(linked: Outline) -> pl.DataFrame:
     """`Reduced.regions`. A region may outlast a step: only its time in recorded steps counts."""
     spans, windows = linked.table("spans").filter(_IS_REGION), linked.windows
     start, end = ints(windows, "start_ns"), ints(windows, "end_ns")
-    weight = np.ones(len(start)) if step_weights is None else step_weights[ints(windows, "step")]
+    weight = at(linked.steps["weight"].to_numpy(), ints(windows, "step"), 1.0)
     elapsed = np.r_[0, np.cumsum((end - start) * weight)]
 
     def recorded_until(time: Ints) -> np.ndarray:

@@ -75,7 +75,15 @@ def choose_steps(process: Process, events: ReadEvents, options: Options) -> Step
         is_step = marked
     step = pl.when(is_step).then(is_step.cum_sum().cast(pl.Int64) - 1).otherwise(NONE)
     windows = rows.select("start_ns", "end_ns", step=step).filter(rows["recorded"])
-    return Steps(rows.filter(is_step).drop("open_start"), windows, stage, loop_thread, warnings)
+    return Steps(
+        rows.filter(is_step)
+        .drop("open_start")
+        .with_columns(weight=pl.col("recorded").cast(pl.Float64)),
+        windows,
+        stage,
+        loop_thread,
+        warnings,
+    )
 
 
 def _intervals(rows: pl.DataFrame) -> Intervals:

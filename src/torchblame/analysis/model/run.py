@@ -50,6 +50,8 @@ class Summary:
     overhead: float | None  # how much longer recorded steps took than those beside them, 0.1 = 10%
     backward_linked: float | None  # the share of backward's time that reached a forward operator
     host_median_ms: float | None = None  # as `median_ms`, which on a device is the device's pace
+    mean_ms: float | None = None  # of the steady steps
+    found_by: str | None = None  # what ended most steps
 
     @property
     def divisor(self) -> int:
@@ -82,7 +84,7 @@ class Run:
     warnings: pl.DataFrame
 
     # Every step of the stage: rank, step, start_ms (since the program's start), total_ms, warmup,
-    # observed, recorded, and the host_ms and behind_ms of `device.pace.step_times`.
+    # observed, recorded, weight, and the host_ms and behind_ms of `device.pace.step_times`.
     steps: pl.DataFrame
 
     # The call tree. Row i is stack i, and a parent comes before its children:
@@ -97,12 +99,14 @@ class Run:
     # file, line, function, root, path. Rows with no line have a `function` in brackets.
     # The figures, already divided by the number of ranks so that a plain sum is the mean:
     #   op_ms, backward_ms, recompute_ms, python_ms, total_ms, device_ms, device_backward_ms, ops,
-    #   alloc_bytes, growth_bytes, flops, and the operator's calls, self_ms and op_total_ms.
+    #   alloc_bytes, growth_bytes, flops, and the operator's calls, self_ms and op_total_ms;
+    #   flop_ms is the time that those flops took, on the device if there is one.
     # `peak_bytes` is not divided.
     costs: pl.DataFrame
 
-    # For telling a change from noise: the mean over ranks in each recorded step.
-    step_lines: pl.DataFrame  # step, process, thread, file, line, function, total_ms, device_ms
+    # For telling a change from noise: the mean over ranks in each recorded step, unweighted.
+    # step, process, thread, file, line, function, calls, total_ms, backward_ms, device_ms
+    step_lines: pl.DataFrame
     step_phases: pl.DataFrame  # step, name, total_ms
 
     compiles: pl.DataFrame  # rank, file, line, function, reason, total_ms; over the whole run

@@ -109,6 +109,7 @@ class Outline:
 
     # The steps of every stage, in time order: stage, step, start_ns, end_ns, found_by, and the
     # booleans warmup, observed, device and `recorded`, which holds only for the reported stage.
+    # `weight` is how often the sums count a step, which stands for others like it (`weights`).
     # Start-up is trimmed off the first one. In a worker, each batch is a step, with `key`, `name`.
     steps: pl.DataFrame
 
@@ -257,12 +258,13 @@ class Part(Generic[T]):
     detail: T  # for the analysis's next step
     charges: pl.DataFrame | None = None
     warnings: list[Notice] = field(default_factory=list)
-    phases: pl.DataFrame | None = None  # a window's `Reduced.step_phases`, if not the host's
+    phases: pl.DataFrame | None = None  # a window's step, phase and total_ns, if not the host's
 
 
 # `device_ns`, `alloc_bytes` and `flops` are sums over the recorded steps; `growth_bytes` is per
-# step; `peak_bytes` is a share of the peak, so ranks merge it by their maximum.
-CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops")
+# step; `peak_bytes` is a share of the peak, so ranks merge it by their maximum. `flop_device_ns`
+# is the kernels' time again, on the operator that has their FLOPs.
+CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "flop_device_ns")
 
 
 @dataclass
@@ -279,8 +281,12 @@ class Reduced:
     stacks: pl.DataFrame  # the columns of `Run.stacks`
     modules: pl.DataFrame  # root, path, class
     costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added
-    step_costs: pl.DataFrame  # step, process, thread, stack, label, total_ns, device_ns
-    step_phases: pl.DataFrame  # step, phase, total_ns; a step of NONE for time between steps
+    step_costs: (
+        pl.DataFrame
+    )  # step, process, thread, stack, label, calls, and total, backward and device _ns
+    step_phases: (
+        pl.DataFrame
+    )  # step, phase, total_ns, weight; a step of NONE for time between steps
     module_calls: pl.DataFrame  # stack, calls
     regions: pl.DataFrame  # name, calls, total_ns
     compiles: pl.DataFrame  # as stored

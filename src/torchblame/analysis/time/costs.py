@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.flops import op_flops
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import CHARGES, PHASES, Kind, Linked, Outline, Phase
-from torchblame.analysis.time.flops import op_flops
 from torchblame.store.schema import NONE
 
 UNEXPLAINED, UNATTRIBUTED = "(unexplained)", "(unattributed)"
@@ -20,7 +21,7 @@ COMPILING, PROFILER = "(compiling)", "(profiler)"
 TIMES = ("op_ms", "backward_ms", "recompute_ms", "python_ms", "total_ms")
 DEVICE = ("device_ms", "device_backward_ms")
 MEMORY = ("alloc_bytes", "peak_bytes", "growth_bytes")
-OPERATOR = ("calls", "self_ms", "op_total_ms", "flops")
+OPERATOR = ("calls", "self_ms", "op_total_ms", "flops", "flop_ms")
 FIGURES = (*TIMES, *DEVICE, "estimated_ms", "ops", *MEMORY, *OPERATOR)
 
 _KEYS = ("owner", "stack", "module", "kind", "phase", "region", "name", "shapes")
@@ -41,10 +42,11 @@ def total(columns: Sequence[str]) -> pl.Expr:
 class Costs:
     """Adds up one process's windows."""
 
-    def __init__(self, process: Outline, step_weights: np.ndarray | None = None) -> None:
-        """`step_weights` says how often each step counts: a worker's batches stand for others."""
-        self._process, self._weights = process, step_weights
-        self._by_step = ["step"] if step_weights is not None else []
+    def __init__(self, process: Outline) -> None:
+        self._process = process
+        self._weights = process.steps["weight"].to_numpy()
+        even = process.meta.role == "main" and process.steps["weight"].is_in([0.0, 1.0]).all()
+        self._by_step = [] if even else ["step"]
         self._sums = pl.DataFrame(schema=dict.fromkeys(_HOST_SUMS, pl.Float64))
 
     def add_window(self, linked: Linked, charges: list[pl.DataFrame]) -> None:
@@ -78,19 +80,31 @@ class Costs:
         costs = pl.concat([self._sums.clear(), *parts], how="diagonal_relaxed")
         sums = [*_HOST_SUMS, *(column for column in CHARGES if column in costs.columns)]
         costs = costs.with_columns(pl.col(sums).cast(pl.Float64), pl.col(_KEYS).fill_null(NONE))
-        if self._weights is not None:
-            costs = costs.with_columns(pl.col(sums) * at(self._weights, ints(costs, "step"), 0.0))
+        if self._by_step:
+            costs = self._weighed(costs, sums)
         costs = share_out(self._process, costs, sums)
         costs = costs.with_columns(estimated_ns=pl.col("blamed_ns") * pl.col("share").is_not_null())
         costs = pl.concat([self._sums, costs], how="diagonal_relaxed")
         self._sums = costs.group_by(_KEYS).agg(total([*sums, "estimated_ns"]))
 
+    def _weighed(self, costs: pl.DataFrame, sums: list[str]) -> pl.DataFrame:
+        outside = float(self._process.meta.role == "main")
+        weight = at(self._weights, ints(costs, "step"), outside)
+        # The device's sums are scaled already, from the steps that have them to all.
+        collected = self._process.steps.filter("recorded", "device")["weight"].to_numpy()
+        for_device = weight / collected.mean() if len(collected) else weight
+        return costs.with_columns(
+            pl.col(name) * (for_device if name.endswith("device_ns") else weight)
+            for name in sums
+            if name not in ("peak_bytes", "growth_bytes")
+        )
+
 
 def step_costs(linked: Linked, charges: list[pl.DataFrame]) -> pl.DataFrame:
     """`Reduced.step_costs`."""
-    keys = _STEP_KEYS
+    keys, is_call = _STEP_KEYS, (pl.col("parent") == NONE) & (pl.col("op_kind") != NONE)
     parts = [
-        linked.ops.lazy().filter("recorded").select(*keys, total_ns="blamed_ns"),
+        linked.ops.lazy().filter("recorded").select(*keys, total_ns="blamed_ns", calls=is_call),
         linked.python.lazy().select(*keys, total_ns="dur_ns"),
         *(
             rows.lazy().select(*keys, "device_ns")
@@ -106,19 +120,24 @@ def python_step_costs(process: Outline, rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _by_step_and_line(linked: Outline, parts: list[pl.LazyFrame]) -> pl.DataFrame:
-    keys, parts = _STEP_KEYS, [*parts, pl.LazyFrame(schema={"device_ns": pl.Int64})]
+    keys, parts = (
+        _STEP_KEYS,
+        [*parts, pl.LazyFrame(schema={"device_ns": pl.Int64, "calls": pl.Int64})],
+    )
     sums = pl.concat(parts, how="diagonal_relaxed").filter(pl.col("step") >= 0)
     # One stack stands for all those of its line, which keeps a long run's table small.
     numbered = linked.stacks.select("file", "line", stack=pl.int_range(pl.len()))
     first = numbered.select(pl.min("stack").over("file", "line"))
-    rows = sums.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"])).collect()
+    rows = sums.group_by(keys).agg(pl.sum("total_ns", "calls"), total(["device_ns"])).collect()
     rows = rows.with_columns(gather(first, rows["stack"]).fill_null(NONE))
-    rows = rows.group_by(keys).agg(pl.sum("total_ns"), total(["device_ns"]))
-    rows = share_out(linked, rows, ["total_ns", "device_ns"])
+    rows = rows.group_by(keys).agg(pl.sum("total_ns", "calls"), total(["device_ns"]))
+    rows = share_out(linked, rows.cast({"calls": pl.Float64}), ["total_ns", "device_ns", "calls"])
     return rows.select(
         "total_ns",
         "device_ns",
+        "calls",
         *_place(linked),
+        backward_ns=pl.col("total_ns") * _IS_BACKWARD,
         step=gather(linked.steps.select("step"), rows["step"]).to_series(),
     )
 
@@ -185,6 +204,10 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
         return nanoseconds * pl.when(condition).then(1e-6).otherwise(0)
 
     host = pl.col("blamed_ns").fill_null(0)
+    # On a device, an operator's time on the host is only that of launching its work.
+    flop_ns = pl.when(pl.col("flops").is_not_null()).then("total_ns")
+    if on_device(linked.meta) or "device_ns" in measured or "flops" not in measured:
+        flop_ns = figure("flop_device_ns")
     in_ledger = (pl.col("owner") == linked.loop_thread) | (linked.meta.memory_threads == "all")
     return costs.select(
         *_KEYS,
@@ -201,6 +224,7 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
         self_ms=ms(True, pl.col("self_ns").fill_null(0)),
         op_total_ms=ms(True, pl.col("total_ns").fill_null(0)),
         flops=pl.col("flops") if "flops" in measured else figure("flops"),
+        flop_ms=ms(True, flop_ns),
     )
 
 

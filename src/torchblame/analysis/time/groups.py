@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from torchblame.analysis.device.limits import by_limit
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import DEVICE, MEMORY, TIMES
 from torchblame.analysis.time.operators import sum_operators
@@ -12,6 +13,7 @@ from torchblame.errors import TorchblameError
 
 COLUMNS: dict[str, tuple[str, ...]] = {
     "line": LINE,
+    "function": ("file", "function", "process"),
     "module": MODULE,
     "op": ("op",),
     "shapes": ("shapes",),
@@ -24,7 +26,9 @@ COLUMNS: dict[str, tuple[str, ...]] = {
 
 def key_columns(by: Sequence[str], depth: int | None = None) -> list[str]:
     """The columns that hold the first `depth` keys."""
-    columns = COLUMNS | {"line": PLACE} if "kernel" in by else COLUMNS
+    columns = (
+        COLUMNS | {"line": PLACE, "function": ("file", "function")} if "kernel" in by else COLUMNS
+    )
     return list(dict.fromkeys(column for key in by[:depth] for column in columns[key]))
 
 
@@ -40,19 +44,22 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
     costs, ranks = run.costs, run.ranks.height
     if "stack" in by:
         costs = costs.with_columns(stack=_call_paths(run, costs["stack"]))
-    if "line" not in by and "stack" not in by:
+    if not {"line", "function", "stack"} & set(by):
         costs = costs.filter(pl.col("process") == "main")
     # A fused kernel's own time is measured; only its split by place is not.
-    estimated = ["estimated_ms"] if {"line", "module", "stack"} & set(by[:depth]) else []
+    estimated = (
+        ["estimated_ms"] if {"line", "function", "module", "stack"} & set(by[:depth]) else []
+    )
     if "op" in by or "shapes" in by:
         rows = sum_operators(costs.drop_nulls("op"), keys, ranks)
         if "op" not in keys:  # different operators nest, so their totals would count twice
             rows = rows.with_columns(total_ms="self_ms")
-        rows = rows.filter(pl.col("calls") + pl.col("self_ms") > 0)
+        rows = by_limit(rows.filter(pl.col("calls") + pl.col("self_ms") > 0), run.device)
         return rows.select(
             *keys, "calls", "self_ms", "total_ms", "device_ms", "flops", "flops_per_s", *estimated
         )
-    return sum_costs(costs, keys, ranks).select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
+    rows = by_limit(sum_costs(costs, keys, ranks), run.device)
+    return rows.select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
 
 
 def _kernels(run: Run, by: Sequence[str], keys: list[str]) -> pl.DataFrame:

@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from torchblame.analysis.time.flops import flops_per_second
 from torchblame.analysis.time.sums import PLACE, attach, by_cost, sum_costs
 
 _FIGURES = ("calls", "self_ms", "total_ms", "device_ms")
@@ -37,8 +36,7 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
 def sum_operators(costs: pl.DataFrame, keys: list[str], ranks: int) -> pl.DataFrame:
     """Here `total_ms` includes nested operators, and `device_ms` is the operator's own kernels'."""
     device_ms = pl.col("device_ms") + pl.col("device_backward_ms")
-    rates = costs.group_by(keys).agg(
-        flops_per_s=flops_per_second(pl.col("flops"), pl.col("op_total_ms") * 1e6, device_ms * 1e6)
-    )
-    rows = sum_costs(costs, keys, ranks).join(rates, on=keys, nulls_equal=True)
+    rows = sum_costs(costs, keys, ranks)
+    rate = pl.when(pl.col("flop_ms") > 0).then(pl.col("flops") * 1e3 / pl.col("flop_ms"))
+    rows = rows.with_columns(flops_per_s=rate)
     return by_cost(rows.with_columns(total_ms="op_total_ms", device_ms=device_ms), "self_ms", keys)

@@ -26,6 +26,7 @@ def step_table(processes: list[Reduced]) -> pl.DataFrame:
             "warmup",
             "observed",
             "recorded",
+            "weight",
         )
         for process in processes
     )
@@ -38,6 +39,7 @@ def summarise(processes: list[Reduced], steps: pl.DataFrame) -> Summary:
     backward_ns = sum(process.backward_ns for process in processes)
     linked_ns = sum(process.linked_backward_ns for process in processes)
     compile_ns = sum(int(process.compiles["dur_ns"].sum()) for process in processes)
+    found_by = pl.concat(process.steps["found_by"] for process in processes)
     startups = defaultdict(list)
     for process in processes:
         if process.startup_ns is not None:
@@ -47,7 +49,15 @@ def summarise(processes: list[Reduced], steps: pl.DataFrame) -> Summary:
         recorded=round(int(steps["recorded"].sum()) / ranks),
         median_ms=_mean_over(by_rank, _median_ms),
         host_median_ms=_mean_over(by_rank, lambda steps: _median_ms(steps, "host_ms")),
-        recorded_ms=sum(int(p.step_phases["total_ns"].sum()) for p in processes) / 1e6 / ranks,
+        mean_ms=_mean_over(
+            by_rank, lambda steps: float(_steady(steps)["total_ms"].to_numpy().mean())
+        ),
+        found_by=min(found_by.mode()) if steps.height else None,
+        recorded_ms=sum(
+            p.step_phases["weight"].dot(p.step_phases["total_ns"]) or 0 for p in processes
+        )
+        / 1e6
+        / ranks,
         startup_ms=fmean(map(fmean, startups.values())) if startups else None,
         warmup=round(warmup.height / ranks),
         warmup_ms=float(warmup["total_ms"].sum()) / ranks,
@@ -64,9 +74,12 @@ def _mean_over(
     return fmean(known) if known else None
 
 
+def _steady(steps: pl.DataFrame) -> pl.DataFrame:
+    return steps if steps["warmup"].all() else steps.filter(~pl.col("warmup"))
+
+
 def _median_ms(steps: pl.DataFrame, column: str = "total_ms") -> float:
-    steady = steps.filter(~pl.col("warmup"))
-    return float(np.median((steady if steady.height else steps)[column].to_numpy()))
+    return float(np.median(_steady(steps)[column].to_numpy()))
 
 
 def _overhead(steps: pl.DataFrame) -> float | None:
