@@ -1,0 +1,1 @@
+"""Follows the whole run at a low rate: stacks, resident memory and a heartbeat."""
