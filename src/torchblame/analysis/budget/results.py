@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import polars as pl
 
 START_UP, BETWEEN, EXIT = "start-up", "between stages", "exit"
+SET_UP = "torchblame"  # its own, when torch is imported
+UNFINISHED = "since the last step"  # in a job that is still running, or was killed
+STEPLESS = "without steps"  # the rest of a program in which none were found
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,8 @@ class Budget:
     """
 
     total_ms: float
-    # name, total_ms. They add up to `total_ms`: start-up, each stage, between stages, exit.
+    # name, total_ms. They add up to `total_ms`: start-up, each stage, between stages, exit,
+    # and the other names above where they apply.
     parts: pl.DataFrame
     # Costliest first: the place, source, total_ms, backward_ms (inside the total, and shared out
     # by the recorded steps), error_ms, rough (it may be more than 5% off), and the `part` that has

@@ -65,7 +65,3 @@ def _reads_frames_rightly(core: ModuleType) -> bool:
     expected = [(frame.f_code.co_qualname, line) for frame, line in stack]
     # This frame has moved on between the two readings.
     return len(seen) == len(expected) and seen[0][0] == expected[0][0] and seen[1:] == expected[1:]
-
-
-# `torchblame doctor` goes by this name.
-load_library = load_core

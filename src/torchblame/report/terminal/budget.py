@@ -1,0 +1,54 @@
+"""Where the whole run went: each part, with its costliest lines."""
+
+from typing import Any
+
+import polars as pl
+from rich.text import Text
+
+from torchblame.analysis.budget.results import Budget
+from torchblame.report.terminal import text
+from torchblame.report.terminal.console import Section
+from torchblame.report.terminal.text import Column, grid, ms, plain
+
+_SMALLEST_PART = 0.01  # of the run; smaller ones are only named
+# A part shows its costliest line. Of the others, the first screen has room for a few large ones.
+_MORE_LINES, _SMALLEST_MORE = 2, 0.1
+_COLUMNS = [Column(left=True), Column(), Column(), Column(), Column(left=True)]
+
+
+def section(budget: Budget | None, width: int, limit: int | None = None) -> Section:
+    """`limit` is how many lines to show beyond each part's first, however small."""
+    if budget is None or not budget.total_ms:
+        return []
+    is_shown = pl.col("total_ms") >= _SMALLEST_PART * budget.total_ms
+    parts, trifles = budget.parts.filter(is_shown), budget.parts.filter(~is_shown)
+    lines = _chosen_lines(budget, parts["name"].to_list(), limit)
+    notes = [f"{name} {ms(total)}" for name, total in trifles.iter_rows() if total >= 1]
+    if lines["rough"].any():
+        notes.append("~ is rough")
+    title = Text.assemble(("Whole run", "bold"), f"  {ms(budget.total_ms)}")
+    if notes:
+        title.append_text(plain("   " + " · ".join(notes), "dim"))
+    rows: list[list[str | Text]] = []
+    for name, total_ms in parts.iter_rows():
+        head = [name, ms(total_ms), text.share(total_ms, budget.total_ms)]
+        for line in lines.filter(part=name).to_dicts() or [None]:
+            rows.append([*head, *_cells(line)])
+            head = [""] * len(head)
+    return [text.shorten(title, width), *grid(_COLUMNS, rows, width)]
+
+
+def _chosen_lines(budget: Budget, parts: list[str], limit: int | None) -> pl.DataFrame:
+    lines = budget.part_lines.filter(pl.col("part").is_in(parts)).drop_nulls("file")
+    is_first = pl.col("part").is_first_distinct()
+    least_ms = 0 if limit else _SMALLEST_MORE * budget.total_ms
+    more = lines.filter(~is_first, pl.col("total_ms") >= least_ms).head(limit or _MORE_LINES)
+    return pl.concat([lines.filter(is_first), more])
+
+
+def _cells(line: dict[str, Any] | None) -> list[str | Text]:
+    if line is None:
+        return ["", ""]
+    where = plain(text.place(line["file"], line["line"]), "green")
+    what = line["source"] or f"in {line['function']}"
+    return ["~" * line["rough"] + ms(line["total_ms"]), Text.assemble(where, plain(f"  {what}"))]
