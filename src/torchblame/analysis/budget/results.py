@@ -26,7 +26,7 @@ class Budget:
     # by the recorded steps), error_ms, rough (it may be more than 5% off), and the `part` that has
     # most of it.
     lines: pl.DataFrame
-    part_lines: pl.DataFrame  # part, and the columns of `lines` but for that one
+    part_lines: pl.DataFrame  # as `lines`, with a row for each part that a line is in
 
     # From the end of warm-up to the end of the last step, in all stages and between them.
     steady_ms: float
@@ -41,9 +41,9 @@ class Budget:
     stretch_lines: pl.DataFrame  # rank, stretch, the place, total_ms, error_ms
 
     # The long steps that have counts of their own: rank, stretch, stage, step, total_ms, and
-    # usual_ms, the median of the steps before it. Their lines are in `stretch_lines`.
+    # usual_ms, the median of its neighbours. Their lines are in `stretch_lines`.
     long_steps: pl.DataFrame
 
-    # rank, time_ms (since the program's start), resident_bytes, workers (how many DataLoader
-    # workers were alive) and workers_bytes (the sum of their resident sizes).
+    # rank, time_ms (since the program's start), resident_bytes, highest_bytes (of the readings
+    # since the previous row), workers (the DataLoader workers alive) and workers_bytes (their sum).
     resident: pl.DataFrame

@@ -1,0 +1,79 @@
+"""Where the pulse saw the loop's thread in each stretch."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.budget.placing import place
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.frames import Author, describe
+from torchblame.analysis.model.intervals import Flags, at
+from torchblame.analysis.model.stages import Outline
+from torchblame.analysis.time.costs import COMPILING, PROFILER, UNEXPLAINED
+from torchblame.store.schema import NONE
+from torchblame.store.schema.pulse import StretchKind
+
+
+class Sightings(NamedTuple):
+    stretches: pl.DataFrame  # `Placed.stretches`
+    # stretch, stack, total_ns, samples, visits, in_backward, and a `label` where no line is to
+    # blame. Each stretch's rows add up to its time, which is known exactly.
+    rows: pl.DataFrame
+
+
+def find_sightings(process: Outline) -> Sightings | None:
+    """None without a pulse."""
+    stored = process.table("stretches")
+    if stored.is_empty():
+        return None
+    stretches, shares = place(stored, process.steps, process.stage, process.meta.complete)
+    counts = process.table("pulse_counts").cast(pl.Int64)
+    counts = counts.rename({"stretch": "stored", "total_ns": "weight"})
+    counts = counts.filter(pl.col("weight") > 0).join(
+        shares.select("stored", "thread").unique(), on=["stored", "thread"]
+    )
+    counts = counts.with_columns(weight=pl.col("weight") / pl.sum("weight").over("stored"))
+    shares = shares.with_columns(piece=pl.col("total_ns") / pl.sum("total_ns").over("stored"))
+    rows = shares.filter(pl.col("total_ns") > 0).join(counts, on=["stored", "thread"], how="left")
+    rows = rows.select(
+        "stretch",
+        pl.col("stack").fill_null(NONE),
+        pl.col("total_ns") * pl.col("weight").fill_null(1),
+        pl.col("samples", "visits").fill_null(0) * pl.col("piece"),
+    )
+    return Sightings(stretches, _labelled(process, rows, stretches))
+
+
+def _labelled(process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame) -> pl.DataFrame:
+    own, in_backward, compiling = (
+        pl.Series(at(flags, ints(rows, "stack"), False)) for flags in _flags_by_stack(process)
+    )
+    setting_up = stretches["kind"].gather(rows["stretch"]) == StretchKind.SET_UP
+    label = (
+        pl.when(own | setting_up)
+        .then(pl.lit(PROFILER))
+        .when(compiling)
+        .then(pl.lit(COMPILING))
+        .when(process.with_lines(rows)["file"].is_null())
+        .then(pl.lit(UNEXPLAINED))
+    )
+    return rows.with_columns(label=label, in_backward=in_backward & ~compiling)
+
+
+def _flags_by_stack(process: Outline) -> tuple[Flags, Flags, Flags]:
+    """By stored id: it ends in torchblame; it is under `.backward()`; it is in the compiler."""
+    packages = dict(process.table("sources").select("file", "package").iter_rows())
+    frames = {}
+    for number, file, function, line, kind in process.table("frames").iter_rows():
+        seen = describe(file, function, line, kind, packages.get(file, ""), ())
+        frames[number] = seen.author is Author.TORCHBLAME, seen.starts_backward, seen.compiles
+    stacks = process.table("stacks").filter(pl.col("id") >= 0).sort("id")
+    plain = False, False, False
+    flags = [plain] * (stacks["id"][-1] + 2 if stacks.height else 1)  # the last answers for NONE
+    for stack, parent, frame in stacks.select("id", "parent", "frame").iter_rows():
+        own, backward, compiles = frames.get(frame, plain)
+        above = flags[parent] if NONE <= parent < stack else plain
+        flags[stack] = own, backward or above[1], compiles or above[2]
+    own_flags, in_backward, compiling = np.array(flags, dtype=bool).T
+    return own_flags, in_backward, compiling
