@@ -1,4 +1,4 @@
-"""Shares the time under `.backward()` among the forward's lines, as the recorded steps divide it."""
+"""Shares the time under `.backward()` among forward lines, as the recorded steps divide it."""
 
 import polars as pl
 

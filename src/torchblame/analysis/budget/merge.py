@@ -8,7 +8,7 @@ from torchblame.analysis.budget.reduce import ProcessBudget
 from torchblame.analysis.budget.results import (
     BETWEEN,
     EXIT,
-    SET_UP,
+    OWN_WORK,
     START_UP,
     STEPLESS,
     UNFINISHED,
@@ -18,7 +18,8 @@ from torchblame.analysis.model.analysis import Job
 from torchblame.analysis.time.sums import PLACE
 from torchblame.store.schema.pulse import StretchKind
 
-_ORDER = {START_UP: -2, SET_UP: -1, BETWEEN: 1, STEPLESS: 2, UNFINISHED: 3, EXIT: 4}  # stages: 0
+# Stages come between 0 and 1.
+_ORDER = {START_UP: -1.0, BETWEEN: 1.0, STEPLESS: 2.0, UNFINISHED: 3.0, EXIT: 4.0, OWN_WORK: 5.0}
 _KINDS = {
     StretchKind.USUAL: "usual",
     StretchKind.OBSERVED: "observed",
@@ -42,15 +43,15 @@ def merge_budgets(job: Job, details: list[ProcessBudget | None]) -> Budget | Non
     def line_table(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
         return _line_table(rows, keys, ranks, recorded_steps)
 
-    parts = stretches.group_by(name="part").agg(
-        pl.min("start_ns"), total_ms=pl.sum("total_ns") / 1e6 / ranks
-    )
-    parts = parts.sort(pl.col("name").replace_strict(_ORDER, default=0), "start_ns")
+    first_seen = stretches.sort("start_ns")["part"].unique(maintain_order=True)
+    order = {name: index / len(first_seen) for index, name in enumerate(first_seen)} | _ORDER
+    parts = lines.group_by(name="part").agg(total_ms=pl.sum("total_ns") / 1e6 / ranks)
+    parts = parts.sort(pl.col("name").replace_strict(order, return_dtype=pl.Float64))
     steady = stretches.filter("steady").sort("rank", "stretch")
     numbers = ["rank", "stretch", "stage"]
     return Budget(
         total_ms=float(parts["total_ms"].sum()),
-        parts=parts.drop("start_ns"),
+        parts=parts,
         lines=line_table(lines),
         part_lines=line_table(lines, "part"),
         steady_ms=float(steady["total_ns"].sum()) / 1e6 / ranks,

@@ -15,7 +15,7 @@ import polars as pl
 from torchblame.analysis.budget.results import (
     BETWEEN,
     EXIT,
-    SET_UP,
+    OWN_WORK,
     START_UP,
     STEPLESS,
     UNFINISHED,
@@ -99,7 +99,7 @@ class _Placer:
             usual_ns = None if row["usual_ns"] == NONE else row["usual_ns"]
             stretch = _Stretch(row["stage"], row["stage"], kind, start_ns, 0, *numbers, usual_ns)
         elif kind == StretchKind.SET_UP:
-            stretch = _Stretch(SET_UP, None, kind, start_ns)
+            stretch = _Stretch(OWN_WORK, None, kind, start_ns)
         else:
             stretch = _Stretch(self._outside_steps(start_ns), None, kind, start_ns)
         self.stretches.append(stretch)

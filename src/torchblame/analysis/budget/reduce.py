@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import polars as pl
 
 from torchblame.analysis.budget.backward import share_backward
+from torchblame.analysis.budget.results import BETWEEN, OWN_WORK
 from torchblame.analysis.budget.sightings import find_sightings
 from torchblame.analysis.model.stages import Outline, Part
+from torchblame.analysis.time.costs import PROFILER
 from torchblame.analysis.time.lines import source_of
 from torchblame.analysis.time.sums import PLACE
 
@@ -32,7 +34,9 @@ def gather_budget(process: Outline, windows: list[pl.DataFrame]) -> Part[Process
     by_stretch = _by_line(process, share_backward(process, stretches, seen.rows, windows))
     by_stretch = by_stretch.join(stretches.select("stretch", "part", "steady"), on="stretch")
     sums = pl.col("total_ns", "backward_ns", "variance")
-    lines = by_stretch.group_by("part", "steady", *PLACE).agg(sums.sum())
+    is_ours = (pl.col("function") == PROFILER) & (pl.col("part") == BETWEEN)
+    part = pl.when(is_ours).then(pl.lit(OWN_WORK)).otherwise("part").alias("part")
+    lines = by_stretch.group_by(part, "steady", *PLACE).agg(sums.sum())
     sources = dict(process.table("sources").select("file", "text").iter_rows())
     place_in_stretch = pl.col("total_ns").rank("ordinal", descending=True).over("stretch")
     costliest = by_stretch.filter("steady", place_in_stretch <= _MOST_LINES_OF_A_STRETCH)

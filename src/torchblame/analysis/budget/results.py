@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 START_UP, BETWEEN, EXIT = "start-up", "between stages", "exit"
-SET_UP = "torchblame"  # its own, when torch is imported
+OWN_WORK = "torchblame"  # its own work: setting up when torch is imported, and between steps
 UNFINISHED = "since the last step"  # in a job that is still running, or was killed
 STEPLESS = "without steps"  # the rest of a program in which none were found
 

@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.budget.placing import place
+from torchblame.analysis.budget.results import BETWEEN, OWN_WORK
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.frames import Author, describe
 from torchblame.analysis.model.intervals import Flags, at
 from torchblame.analysis.model.stages import Outline
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNEXPLAINED
 from torchblame.store.schema import NONE
-from torchblame.store.schema.pulse import StretchKind
 
 
 class Sightings(NamedTuple):
@@ -46,12 +46,14 @@ def find_sightings(process: Outline) -> Sightings | None:
 
 
 def _labelled(process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame) -> pl.DataFrame:
-    own, in_backward, compiling = (
+    own, called_by_us, in_backward, compiling = (
         pl.Series(at(flags, ints(rows, "stack"), False)) for flags in _flags_by_stack(process)
     )
-    setting_up = stretches["kind"].gather(rows["stretch"]) == StretchKind.SET_UP
+    part = stretches["part"].gather(rows["stretch"])
+    # Inside a step, our wrappers also call the program's own work, such as a DataLoader's.
+    own |= (part == OWN_WORK) | (called_by_us & (part == BETWEEN))
     label = (
-        pl.when(own | setting_up)
+        pl.when(own)
         .then(pl.lit(PROFILER))
         .when(compiling)
         .then(pl.lit(COMPILING))
@@ -61,19 +63,28 @@ def _labelled(process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame) -> 
     return rows.with_columns(label=label, in_backward=in_backward & ~compiling)
 
 
-def _flags_by_stack(process: Outline) -> tuple[Flags, Flags, Flags]:
-    """By stored id: it ends in torchblame; it is under `.backward()`; it is in the compiler."""
+def _flags_by_stack(process: Outline) -> Flags:
+    """Four rows, by stored id.
+
+    It ends in torchblame; it has none of the user's code below torchblame's; it is under
+    `.backward()`; it is in the compiler.
+    """
     packages = dict(process.table("sources").select("file", "package").iter_rows())
-    frames = {}
-    for number, file, function, line, kind in process.table("frames").iter_rows():
-        seen = describe(file, function, line, kind, packages.get(file, ""), ())
-        frames[number] = seen.author is Author.TORCHBLAME, seen.starts_backward, seen.compiles
+    frames = {
+        number: describe(file, function, line, kind, packages.get(file, ""), ())
+        for number, file, function, line, kind in process.table("frames").iter_rows()
+    }
     stacks = process.table("stacks").filter(pl.col("id") >= 0).sort("id")
-    plain = False, False, False
-    flags = [plain] * (stacks["id"][-1] + 2 if stacks.height else 1)  # the last answers for NONE
-    for stack, parent, frame in stacks.select("id", "parent", "frame").iter_rows():
-        own, backward, compiles = frames.get(frame, plain)
-        above = flags[parent] if NONE <= parent < stack else plain
-        flags[stack] = own, backward or above[1], compiles or above[2]
-    own_flags, in_backward, compiling = np.array(flags, dtype=bool).T
-    return own_flags, in_backward, compiling
+    # The last answers for NONE.
+    flags = [(False, False, False, False)] * (stacks["id"][-1] + 2 if stacks.height else 1)
+    for stack, parent, number in stacks.select("id", "parent", "frame").iter_rows():
+        if (frame := frames.get(number)) and NONE <= parent < stack:
+            _, called_by_us, in_backward, compiling = flags[parent]
+            own = frame.author is Author.TORCHBLAME
+            flags[stack] = (
+                own,
+                own or (called_by_us and frame.author is not Author.USER),
+                in_backward or frame.starts_backward,
+                compiling or frame.compiles,
+            )
+    return np.array(flags, dtype=bool).T

@@ -19,7 +19,7 @@ from torchblame.analysis.model.stages import Kind, Linked, Phase
 from torchblame.store.schema import NONE
 from torchblame.store.schema.pulse import StretchKind
 
-_SHORT_NS = 100_000
+_SHORT_NS, _NEARLY_ALWAYS = 100_000, 0.99
 _TRACER_QUANTILE = 0.1  # the pieces up to here are nearly all tracing
 _LEAST_SHARE = 0.02  # of a piece, that is the program's
 # How far off an estimate may be: the one from traced lengths, and operators' time between steps.
@@ -58,7 +58,11 @@ def without_tracing(window: Linked) -> Linked:
     if window.meta.lines != "traced" or not window.meta.whole_run:
         return window
     length = pl.col("dur_ns")
-    is_short = (pl.col("kind") == Kind.PYTHON) & (pl.col("op") == NONE) & (length < _SHORT_NS)
+    # A line that nearly always passes at once is long only when its thread is interrupted, and
+    # tracing has made that as much likelier as it has made the line slower.
+    nearly_always = (length < _SHORT_NS).mean().over("stack") > _NEARLY_ALWAYS
+    is_short = (pl.col("kind") == Kind.PYTHON) & (pl.col("op") == NONE)
+    is_short &= (length < _SHORT_NS) | nearly_always
     tracer_ns = length.filter(is_short).quantile(_TRACER_QUANTILE)
     python = window.python.with_columns(
         short=is_short,

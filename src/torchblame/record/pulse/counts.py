@@ -57,7 +57,7 @@ class Counts:
             figures = self._figures[thread, stack]
             figures[0] += weight_ns
             figures[1] += 1
-            if figures[1] == 1 or last_stacks.get(thread) != stack:
+            if last_stacks.get(thread) != stack:
                 figures[2] += 1
                 last_stacks[thread] = stack
 

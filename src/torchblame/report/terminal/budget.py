@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
-from torchblame.analysis.budget.results import Budget
+from torchblame.analysis.budget.results import OWN_WORK, Budget
 from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
 from torchblame.report.terminal.text import Column, grid, ms, plain
@@ -21,6 +21,7 @@ def section(budget: Budget | None, width: int, limit: int | None = None) -> Sect
     if budget is None or not budget.total_ms:
         return []
     is_shown = pl.col("total_ms") >= _SMALLEST_PART * budget.total_ms
+    is_shown &= pl.col("name") != OWN_WORK  # which has no lines
     parts, trifles = budget.parts.filter(is_shown), budget.parts.filter(~is_shown)
     lines = _chosen_lines(budget, parts["name"].to_list(), limit)
     notes = [f"{name} {ms(total)}" for name, total in trifles.iter_rows() if total >= 1]
