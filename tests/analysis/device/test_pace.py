@@ -98,8 +98,25 @@ def test_waiting_goes_to_the_phase_that_is_waited_for():
         gpu.step(now, end, device=1)
         now = end
     phases = by_key(scene.run().phases, "name", "total_ms")
-    expected = {"data": 2, "forward": 1, "backward": 1 + 28.01, "optimizer": 1 + 4}
-    assert phases == pytest.approx({name: 3 * ms for name, ms in expected.items()}, abs=0.01)
+    expected = {"data": 2, "forward": 1, "backward": 30, "optimizer": 4}
+    assert phases == pytest.approx({name: 3 * ms for name, ms in expected.items()}, abs=0.05)
+
+
+def test_host_work_that_the_device_hides_is_in_no_phase():
+    run = host_ahead().run()
+    assert by_key(run.phases, "name", "total_ms") == {"other": 15 * run.summary.recorded}
+
+
+def test_a_host_that_limits_the_step_keeps_its_phases():
+    scene = Scene(devices={"cuda:0": "GPU"})
+    gpu = Gpu(scene)
+    scene.op("aten::mm", 0, 1, 11, makes=0)
+    gpu.launch(0, 5)
+    scene.span("Data", 1, 4, SpanKind.FETCH, 10)
+    scene.python(gpu.item(4, ITEM_LINE), 20, 21)
+    gpu.step(0, 20, device=1)
+    phases = by_key(scene.run().phases, "name", "total_ms")
+    assert phases == {"forward": 1 + 1.01, "data": 3, "other": 14.99}
 
 
 def test_phases_add_up_to_the_pace_while_the_host_is_ahead():

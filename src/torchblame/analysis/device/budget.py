@@ -109,7 +109,7 @@ def _behind_ns(process: Outline, stretches: pl.DataFrame) -> pl.Series:
         Intervals(ints(rows, "start_ns"), ints(rows, "end_ns"))
         for rows in (stretches, process.steps)
     )
-    # Stretches interleave. One of several steps goes by the steps that have no stretch to themselves.
+    # Stretches interleave, so one of several steps goes by those with no stretch to themselves.
     count = ints(stretches, "steps")
     alone = union_of(stretches.filter(count == 1))
     shared = alone.covering(steps.start + steps.length // 2) < 0

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.model.intervals import Intervals, Ints, subtract, union
+from torchblame.analysis.model.intervals import Intervals, Ints, cut, union
 
 
 def union_of(rows: pl.DataFrame) -> Intervals:
@@ -12,7 +12,9 @@ def union_of(rows: pl.DataFrame) -> Intervals:
 
 
 def intersection(some: Intervals, others: Intervals) -> Intervals:
-    return subtract(some, subtract(some, others))
+    """The parts of `some` that lie in `others`, still apart where `some` only touch."""
+    pieces = cut(some, others.edges())
+    return pieces.pick(others.covering(pieces.start) >= 0)
 
 
 def total(intervals: Intervals) -> int:

@@ -7,6 +7,7 @@ from torchblame.analysis.device.communication import communicating
 from torchblame.analysis.device.coverage import union_of
 from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at
+from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, KernelKind, OpKind
 
@@ -38,6 +39,21 @@ def paced_windows(linked: Linked) -> pl.DataFrame:
 def as_paced(windows: pl.DataFrame) -> Intervals:
     """The time in which the devices worked on these rows of `paced_windows`."""
     return union_of(windows.filter("collected").select(start_ns="begin_ns", end_ns="finish_ns"))
+
+
+def device_scale(linked: Linked) -> float:
+    """Device activity may be collected in only some recorded steps, yet sums are over all."""
+    recorded = linked.steps.filter("recorded")
+    collected = int(recorded["device"].sum())
+    return recorded.height / collected if collected else 1.0
+
+
+def weights_of(linked: Linked, steps: pl.Series) -> pl.Series:
+    """How often the sums count what the device did for each of these rows of `linked.steps`."""
+    collected = pl.col("weight").filter("recorded", "device")
+    weights = linked.steps.select(pl.when("recorded").then(pl.col("weight") / collected.mean()))
+    found = gather(weights, steps).to_series().fill_null(1.0)
+    return (found * device_scale(linked)).alias("weight")
 
 
 def join_kernels(linked: Linked) -> pl.DataFrame:
@@ -93,8 +109,9 @@ def locate_calls(linked: Linked, calls: pl.DataFrame) -> pl.DataFrame:
 def sum_by_place(
     linked: Linked, rows: pl.DataFrame, keys: list[str], sums: list[str]
 ) -> pl.DataFrame:
-    """Sum rows that have the blame columns by `PLACE`, whose `op` is the one Python called."""
-    rows = rows.select(*keys, *sums, "stack", "phase", op=_outermost_names(linked, rows["op"]))
+    """Weigh and sum rows with the blame columns by `PLACE`, whose `op` is what Python called."""
+    weighed = pl.col(sums) * weights_of(linked, rows["step"])
+    rows = rows.select(*keys, weighed, "stack", "phase", op=_outermost_names(linked, rows["op"]))
     rows = linked.with_lines(rows.group_by(*keys, "stack", "op", "phase").sum())
     module = pl.select(pl.when(rows["module"] >= 0).then(rows["module"])).to_series()
     rows = rows.with_columns(

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from torchblame.analysis.device.merge import HOST_BOUND_SHARE, Device
+from torchblame.analysis.device.merge import Device
+from torchblame.analysis.device.waits import HOST_BOUND_SHARE
 from torchblame.analysis.model.run import Run
 from torchblame.store.meta import ProcessMeta
 

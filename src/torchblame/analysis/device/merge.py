@@ -10,9 +10,8 @@ import polars as pl
 
 from torchblame.analysis.device.join import PLACE
 from torchblame.analysis.device.reduce import WORK_SUMS, DeviceDetail
+from torchblame.analysis.device.waits import HOST_BOUND_SHARE
 
-# With less of its time spent waiting than this, faster kernels gain more than a faster host.
-HOST_BOUND_SHARE = 1 / 3
 SITE = ["file", "line", "function", "op", "phase"]
 
 
@@ -162,7 +161,7 @@ def device_json(device: Device | None) -> dict[str, Any] | None:
 
 def _mean_step(parts: list[DeviceDetail], ranks: int) -> StepTime:
     """A trace with no steps counts as one."""
-    sums = sum((part.in_steps for part in parts), Counter[str]())
+    sums = {name: sum(part.in_steps[name] for part in parts) for name in parts[0].in_steps}
     names = (field.name.removesuffix("_ms") for field in fields(StepTime))
     return StepTime(*(sums[name] / (sums["steps"] or ranks) / 1e6 for name in names))
 

@@ -5,6 +5,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from torchblame.analysis.device.coverage import covered, intersection, union_of
+from torchblame.analysis.device.waits import HOST_BOUND_SHARE
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Intervals, Ints, at, union
 from torchblame.analysis.model.stages import PHASES, Linked, Phase
@@ -13,13 +14,18 @@ Shares = NDArray[np.float64]  # a row for each window, and a column for each pha
 
 
 def paced_phases(
-    linked: Linked, windows: pl.DataFrame, kernels: pl.DataFrame, blocked: pl.DataFrame
+    linked: Linked,
+    windows: pl.DataFrame,
+    kernels: pl.DataFrame,
+    blocked: pl.DataFrame,
+    starved: Intervals,
 ) -> pl.DataFrame:
     """`Reduced.step_phases`, adding up to each step's time from `begin_ns` to `finish_ns`.
 
     `windows` are `linked.windows` with their pace, and `blocked` the calls that can hold the host
-    up. The host's own work keeps its phases. The rest of a step goes to the kernels that ran
-    while the host waited, and what it has not waited for yet, to the step's other kernels.
+    up. The host's own work keeps its phases; where the device limits the step, only in the
+    moments that it is `starved`, since the rest is hidden. What is left of a step goes to the
+    kernels that ran while the host waited, and then to the step's other kernels.
     """
     host = Intervals(ints(windows, "start_ns"), ints(windows, "end_ns"))
     paced = Intervals(ints(windows, "begin_ns"), ints(windows, "finish_ns"))
@@ -35,6 +41,12 @@ def paced_phases(
     pieces = Intervals(ints(linked.phases, "start_ns"), ints(linked.phases, "end_ns"))
     own_ns = pieces.length - covered(waits, pieces)
     own = by_phase(host.covering(pieces.start), ints(linked.phases, "phase"), own_ns)
+    bare = intersection(pieces, starved)
+    phase = ints(linked.phases, "phase")[pieces.covering(bare.start)]
+    exposed = by_phase(paced.covering(bare.start), phase, bare.length)
+    hidden = covered(starved, paced) <= HOST_BOUND_SHARE * paced.length
+    hidden &= windows["collected"].to_numpy()
+    own[hidden] = exposed[hidden]
 
     ran = Intervals(ints(kernels, "end_ns") - ints(kernels, "busy_ns"), ints(kernels, "end_ns"))
     launch = kernels["launch_ns"].fill_null(0).to_numpy()

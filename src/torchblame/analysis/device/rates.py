@@ -3,8 +3,8 @@
 import polars as pl
 
 from torchblame.analysis.device.join import BLAME, enclosing
+from torchblame.analysis.model.flops import op_flops
 from torchblame.analysis.model.stages import Linked
-from torchblame.analysis.time.flops import op_flops
 from torchblame.store.schema import NONE
 
 

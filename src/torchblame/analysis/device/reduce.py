@@ -1,6 +1,5 @@
 """Sums one process's device activity into small tables."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +10,12 @@ from torchblame.analysis.device.join import (
     BLAME,
     IS_COMPUTE,
     as_paced,
+    device_scale,
     device_windows,
     join_kernels,
     paced_windows,
     sum_by_place,
+    weights_of,
 )
 from torchblame.analysis.device.notices import doubts, not_captured
 from torchblame.analysis.device.phases import paced_phases
@@ -49,7 +50,7 @@ class DeviceDetail:
     comm_overlap_ns: int
     median_delay_ns: float | None
     # Of the steps alone, with the devices taken as one: `steps`, and the fields of `StepTime`.
-    in_steps: Counter[str]
+    in_steps: dict[str, float]
     work: pl.DataFrame  # name, type, attributed, in_step, PLACE, WORK_SUMS
     idle: pl.DataFrame
     syncs: pl.DataFrame
@@ -65,17 +66,19 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     if not linked.process.tables["kernels"].num_rows:
         return Part(None, None, not_captured(linked))
     everything, windows = join_kernels(linked), paced_windows(linked)
-    on_host, on_device, scale = device_windows(linked), as_paced(windows), _scale(linked)
+    on_host, on_device = device_windows(linked), as_paced(windows)
     if everything.is_empty() or not total(on_host):
         return Part(None)
+    collected = windows.filter("collected")
+    collected = collected.with_columns(weights_of(linked, collected["step"]))
 
     counted, busy_ns, active_ns, extents = [], {}, {}, {}
     for device in everything["device"].unique().sort():
         here = _where(everything, everything["device"] == device)
         kernels = _where(here.with_columns(_shares(here)), here["recorded"])
-        counted.append(kernels)
-        busy_ns[device] = round(int(kernels["busy_ns"].sum()) * scale)
-        active_ns[device] = round(int(covered(union_of(here), on_device).sum()) * scale)
+        counted.append(kernels := kernels.with_columns(weights_of(linked, kernels["step"])))
+        busy_ns[device] = _weighed(kernels, "busy_ns")
+        active_ns[device] = _time_in(collected, union_of(here))
         if kernels.height:
             extent = kernels.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
             extents[linked.meta.id, device] = extent
@@ -83,33 +86,42 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
 
     # While one device has work, the others wait for it and not for the host.
     idle = subtract(on_device, union_of(everything))
-    starved = starved_gaps(everything, idle)
-    blocked = blocking_calls(linked, everything, on_host)
-    as_one = everything.with_columns(busy_ns=_not_yet_covered(everything).length)
-    comm_ns = int(kernels["comm_ns"].sum())
+    gaps = starved_gaps(everything, idle)
+    starved, blocked = union_of(gaps), blocking_calls(linked, everything, on_host)
     detail = DeviceDetail(
         rank=linked.meta.rank or 0,
         names={n: linked.meta.devices.get(f"cuda:{n}") or f"cuda:{n}" for n in busy_ns},
         busy_by_device=busy_ns,
-        wall_ns=round(total(on_device) * scale),
+        wall_ns=_time_in(collected, on_device),
         extents=extents,
         active_ns=active_ns,
-        starved_ns=round(total(union_of(starved)) * scale),
-        comm_ns=round(comm_ns * scale),
-        comm_overlap_ns=round((comm_ns - int(kernels["exposed_ns"].sum())) * scale),
+        starved_ns=_time_in(collected, starved),
+        comm_ns=_weighed(kernels, "comm_ns"),
+        comm_overlap_ns=_weighed(kernels, "comm_ns") - _weighed(kernels, "exposed_ns"),
         median_delay_ns=kernels.select(_delay().median()).item(),
-        in_steps=_in_steps(linked, windows, everything, idle, union_of(starved)),
-        work=_work(linked, kernels).with_columns(pl.col(WORK_SUMS) * scale),
-        idle=_scaled(idle_by_place(linked, starved), scale),
-        syncs=_scaled(syncs_by_place(linked, blocked, everything, starved), scale),
-        waits=_scaled(waits_by_place(linked, on_host), scale),
+        in_steps=_in_steps(linked, collected, everything, idle, starved),
+        work=_work(linked, kernels),
+        idle=idle_by_place(linked, gaps),
+        syncs=syncs_by_place(linked, blocked, everything, gaps),
+        waits=waits_by_place(linked, on_host),
     )
-    duration = pl.col("end_ns") - pl.col("start_ns")
-    charges = kernels.select(*BLAME, device_ns=duration if scale == 1 else _times(duration, scale))
+    duration, scale = pl.col("end_ns") - pl.col("start_ns"), device_scale(linked)
+    charges = kernels.select(*BLAME, device_ns=(duration * scale).round().cast(pl.Int64))
     if linked.meta.shapes:
         charges = pl.concat([charges, flop_charges(linked, charges)], how="diagonal")
-    phases = paced_phases(linked, windows, as_one, blocked)
+    as_one = everything.with_columns(busy_ns=_not_yet_covered(everything).length)
+    phases = paced_phases(linked, windows, as_one, blocked, starved)
     return Part(detail, charges, doubts(linked, kernels, scale), phases)
+
+
+def _weighed(rows: pl.DataFrame, column: str) -> int:
+    return round(rows["weight"].dot(rows[column]) or 0)
+
+
+def _time_in(windows: pl.DataFrame, cover: Intervals) -> int:
+    """How much of `cover` lies in these rows of `paced_windows`, by their `weight`."""
+    paced = Intervals(windows["begin_ns"].to_numpy(), windows["finish_ns"].to_numpy())
+    return _weighed(windows.with_columns(ns=covered(cover, paced)), "ns")
 
 
 def _in_steps(
@@ -118,17 +130,14 @@ def _in_steps(
     kernels: pl.DataFrame,
     idle: Intervals,
     starved: Intervals,
-) -> Counter[str]:
+) -> dict[str, float]:
     """A trace also holds what was queued before it began, which is no step's."""
-    windows = windows.filter("collected", pl.col("step") != NONE)
-    steps, comm = as_paced(windows), union_of(kernels.filter("comm"))
+    windows, comm = windows.filter(pl.col("step") != NONE), union_of(kernels.filter("comm"))
     exposed = subtract(comm, union_of(kernels.filter(IS_COMPUTE))) if len(comm.start) else comm
-    parts = {"idle": idle, "starved": starved, "exposed_comm": exposed}
-    return Counter(
-        steps=int((linked.steps["found_by"].gather(windows["step"]) != "run").sum()),
-        wall=total(steps),
-        **{name: int(covered(part, steps).sum()) for name, part in parts.items()},
-    )
+    parts = {"wall": as_paced(windows), "idle": idle, "starved": starved, "exposed_comm": exposed}
+    is_step = linked.steps["found_by"].gather(windows["step"]) != "run"
+    times = {name: _time_in(windows, part) for name, part in parts.items()}
+    return {"steps": float(windows["weight"].filter(is_step).sum()), **times}
 
 
 def _where(rows: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
@@ -163,7 +172,7 @@ def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
     attributed = pl.col("thread").is_not_null()
     launches = attributed & pl.col("correlation").is_first_distinct()
     rows = kernels.select(
-        *("name", "activity", "comm", "op", "stack", "phase", "exposed_ns", "in_step"),
+        *("name", "activity", "comm", "op", "stack", "phase", "step", "exposed_ns", "in_step"),
         attributed=attributed,
         calls=pl.lit(1, pl.Int32),
         total_ns=pl.col("end_ns") - pl.col("start_ns"),
@@ -181,19 +190,3 @@ def _work(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
         pl.when("attributed").then("phase"),
         type=pl.when("comm").then(pl.lit("communication")).otherwise(types),
     ).drop("activity", "comm")
-
-
-def _scale(linked: Linked) -> float:
-    """Device activity may be collected in only some recorded steps, yet sums are over all."""
-    recorded = linked.steps.filter("recorded")
-    collected = int(recorded["device"].sum())
-    return recorded.height / collected if collected else 1.0
-
-
-def _times(values: pl.Expr, scale: float) -> pl.Expr:
-    return (values * scale).round().cast(pl.Int64)
-
-
-def _scaled(table: pl.DataFrame, scale: float) -> pl.DataFrame:
-    figures = pl.selectors.integer() - pl.selectors.by_name("line")
-    return table.with_columns(figures.cast(pl.Float64) * scale)

@@ -17,6 +17,8 @@ from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Linked
 from torchblame.store.schema import NONE, WaitKind
 
+# With less of its time spent waiting than this, faster kernels gain more than a faster host.
+HOST_BOUND_SHARE = 1 / 3
 # A long gap spans several lines, so it is shared out in slices of at least this, and this many.
 SLICE_NS = 1_000
 SLICES = 20_000

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.device import Device
 from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.findings import straggler
 from torchblame.analysis.findings.facts import Facts, Finding, largest
@@ -21,13 +22,12 @@ def find(facts: Facts) -> Iterator[Finding]:
     waited_ms = sum(finding.saving_ms or 0 for finding in facts.found[straggler.ID])
     device = facts.run.device
     if device is not None and device.comm_ms:
-        yield from _in_kernels(facts, waited_ms)
+        yield from _in_kernels(facts, device, waited_ms)
     elif not on_device(facts.run.metas[0]):
         yield from _on_host(facts)
 
 
-def _in_kernels(facts: Facts, waited_ms: float) -> Iterator[Finding]:
-    device = facts.run.device
+def _in_kernels(facts: Facts, device: Device, waited_ms: float) -> Iterator[Finding]:
     share = device.step.share(device.step.exposed_comm_ms)
     exposed_ms = share * facts.step_ms
     if not facts.matters(exposed_ms - waited_ms):

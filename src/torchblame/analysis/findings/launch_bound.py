@@ -36,7 +36,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     names = [place(row["file"], row["line"]) for row in lines] or [
         f"`{row['op']}`" for row in _most(device.launches, ["op"])
     ]
-    kernel_ms = float(device.launches["device_ms"].sum() / device.launches["launches"].sum())
+    kernel_ms = facts.per_step(float(device.launches["device_ms"].sum())) / launches
     evidence = (
         f"The GPU idles {duration(idle_ms)} a step between {number(launches)} launches of "
         f"{duration(kernel_ms)} each."

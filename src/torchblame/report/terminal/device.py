@@ -34,7 +34,7 @@ def sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]
     """For the first screen: what is too small to matter is left out."""
     if run.device is None:
         return []
-    view = _View(run, width, _WORTH_SHOWING)
+    view = _View(run, run.device, width, _WORTH_SHOWING)
     sites = limit or _TOP_SITES
     return [
         view.time(),
@@ -48,7 +48,9 @@ def sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]
 
 def kernel_sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]:
     """`--by kernel`: every table, however small its figures."""
-    view = _View(run, width, 0)
+    if run.device is None:
+        return []
+    view = _View(run, run.device, width, 0)
     tables = view.kernels, view.launches, view.gaps, view.syncs, view.waits
     return [view.time(), *(table(limit) for table in (*tables, view.collectives, view.copies))]
 
@@ -66,8 +68,8 @@ def kernel_label(name: str) -> str:
 
 
 class _View:
-    def __init__(self, run: Run, width: int, least_share: float) -> None:
-        self._device: Device = run.device
+    def __init__(self, run: Run, device: Device, width: int, least_share: float) -> None:
+        self._device = device
         self._width, self._steps = width, run.summary.divisor
         self._least_ms = least_share * self._device.step.wall_ms * self._steps
         self._several_devices = self._device.devices.height > 1 and run.ranks.height == 1
