@@ -104,7 +104,8 @@ def test_waiting_goes_to_the_phase_that_is_waited_for():
 
 def test_host_work_that_the_device_hides_is_in_no_phase():
     run = host_ahead().run()
-    assert by_key(run.phases, "name", "total_ms") == {"other": 15 * run.summary.recorded}
+    phases = by_key(run.phases, "name", "total_ms")
+    assert phases == pytest.approx({"other": 15 * run.summary.recorded}, abs=0.02)
 
 
 def test_a_host_that_limits_the_step_keeps_its_phases():

@@ -32,7 +32,9 @@ def device_windows(linked: Linked) -> Intervals:
 
 def paced_windows(linked: Linked) -> pl.DataFrame:
     """`linked.windows` with their pace, and whether device activity was `collected` in each."""
-    windows = with_pace(linked.windows, linked.table("step_device"))
+    windows = with_pace(
+        linked.windows, linked.table("step_device"), linked.table("steps")["end_ns"]
+    )
     return windows.with_columns(collected=_collected(linked))
 
 

@@ -8,12 +8,14 @@ from torchblame.analysis.model.intervals import Intervals, Ints
 _NEVER = np.iinfo(np.int64).min
 
 
-def with_pace(steps: pl.DataFrame, step_device: pl.DataFrame) -> pl.DataFrame:
+def with_pace(
+    steps: pl.DataFrame, step_device: pl.DataFrame, ends: pl.Series | None = None
+) -> pl.DataFrame:
     """Add `begin_ns` and `finish_ns` to rows with the host's `start_ns` and `end_ns`.
 
     A step begins once the host has started it and the devices are done with all earlier work, and
     finishes once both are done with it. Where that was not measured, `paced` is false and these
-    are the host's times.
+    are the host's times. If the rows are not all steps, or not whole ones, give all steps' `ends`.
     """
     host = Intervals(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy())
     marks = step_device.group_by("time_ns").agg(pl.max("done_ns")).sort("time_ns")
@@ -22,7 +24,8 @@ def with_pace(steps: pl.DataFrame, step_device: pl.DataFrame) -> pl.DataFrame:
     paced = np.zeros(steps.height, bool)
     if len(times):
         paced = (host.end >= times[0]) & (host.end <= times[-1])
-        times, done = _with_skipped(times, done, np.unique(host.end[paced]))
+        every = host.end if ends is None else ends.to_numpy()
+        times, done = _with_skipped(times, done, every[(every > times[0]) & (every < times[-1])])
     begin, finish = (
         np.maximum(edge, np.r_[_NEVER, done][np.searchsorted(times, edge, "right")])
         for edge in host

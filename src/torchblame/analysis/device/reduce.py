@@ -135,7 +135,9 @@ def _in_steps(
     windows, comm = windows.filter(pl.col("step") != NONE), union_of(kernels.filter("comm"))
     exposed = subtract(comm, union_of(kernels.filter(IS_COMPUTE))) if len(comm.start) else comm
     parts = {"wall": as_paced(windows), "idle": idle, "starved": starved, "exposed_comm": exposed}
-    is_step = linked.steps["found_by"].gather(windows["step"]) != "run"
+    steps = linked.steps[windows["step"]]
+    # A step that is read in several windows counts in its last.
+    is_step = (steps["found_by"] != "run") & (steps["end_ns"] == windows["end_ns"])
     times = {name: _time_in(windows, part) for name, part in parts.items()}
     return {"steps": float(windows["weight"].filter(is_step).sum()), **times}
 
