@@ -6,6 +6,7 @@ import msgspec
 import polars as pl
 
 from torchblame.analysis.device import join_kernels
+from torchblame.analysis.memory.totals import running_totals
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Linked
 from torchblame.analysis.time.lines import source_of
@@ -23,10 +24,6 @@ _KERNEL_CATEGORIES = {
     KernelKind.FILL: "gpu_memset",
 }
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xla": 9, "xpu": 12, "mps": 13, "hpu": 15}  # c10::DeviceType
-
-
-class _CountedBytes:
-    total = 0  # live in the CPU's ledger when the previous window ended
 
 
 class ProcessEvents:
@@ -138,15 +135,7 @@ class ProcessEvents:
 
     def _memory(self) -> Iterator[bytes]:
         linked = self._linked
-        allocs = linked.table("allocs").sort("time_ns", maintain_order=True)
-        allocs = allocs.with_columns(text=linked.text(allocs["device"]).fill_null("cpu"))
-        counted = (pl.col("text") == "cpu") & (linked.meta.ledger == "whole")
-        earlier = linked.carried[_CountedBytes]
-        total = pl.when(counted).then(pl.col("bytes").cum_sum().over("device") + earlier.total)
-        earlier.total += int(allocs.filter(counted)["bytes"].sum())
-        allocs = in_windows(
-            linked, allocs.with_columns(live=total.otherwise(_known("total_bytes")))
-        )
+        allocs = in_windows(linked, running_totals(linked))
         blamed = self._blamed(linked.locate(allocs.select("thread", "time_ns", "stack")))
         thread = pl.col("thread").replace(NONE, linked.loop_thread)
         tracks = self._on_threads(allocs.select(thread))
@@ -161,7 +150,7 @@ class ProcessEvents:
             "Addr": _known("address"),
             "Bytes": pl.col("bytes"),
             "Total Allocated": pl.col("live"),
-            "Total Reserved": _known("reserved_bytes").fill_null(pl.when(counted).then(0)),
+            "Total Reserved": pl.col("reserved"),
             "torchblame": _stored("allocs"),
         }
         name = pl.lit("[worker memory]" if self._is_worker else "[memory]")
