@@ -82,3 +82,19 @@ def test_restricting_reaches_present_and_future_files(tmp_path):
     out.write(out.encode({"notes": [batch_from_rows("notes", [("id", "text")])]}), META)
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
     assert read_process(tmp_path).meta.mode == 0o600
+
+
+@pytest.mark.parametrize("masks_when_writing", [True, False])
+def test_credentials_are_masked_at_the_latest_when_read(tmp_path, monkeypatch, masks_when_writing):
+    scene = training(argv=["train.py", "--token", "hunter2hunter2"])
+    scene.texts["train.py"] = 'password = "hunter2hunter2"\n'
+    if not masks_when_writing:
+        monkeypatch.setattr(writer, "masked_rows", lambda table, rows: rows)
+        monkeypatch.setattr(writer, "masked_meta", lambda meta: meta)
+    folder = scene.save(tmp_path) / "main"
+    meta = json.loads((folder / "process.json").read_text())
+    (folder / "process.json").write_text(json.dumps(meta | {"masked": masks_when_writing}))
+    stored = pa.ipc.open_stream(folder / "sources.arrows").read_all().to_pylist()
+    assert ("hunter2" in str(meta), "hunter2" in str(stored)) == (not masks_when_writing,) * 2
+    read = read_process(folder)
+    assert "hunter2" not in str([read.meta, read.tables["sources"].to_pylist()])

@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from torchblame.analysis.budget.analysis import BUDGET
 from torchblame.analysis.device import Device, DeviceDetail, merge_devices, reduce_device
 from torchblame.analysis.memory import MEMORY
 from torchblame.analysis.model.analysis import Analysis
@@ -24,4 +25,4 @@ PAUSES: Analysis[None, pl.DataFrame, pl.DataFrame] = Analysis(
     merge=lambda job, details: pl.concat(details),
 )
 
-ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (DEVICE, MEMORY, RANKS, PAUSES)
+ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (DEVICE, MEMORY, RANKS, PAUSES, BUDGET)

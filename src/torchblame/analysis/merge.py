@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import polars as pl
 
 from torchblame.analysis.analyses import ANALYSES, DEVICE, PAUSES
+from torchblame.analysis.budget.analysis import BUDGET
 from torchblame.analysis.device.limits import by_limit
 from torchblame.analysis.findings import find_findings
 from torchblame.analysis.findings.verdict import verdict
@@ -74,6 +75,7 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | 
         results=results,
         device=device,
         memory=results[MEMORY],
+        budget=results[BUDGET],
         rank_comparison=comparison,
         outlines=read_again or (lambda: iter(())),
     )

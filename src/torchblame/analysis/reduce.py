@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from torchblame.analysis.analyses import ANALYSES
+from torchblame.analysis.budget.untraced import without_tracing
 from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.link.linker import open_process
@@ -17,8 +18,8 @@ from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Outl
 from torchblame.analysis.time.costs import Costs, python_step_costs, step_costs
 from torchblame.analysis.time.short_gaps import ShortGaps
 from torchblame.analysis.time.tree import SharedTree
+from torchblame.analysis.time.weighing import weighed_steps
 from torchblame.analysis.time.workers import batch_weights
-from torchblame.analysis.weights import step_weights
 from torchblame.store.source import Source
 from torchblame.store.tables import Process
 
@@ -27,7 +28,7 @@ def reduce(
     main: Source | Process, workers: Sequence[Source | Process] = (), options: Options | None = None
 ) -> Reduced:
     process = open_process(main, options, workers)
-    _weigh_steps(process)
+    process.steps = weighed_steps(process)
     sums, tree = _sum_process(process), SharedTree()
     tables = sums.costs.table(), pl.concat(sums.step_costs), _calls_by_stack(sums.module_calls)
     main_costs, by_step, module_calls = tree.add(_stacks(process), *tables)
@@ -73,15 +74,6 @@ def reduce(
         details=sums.details,
         warnings=warnings + notices + _unused(options, [process.process, *outlines]),
     )
-
-
-def _weigh_steps(process: Outline) -> None:
-    """A trace holds no other steps for its own to stand for."""
-    if process.meta.whole_run:
-        steps = with_pace(process.steps, process.table("step_device"))
-        rows = (steps["stage"] == process.stage).arg_true()
-        weights = step_weights(steps[rows], pl.col("finish_ns") - pl.col("begin_ns"))
-        process.steps = process.steps.with_columns(steps["weight"].clone().scatter(rows, weights))
 
 
 def _with_weights(rows: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
@@ -132,7 +124,7 @@ def _sum_process(process: Outline) -> _Sums:
             if analysis.reduce and (part := window.once(analysis.reduce)):
                 details[analysis.name].append(part.detail)
                 parts.append(part)
-        sums.add_window(window, parts)
+        sums.add_window(without_tracing(window), parts)
         del window, parts  # or two windows would be in memory while the next is linked
         part = None
     if process.linker.blame_moved:

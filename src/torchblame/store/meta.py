@@ -24,6 +24,7 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     error: str | None = None  # the exception that ended the program
     # The most that its files allow, and so any page or export of it: no more than its sources do.
     mode: int = 0o666
+    masked: bool = False  # credentials were masked when it was written; if not, the reader does it
 
     # What this source measures. Analyses ask these, never which recorder it is.
     whole_run: bool = True  # False for an excerpt, such as a trace: no start-up, sums of all of it

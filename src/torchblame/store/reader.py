@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchblame.errors import TorchblameError
+from torchblame.store.credentials import masked_meta, masked_rows
 from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.migration import FORMAT_VERSION, upgraded
@@ -44,7 +45,8 @@ def read_meta(folder: Path) -> ProcessMeta:
                 f"{folder.parent} uses format {version}; this version reads format "
                 f"{FORMAT_VERSION}. Upgrade torchblame to open it.",
             )
-        return msgspec.convert(upgraded(description), ProcessMeta)
+        meta = msgspec.convert(upgraded(description), ProcessMeta)
+        return meta if meta.masked else masked_meta(meta)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise TorchblameError(
             "recording-damaged",
@@ -68,6 +70,8 @@ class Stored:
             table: empty_table(table) if table in EVENT_TABLES else file.read()
             for table, file in self._files.items()
         }
+        if not meta.masked:
+            tables = {table: masked_rows(table, rows) for table, rows in tables.items()}
         self.outline = Process(meta, tables)
         if sound_writes < max(logged_writes, meta.writes):
             _mark_damaged(folder, self.outline)

@@ -13,7 +13,9 @@ from torchblame.store.tables import Process, empty_table
 # whole. A row with a `dur_ns` lasts that long; the rest are instants.
 EVENT_TABLES = {
     **dict.fromkeys(("ops", "samples", "launches", "kernels", "waits"), "start_ns"),
-    **dict.fromkeys(("module_calls", "collectives", "allocs", "storages"), "time_ns"),
+    **dict.fromkeys(
+        ("module_calls", "launch_sites", "collectives", "allocs", "storages"), "time_ns"
+    ),
 }
 EARLIEST_NS, LATEST_NS = -(2**62), 2**62
 CHUNK_ROWS = 1 << 16

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 import pyarrow as pa
 
+from torchblame.store.credentials import masked_meta, masked_rows
 from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.pieces import checksum
@@ -80,7 +81,9 @@ class ProcessWriter:
     def encode(self, batches: Mapping[str, Sequence[pa.RecordBatch]]) -> dict[str, Piece]:
         encoded = {}
         for table in TABLES:
-            filled = [batch for batch in batches.get(table, ()) if batch.num_rows]
+            filled = [
+                masked_rows(table, batch) for batch in batches.get(table, ()) if batch.num_rows
+            ]
             if filled:
                 if table not in self._streams:
                     self._streams[table] = _Stream(table)
@@ -89,7 +92,7 @@ class ProcessWriter:
         return encoded
 
     def write(self, encoded: Mapping[str, Piece], meta: ProcessMeta) -> None:
-        meta = msgspec.structs.replace(meta, mode=self._mode)
+        meta = msgspec.structs.replace(masked_meta(meta), mode=self._mode, masked=True)
         if not self._written_meta:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._write_meta(msgspec.structs.replace(meta, complete=False))

@@ -11,7 +11,7 @@ import pytest
 from exporting import export
 from harness import Project, line_of, strict_json
 from polars.testing import assert_frame_equal
-from scenes import Scene, ns, training
+from scenes import Scene, ns, training, training_step
 
 import torchblame
 from torchblame.analysis.link import cuts
@@ -201,6 +201,32 @@ def test_a_trace_that_is_read_in_windows_is_written_as_one(tmp_path, monkeypatch
     assert len({event["pid"] for event in events}) == 2
     assert len(flows(events, "ac2g")) == 12
     assert_same_totals(whole, torchblame.load(trace))
+
+
+def test_a_recording_written_in_windows_reads_back_with_its_weights(tmp_path, monkeypatch):
+    scene, now = Scene(), 0
+    for n in range(20):
+        slow, recorded = 80 * (n % 10 == 1), int(n < 4)
+        if recorded:
+            training_step(scene, now, slow)
+        scene.step(now, now + 20 + slow, observed=recorded, recorded=recorded)
+        now += 20 + slow
+    source = scene.save(tmp_path / "recording")
+    run = torchblame.load(source)
+    monkeypatch.setattr(cuts, "WINDOW_ROWS", 12)
+    trace = export(source, "perfetto", tmp_path / "out.json")
+    monkeypatch.undo()
+    steps = [e["name"] for e in events_of(trace) if e["name"].startswith("ProfilerStep")]
+    assert steps == [f"ProfilerStep#{n}" for n in range(4)]
+    assert_same_totals(run, torchblame.load(trace))
+
+
+@pytest.mark.parametrize("form", ["perfetto", "tensorboard", "speedscope", "folded"])
+def test_an_export_carries_no_command_line(tmp_path, form):
+    source = training(argv=["/home/me/train.py", "--data", "s3://private"]).save(tmp_path / "in")
+    text = export(source, form, tmp_path / "out.pt.trace.json").read_text()
+    assert "train.py" in text
+    assert "--data" not in text and "private" not in text
 
 
 def test_other_readers_get_the_operators_without_our_metadata(tmp_path):

@@ -61,4 +61,7 @@ TABLES: dict[str, dict[str, str]] = {
         "stack": "int32",
         "key": "int64",
     },
+    # In an export: how many steps of its run each step stood for, where that was not one.
+    # `time_ns` is the step's `end_ns`.
+    "step_weights": {"time_ns": "int64", "trillionths": "int64"},
 }
