@@ -68,7 +68,7 @@ def test_a_second_start_is_a_second_run_with_all_its_ranks(folder, name, ranks):
         assert ([meta.rank for meta in run.metas], run.summary.seen) == (ranks, steps)
         [notice] = run.warnings.filter(id="other-runs")["message"]
         assert f"run {number or 2} of 2" in notice
-    with pytest.raises(TorchblameError, match="no run 3 in this recording. Choose from 1 to 2"):
+    with pytest.raises(TorchblameError, match=r"no run 3 in this recording\. Choose from 1 to 2"):
         torchblame.load(folder / name, run=3)
 
 

@@ -15,6 +15,7 @@ from torchblame.record.launch.ending import ending_error, keep_exit_status
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.program import job
 from torchblame.record.program.sources import keep_sources
+from torchblame.record.pulse import early
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import unique_name
 
@@ -28,6 +29,7 @@ def arm() -> None:
         if settings.reporter_pid is None:
             settings = _as_outermost_python(settings)
         keep_sources()
+        early.start()
         launch = _Launch(settings)
         _launches.append(launch)
         # The first handler registered runs last, after the program's own.
@@ -59,6 +61,7 @@ class _Launch:
         import multiprocessing.util
 
         if self._place and not self._settings.records_rank(self._place[0]):
+            early.stop()
             return
         self._began = True
         multiprocessing.util.register_after_fork(self, _Launch._begin_in_child)
@@ -67,12 +70,14 @@ class _Launch:
         self._open()
 
     def exit(self) -> None:
+        early.stop()
         with contextlib.suppress(KeyboardInterrupt):
             self._finish(ending_error())
             self._summarise(last=True)
         keep_exit_status()
 
     def exit_by_exec(self, still_recorded: bool) -> Callable[[], None]:
+        early.stop()
         self._finish(None)
         if not still_recorded:
             self._summarise(last=False)
@@ -87,6 +92,7 @@ class _Launch:
 
             current.open_for_launcher(self._settings.for_this_process(), startup_ns)
         except Exception as error:
+            early.stop()
             pass_on(error)
             if isinstance(error, TorchblameError) and self._settings.recorder != "auto":
                 # The user asked for this recorder, and the program has done nothing yet.
