@@ -1,10 +1,9 @@
 """Recorded steps count by the steps that they stand for."""
 
-import numpy as np
 import polars as pl
 import pytest
 
-from torchblame.analysis.weights import step_weights, weighted_quantile
+from torchblame.analysis.weights import step_weights
 
 
 def weights(lengths, recorded, slowed=1):
@@ -33,11 +32,3 @@ def test_a_later_pace_counts_by_its_steps(slowed):
 def test_a_recorded_spike_counts_as_often_as_spikes_come():
     found = weights([500 if step % 40 == 3 else 1 for step in range(400)], {2, 3, 4, 5})
     assert found == pytest.approx([1.3, 0.1, 1.3, 1.3])
-
-
-@pytest.mark.parametrize("count", range(1, 9))
-def test_with_equal_weights_a_quantile_is_the_usual_one(count):
-    values = np.arange(count, dtype=float)[::-1]
-    assert weighted_quantile(values, np.ones(count), 1 / 3) == np.quantile(
-        values, 1 / 3, method="lower"
-    )

@@ -11,9 +11,11 @@ import { Operators } from "./views/Operators";
 import { Overview } from "./views/Overview";
 import { Ranks } from "./views/Ranks";
 import { TimelineView } from "./views/Timeline";
+import { WholeRun } from "./views/WholeRun";
 
 const REPORT_VIEWS: View[] = [
   { id: "overview", title: "Overview", Body: Overview },
+  { id: "run", title: "Whole run", Body: WholeRun },
   { id: "blame", title: "Blame", Body: Blame, fills: true },
   { id: "modules", title: "Modules", Body: Modules },
   { id: "operators", title: "Operators", Body: Operators },

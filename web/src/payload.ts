@@ -30,6 +30,7 @@ export interface Report {
   device_busy: Measure;
   steps: { seen: number; recorded: number; median_ms: Measure; mean_ms: Measure };
   phases: { name: string; ms: Measure; device_ms: Measure }[];
+  budget: Budget | null;
   history: History;
   files: SourceFile[];
   /** Costliest first. */
@@ -47,6 +48,39 @@ export interface Report {
   straggler: Straggler | null;
   findings: Finding[];
   warnings: Warning[];
+}
+
+/** The whole run. Its times are totals, not per step. */
+export interface Budget {
+  ms: number;
+  parts: { name: string; ms: number }[];
+  /** The time after warm-up, all of the run, and each part. */
+  spans: Span[];
+  long_steps: LongStep[];
+}
+
+export interface Span {
+  name: string;
+  ms: number;
+  lines: SampledLine[];
+}
+
+export interface SampledLine {
+  line: LineId;
+  /** The function, or what time with no line is. */
+  name: string;
+  ms: number;
+  rough: boolean;
+}
+
+export interface LongStep {
+  rank: number | null;
+  stage: string;
+  step: number;
+  ms: number;
+  usual_ms: Measure;
+  line: LineId;
+  line_ms: Measure;
 }
 
 /** Every step of the run, or in a long run the extremes of each stretch of steps. */
@@ -82,6 +116,8 @@ export interface Line {
   alloc_bytes: Measure;
   peak_bytes: Measure;
   growth_bytes: Measure;
+  /** Not per step: its time from the run's start to its exit. */
+  run_ms: Measure;
   modules: { name: string; ms: Measure }[];
   ops: (Named & { backward: boolean })[];
   /** `shapes` is JSON: a list of sizes for each input. */
@@ -212,6 +248,8 @@ export interface Finding {
   line: LineId;
   saving_ms: Measure;
   saving_bytes: Measure;
+  /** `saving_ms` in every step, as a share of all time after warm-up. */
+  run_share: Measure;
 }
 
 export interface Diff {
@@ -255,4 +293,6 @@ export interface ChangedLine extends Change {
   /** An edited line's text before. */
   was: string | null;
   worker: boolean;
+  /** Whether its figures are from all time after warm-up, not from the recorded steps. */
+  whole_run: boolean;
 }

@@ -36,14 +36,6 @@ def step_weights(steps: pl.DataFrame, length: pl.Expr) -> pl.Series:
     return pl.Series("weight", weights)
 
 
-def weighted_quantile(values: Floats, weights: Floats, quantile: float) -> float:
-    """The lower of two values where it falls between them."""
-    order = np.argsort(values)
-    reached = np.cumsum(weights[order])
-    wanted = quantile * (reached[-1] - weights.mean())
-    return float(values[order][np.searchsorted(reached, wanted + 1e-9).clip(max=len(order) - 1)])
-
-
 def _recording_cost(logs: Floats, recorded: NDArray[np.bool_], plain: NDArray[np.bool_]) -> float:
     """By the lower median of the windows, since the pace may change right beside one."""
     rows, beside = np.flatnonzero(recorded), np.flatnonzero(plain)

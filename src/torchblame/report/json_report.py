@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
@@ -17,7 +18,7 @@ SCHEMA = 1
 _DECIMALS = 6  # of a millisecond: the nanoseconds that were recorded
 
 
-def as_json(run: Run, by: Sequence[str] = ()) -> bytes:
+def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> bytes:
     """Strict JSON in UTF-8: msgspec writes null for a figure that isn't finite."""
     ops = as_rows(run.ops)
     for op in ops or ():
@@ -43,6 +44,8 @@ def as_json(run: Run, by: Sequence[str] = ()) -> bytes:
         "findings": as_rows(run.findings),
         "warnings": as_rows(run.warnings),
     }
+    if step:
+        report["step"] = {**vars(step), "sampled_lines": as_rows(step.sampled_lines)}
     if by:
         report["groups"] = as_rows(group(run, by))
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"

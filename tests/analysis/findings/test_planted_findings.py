@@ -8,16 +8,8 @@ from harness import ROOT, Project, line_of
 import torchblame
 
 EXAMPLES = ROOT / "examples" / "findings"
-RULES = [
-    "data-starved",
-    "python-hot-line",
-    "many-small-ops",
-    "slow-backward",
-    "memory-leak",
-    "recompiles",
-    "unfused-optimizer",
-    "step-spikes",
-]
+# `straggler` needs several ranks, and has a test of its own.
+RULES = sorted({path.stem.replace("_", "-") for path in EXAMPLES.glob("*.py")} - {"straggler"})
 
 # One process for all of them: importing torch takes longer than most of the programs.
 EACH_EXAMPLE = """

@@ -252,22 +252,18 @@ def test_steps_that_are_slow_by_chance_are_no_spikes(seed):
     assert timed(lengths).is_empty()
 
 
-def test_a_rhythm_is_found_among_chance_and_traced_to_its_if():
-    scene = training(5)
-    scene.texts["train.py"] = "EVERY = 25\nif step % EVERY == 0:\n    save()\n"
+def test_a_rhythm_is_found_among_chance():
     chance = random.Random(0)
     lengths = [120 if n % 25 == 0 else 20 + 30 * (chance.random() < 0.1) for n in range(5, 205)]
-    found = only(timed(lengths, scene))
-    assert (found["id"], found["line"]) == ("step-spikes", 3)
+    found = only(timed(lengths))
+    assert "once every 25 steps" in found["evidence"]
     assert "Steps 25, 50, 75, 100 and 4 more" in found["evidence"]
     assert found["saving_ms"] == pytest.approx(800 / 205)
 
 
 def test_huge_spikes_need_no_rhythm_unless_the_machine_was_busy():
     lengths = [520 if n in (17, 43) else 20 for n in range(5, 60)]
-    found = only(timed(lengths))
-    assert found["file"] is None
-    assert "wait=15,warmup=1,active=3" in found["fix"]
+    assert "Steps 17 and 43 take up to 520 ms" in only(timed(lengths))["evidence"]
     assert timed(lengths, queued=[length - 20 for length in lengths]).is_empty()
 
 
@@ -296,13 +292,13 @@ def test_reading_a_value_drains_the_queue(tmp_path, reads, expected):
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
-        ("legacy_2021_resnet50_v100", {"host-sync", "unfused-optimizer"}),
+        ("legacy_2021_resnet50_v100", {"unfused-optimizer"}),
         ("ddp_a100_nccl_meta", {"launch-bound"}),
         ("h100_bert_stack_memory", {"launch-bound"}),
         # Its all-reduce is launched from a line's backward, which is not thereby slow.
         ("rocm_mi300_train_stack", {"exposed-comm"}),
         ("cudagraph_triton_train_a100", {"exposed-comm"}),
-        ("dlrm_8rank_nccl", {"straggler", "launch-bound", "host-sync"}),
+        ("dlrm_8rank_nccl", {"straggler", "launch-bound"}),
         ("ns_no_base_v100", set()),
         ("rocm_vllm_graph_decode", set()),
     ],

@@ -6,13 +6,24 @@ import textwrap
 import pytest
 from browser import watched_page
 from harness import Project, line_of
+from literal_budget import between, step, whole_run
 from playwright.sync_api import expect
 from scenes import Scene, training
 
 import torchblame
 from torchblame.store.schema import SpanKind
 
-VIEWS = ["Overview", "Blame", "Modules", "Operators", "Flame graph", "Timeline", "Memory", "Ranks"]
+VIEWS = [
+    "Overview",
+    "Whole run",
+    "Blame",
+    "Modules",
+    "Operators",
+    "Flame graph",
+    "Timeline",
+    "Memory",
+    "Ranks",
+]
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 
 PROGRAM = textwrap.dedent(
@@ -271,3 +282,16 @@ def test_a_diff_puts_the_slower_line_first(page, project):
     first = page.locator(".card", has_text="Source").locator("tbody tr").first
     assert cells(first)[:5] == ["train.py:10", "line_10()", "2.00 ms", "7.00 ms", "+5.00 ms"]
     assert page.locator("img").count() == 0
+
+
+def test_a_line_of_the_whole_run_leads_to_its_source(show):
+    page = show(whole_run([step(), between({30: 900}), step({31: 400}), step()], start_up_ms=50))
+    expect(page.locator(".card", has_text="Whole run").first).to_contain_text("between stages")
+    view = open_view(page, "Whole run")
+    top = view.locator(".card", has_text="Lines, of").locator("tbody tr").first
+    assert cells(top) == ["train.py:30", "line_30()", "900 ms", "62%"]
+    expect(view.locator(".card", has_text="Long steps")).to_contain_text("train.py:31")
+    view.get_by_role("button", name="train", exact=True).click()
+    top.get_by_role("link", name="train.py:31").click()
+    expect(page.locator(".source .selected")).to_contain_text("line_31()")
+    expect(page.get_by_role("complementary")).to_contain_text("In the whole run")

@@ -14,7 +14,7 @@ export interface View {
 }
 
 const KEYS = [
-  ["1 … 8", "Open a view"],
+  ["1 … 9", "Open a view"],
   ["/", "Search"],
   ["j  k", "Blame: next and previous line with a cost"],
   ["n  p", "Blame: next and previous line by cost, in any file"],

@@ -15,10 +15,11 @@ const LEGEND = [
 
 const STATUS_TONES = { added: "bad", removed: "good", edited: "" };
 
-function sourceOf({ source, was, worker }: ChangedLine) {
+function sourceOf({ source, was, worker, whole_run }: ChangedLine) {
   return (
     <>
       {worker && <span class="badge">worker</span>}
+      {whole_run && <span class="badge">whole run</span>}
       {source && <Code text={source} />}
       {was && (
         <del class="clip" title={was}>

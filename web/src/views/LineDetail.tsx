@@ -57,6 +57,7 @@ function Costs({ line }: { line: Line }) {
     ["Python", "python", line.python_ms, time],
     ["Device", "device", line.device_ms, time],
     ["Fused, estimated", "other", line.estimated_ms || null, time],
+    ["In the whole run", "other", line.run_ms, time],
     ["With callees", "other", line.callees.length ? line.inclusive_ms : null, time],
     ["Allocates", "memory", line.alloc_bytes, bytes],
     ["Live at peak", "memory", line.peak_bytes, bytes],

@@ -10,6 +10,7 @@ import type { Line, Measure, Named } from "../payload";
 import { about, perStep, placeOf, useReport } from "../report";
 import { MemoryHistory, StepHistory } from "./History";
 import { Failure } from "./Memory";
+import { WholeRunSummary } from "./WholeRun";
 
 const TOP = 12;
 const TOP_BESIDE = 4;
@@ -152,14 +153,15 @@ export function Overview() {
         <Failure memory={memory} />
       ))}
       <Warnings warnings={report.warnings} />
-      <Phases />
+      <WholeRunSummary />
       {report.findings.length > 0 && (
-        <Card title="Findings" note="largest saving first">
+        <Card title="Findings" note="largest share of the run first">
           {report.findings.map((finding) => (
             <FindingNote finding={finding} linked />
           ))}
         </Card>
       )}
+      <Phases />
       <TopLines />
       <div class="pair">
         <StepHistory />

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.device.limits import is_device_bound
 from torchblame.analysis.forest import outermost, with_descendants
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
@@ -30,13 +31,14 @@ class LineDetails:
     callees: pl.DataFrame  # other_file, other_line; with the cost of all that is below them
 
 
-def is_device_bound(run: Run) -> bool:
-    return run.device is not None and run.device.bound == "device"
+def ranks_by_device(run: Run) -> bool:
+    """Whether the GPU limits the step, and its time is known line by line."""
+    return run.device is not None and is_device_bound(run)
 
 
 def limiting_ms(run: Run) -> pl.Expr:
     """Of a row of lines or costs: its time on the GPU where that limits the step, else the host."""
-    return DEVICE_MS if is_device_bound(run) else pl.col("total_ms")
+    return DEVICE_MS if ranks_by_device(run) else pl.col("total_ms")
 
 
 def module_name() -> pl.Expr:
@@ -44,7 +46,10 @@ def module_name() -> pl.Expr:
 
 
 def merged_lines(run: Run) -> pl.DataFrame:
-    """One row a line, costliest first. `beside` says where it runs, unless only in the loop."""
+    """One row a line, costliest first. `beside` says where it runs, unless only in the loop.
+
+    `run_ms` is its time in the whole run. A line that no recorded step ran has only that.
+    """
     where = (
         pl.when(pl.col("process") == "worker")
         .then(pl.lit("worker"))
@@ -66,10 +71,20 @@ def merged_lines(run: Run) -> pl.DataFrame:
         )
         .with_columns(pl.col("beside").replace(["loop", ""], None))
     )
+    lines = _with_run_time(run, lines)
     # A helper thread that waits for work has all of the step as its Python time.
     working = pl.col("total_ms") - pl.col("python_ms") * ~pl.col("in_loop")
-    order = [DEVICE_MS, working] if is_device_bound(run) else [working]
+    order = [DEVICE_MS, working] if ranks_by_device(run) else [working]
     return lines.sort(*order, "inclusive_ms", *PLACE, descending=True, nulls_last=True)
+
+
+def _with_run_time(run: Run, lines: pl.DataFrame) -> pl.DataFrame:
+    if run.budget is None:
+        return lines.with_columns(run_ms=pl.lit(None, pl.Float64))
+    sampled = run.budget.lines.drop_nulls("file").cast({"line": lines.schema["line"]})
+    sums = sampled.group_by(PLACE).agg(pl.first("function"), run_ms=pl.sum("total_ms"))
+    both = lines.join(sums, on=PLACE, how="full", coalesce=True)
+    return both.with_columns(pl.coalesce("function", "function_right")).drop("function_right")
 
 
 def time_without_line(run: Run) -> pl.DataFrame:

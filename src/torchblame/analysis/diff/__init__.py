@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from torchblame.analysis.device.limits import is_device_bound
 from torchblame.analysis.diff import tables
 from torchblame.analysis.diff.conditions import busy_machine, differences
 from torchblame.analysis.diff.gate import judge
@@ -31,7 +32,8 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
             "noise, and --fail-above goes by its size alone. Run more steps."
         )
         warnings.append(Notice("few-steps", message))
-    on_device = all(run.device and run.device.bound == "device" for run in (before, after))
+    device_bound = is_device_bound(before) or is_device_bound(after)
+    on_device = device_bound and bool(before.device and after.device)
     lines = tables.line_changes(before, after, on_device, load)
     phases = tables.phase_changes(before, after, load)
     modules = tables.module_changes(before, after, on_device, load)
@@ -43,13 +45,18 @@ def compare(before: Run, after: Run, names: tuple[str, str] = ("before", "after"
         lines, modules = lines.clear(), modules.clear()
         message = "only one side has lines, so none are compared. Record steps with stacks in both."
         warnings.append(Notice("lines-missing", message))
+    # Without its kernels, a GPU's work shows only on the lines that happen to wait for it.
+    may_name_lines = on_device or not device_bound
+    step_cause = _cause(step, lines) if may_name_lines else None
+    if total.significant is not False:
+        lines = tables.with_whole_run(lines, before, after, load)
     return Diff(
         before=names[0],
         after=names[1],
         step=step,
         total=total,
-        step_cause=_cause(step, lines),
-        total_cause=_cause(total, lines),
+        step_cause=step_cause,
+        total_cause=_cause(total, lines) if may_name_lines else None,
         measure="device" if on_device else "host",
         phases=phases,
         lines=lines,

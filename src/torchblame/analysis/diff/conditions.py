@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from torchblame.analysis.device.limits import is_device_bound
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import Notice
 from torchblame.analysis.time.contention import queued_share
@@ -73,7 +74,7 @@ def busy_machine(before: Run, after: Run) -> Iterator[Notice]:
 
 def machine_may_explain(before: Run, after: Run) -> bool:
     """Not where a GPU limits both, or where one may be its own rival, with more workers."""
-    on_device = all(run.device and run.device.bound == "device" for run in (before, after))
+    on_device = all(is_device_bound(run) for run in (before, after))
     return _demand(before) == _demand(after) and not on_device
 
 

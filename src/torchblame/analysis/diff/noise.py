@@ -11,6 +11,7 @@ Times = NDArray[np.float64]
 
 FEWEST_STEPS = 3
 _STRETCHES = 6
+_LONE_ERROR = 0.1  # of a figure from too few steps to have a spread
 # In standard errors. Of many rows, some would pass the bar that suits the one step time.
 STEP_BAR, ROW_BAR = 2.5, 3.5
 
@@ -33,6 +34,17 @@ def estimate(times: Times) -> Estimate:
     is_steady = len(ran) == len(times)
     parts = stretches(times, len(times), np.median if is_steady else np.mean)
     return Estimate(ms, standard_error(parts, trimmed=is_steady))
+
+
+def weighted_estimate(times: Times, weights: Times) -> Estimate:
+    """Steps of one weight are of one kind, and each kind counts by the steps that it stands for."""
+    ms, errors = 0.0, []
+    for weight in np.unique(weights):
+        alike = times[weights == weight]
+        share, (part_ms, error) = weight * len(alike) / weights.sum(), estimate(alike)
+        ms += share * part_ms
+        errors.append(share * (_LONE_ERROR * part_ms if error is None else error))
+    return Estimate(float(ms), math.hypot(*errors))
 
 
 def stretches(times: Times, most: int, middle: Callable[[Times], Any] = np.median) -> Times:

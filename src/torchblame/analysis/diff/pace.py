@@ -109,20 +109,22 @@ def _step_table(run: Run) -> pl.DataFrame:
 
     A step's period also has the time since the step before: evaluation, saving, rollouts.
     """
-    ms, end = pl.col("total_ms"), pl.col("start_ms") + pl.col("total_ms")
-    between = (pl.col("start_ms") - end.shift()).over("rank", "start").fill_null(0).clip(0)
-    period = ms + between
+    ms = pl.col("total_ms")
+    # On a GPU a step may start on the host long before the last is done, and then nothing is lost.
+    idle_so_far = (pl.col("start_ms") - (ms.cum_sum() - ms)).cum_max()
+    period = ms + idle_so_far.diff().over("rank", "start").fill_null(0)
     queued = (pl.col("queued_ms") + pl.col("queued_before_ms")).clip(0, 0.99 * period)
     steps = steps_on_the_machine(run).with_columns(period_ms=period, period_queued_ms=queued)
     steps = steps.filter(ms > 0)
     if steps.is_empty():  # a trace that marks no steps counts as one
         times = dict.fromkeys(["total_ms", "period_ms"], run.summary.recorded_ms)
         return pl.DataFrame({"warmup": False, "observed": True, **times, **_UNDISTURBED})
-    return (
-        steps.group_by("start", "step")
-        .agg(pl.col("^.*_ms$").mean(), pl.col("warmup", "observed").any())
-        .sort("start", "step")
-    )
+    means = pl.col("total_ms", "period_ms", *_UNDISTURBED).mean()
+    steps = steps.group_by("start", "step").agg(means, pl.col("warmup", "observed").any())
+    # Another stage may follow the last step, as a final evaluation does.
+    period, is_last = pl.col("period_ms"), pl.int_range(pl.len()) == pl.len() - 1
+    rest = (run.budget.steady_ms if run.budget else 0) - period.filter(~pl.col("warmup")).sum()
+    return steps.sort("start", "step").with_columns(period + rest.clip(0) * is_last)
 
 
 def _steady(steps: pl.DataFrame) -> pl.DataFrame:

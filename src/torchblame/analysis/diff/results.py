@@ -42,7 +42,7 @@ class Diff:
     measure: Literal["host", "device"]
     phases: pl.DataFrame  # name
     # file, line, function, source (as in BEFORE for a removed line), process, before_file,
-    # before_line, before_source
+    # before_line, before_source, whole_run (the figures are the budget's, not the recorded steps')
     lines: pl.DataFrame
     modules: pl.DataFrame  # root, path, class
     kernels: pl.DataFrame | None  # name

@@ -6,19 +6,63 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.diff.matching import Side, match_lines
-from torchblame.analysis.diff.noise import FEWEST_STEPS, ROW_BAR, estimate, margin, mean_error
+from torchblame.analysis.diff.noise import (
+    FEWEST_STEPS,
+    ROW_BAR,
+    margin,
+    mean_error,
+    weighted_estimate,
+)
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.lines import source_of
 
 # Steady steps have almost no spread, yet two runs still differ by this much.
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE_OF_ROW = 0.01, 0.05
 _LINE = ["file", "line", "process"]
+_LINE_COLUMNS = [
+    *("file", "line", "function", "source", "process", "status"),
+    *("before_file", "before_line", "before_source"),
+]
 _FIGURES = ["before_ms", "after_ms", "delta_ms", "significant"]
 
 
 def line_changes(before: Run, after: Run, on_device: bool, load: float) -> pl.DataFrame:
-    old, new = _lines(before, on_device), _lines(after, on_device)
+    rows = _matched(before, after, _lines(before, on_device), _lines(after, on_device))
+    changes = _judged(rows, before, _LINE_COLUMNS, 0 if on_device else load)
+    return changes.with_columns(whole_run=False)
+
+
+def with_whole_run(lines: pl.DataFrame, before: Run, after: Run, load: float) -> pl.DataFrame:
+    """A line that changed mostly outside the recorded steps gets the budget's figures."""
+    if not (before.budget and after.budget):
+        return lines
+    rows = _matched(before, after, _sampled(before.budget), _sampled(after.budget))
+    sampled = _judged(rows, before, _LINE_COLUMNS, load).filter("significant").drop_nulls("file")
+    keys = [*_LINE, "status"]
+    in_steps = lines.select(*keys, in_steps="delta_ms")
+    sampled = sampled.join(in_steps, on=keys, how="left", nulls_equal=True)
+    sampled = sampled.filter(pl.col("in_steps").fill_null(0) / pl.col("delta_ms") < 0.5)
+    lines = lines.join(sampled, on=keys, how="anti", nulls_equal=True)
+    both = pl.concat(
+        [lines, sampled.drop("in_steps").with_columns(whole_run=True)], how="vertical_relaxed"
+    )
+    return _largest_first(both, _LINE_COLUMNS)
+
+
+def _sampled(budget: Budget) -> pl.DataFrame:
+    """As `_lines`, from all time after warm-up."""
+    steps, error = max(budget.steady_steps, 1), pl.col("error_ms")
+    lines = budget.steady_lines.drop_nulls("file").group_by("file", pl.col("line").cast(pl.Int64))
+    sums = lines.agg(
+        pl.first("function"), ms=pl.sum("total_ms") / steps, error=(error**2).sum().sqrt() / steps
+    )
+    return sums.with_columns(process=pl.lit("main"), label=pl.lit(None, pl.String))
+
+
+def _matched(before: Run, after: Run, old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """Each line of `old` beside its like in `new`, with its source and status."""
     pairs = match_lines(_side(old, before), _side(new, after))
     schema = {
         "before_file": pl.String,
@@ -54,10 +98,7 @@ def line_changes(before: Run, after: Run, on_device: bool, load: float) -> pl.Da
         before_source=_source_before(gone, before),
         status=pl.lit("removed"),
     )
-    rows = pl.concat([rows.with_columns(status=status), gone], how="diagonal")
-    named = ["file", "line", "function", "source", "process", "status"]
-    named += ["before_file", "before_line", "before_source"]
-    return _judged(rows, before, named, 0 if on_device else load)
+    return pl.concat([rows.with_columns(status=status), gone], how="diagonal")
 
 
 def phase_changes(before: Run, after: Run, load: float) -> pl.DataFrame:
@@ -126,20 +167,18 @@ def _source_before(rows: pl.DataFrame, before: Run) -> pl.Series:
     return source_of(rows.select(file="before_file", line="before_line"), before.sources)
 
 
-def _recorded(run: Run) -> pl.Series:
-    return run.steps.filter("recorded")["step"].unique().sort()
-
-
 def _per_step(run: Run, sums: pl.DataFrame, by_step: pl.DataFrame, column: str) -> pl.DataFrame:
     """`sums` with `ms` per step and its `error`. A worker's line has only a mean."""
     keys = [key for key in sums.columns if key not in ("ms", "function")]
-    steps = _recorded(run)
+    recorded = run.steps.filter("recorded").group_by("step").agg(pl.mean("weight")).sort("step")
+    steps, weights = recorded["step"], recorded["weight"].to_numpy()
     found: dict[tuple[Any, ...], Any] = {}
     if len(steps) >= FEWEST_STEPS:
         rows = by_step.filter(pl.col("step").is_in(steps.implode()))
         for *key, when, ms in rows.group_by(keys).agg("step", pl.col(column).fill_null(0)).rows():
             places = np.searchsorted(steps.to_numpy(), when)
-            found[tuple(key)] = estimate(np.bincount(places, ms, len(steps)).astype(np.float64))
+            times = np.bincount(places, ms, len(steps)).astype(np.float64)
+            found[tuple(key)] = weighted_estimate(times, weights)
     figures = [
         tuple(found.get(tuple(key), (ms / run.summary.divisor, None)))
         for *key, ms in sums.select(*keys, "ms").rows()
@@ -190,6 +229,9 @@ def _judged(rows: pl.DataFrame, before: Run, named: Sequence[str], load: float) 
         delta_ms=new - old,
         significant=(size > least) & (size > by_chance),
     )
+    return _largest_first(rows.select(*named, *_FIGURES), named)
+
+
+def _largest_first(rows: pl.DataFrame, named: Sequence[str]) -> pl.DataFrame:
     order = [pl.col("delta_ms").abs().round(6), pl.col("after_ms").round(6), *named]
-    descending = [True, True, *[False] * len(named)]
-    return rows.sort(order, descending=descending, nulls_last=True).select(*named, *_FIGURES)
+    return rows.sort(order, descending=[True, True, *[False] * len(named)], nulls_last=True)

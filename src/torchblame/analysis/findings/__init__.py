@@ -1,7 +1,17 @@
-"""What to fix, where, and what it would save. Each rule is a module with `ID` and `find`."""
+"""What to fix, where, and what it would save.
+
+To add a finding:
+
+1. Write a module here with an `ID` and `find(facts)`, which yields `Finding`s, the largest first.
+   `facts.py` has what it may work from, and `memory_leak.py` is the shortest example.
+2. List it in `RULES` below. Every view then shows it.
+3. Add a program that has the fault to examples/findings, named after the id, and describe the rule
+   in docs/findings.md. The tests and `bench.advice` run each program there, as it is and fixed.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Protocol
 
 import polars as pl
 
@@ -12,9 +22,11 @@ from torchblame.analysis.findings import (
     launch_bound,
     many_small_ops,
     memory_leak,
+    outside_steps,
     python_hot_line,
     recompiles,
     slow_backward,
+    slowing_down,
     step_spikes,
     straggler,
     unfused_optimizer,
@@ -24,12 +36,21 @@ from torchblame.analysis.model.run import FINDINGS, Run
 
 __all__ = ["RULES", "find_findings"]
 
+
+class Rule(Protocol):
+    ID: str
+
+    def find(self, facts: Facts) -> Iterator[Finding]: ...
+
+
 # A rule sees what those before it found, so that one cause is not reported twice.
-RULES = (
+RULES: tuple[Rule, ...] = (
     straggler,
     data_starved,
     recompiles,
     memory_leak,
+    outside_steps,
+    slowing_down,
     python_hot_line,
     slow_backward,
     many_small_ops,
@@ -39,29 +60,47 @@ RULES = (
     launch_bound,
     step_spikes,
 )
+# Their fixes only make the host faster, which gains no more than a GPU waits for it.
+_ON_THE_HOST = (data_starved, python_hot_line, many_small_ops, host_sync, launch_bound)
 _MOST_OF_A_KIND = 3
 # A leak ranks by the share of the peak that it adds in this many steps.
 _LEAK_HORIZON = 5
 
 
 def find_findings(run: Run) -> pl.DataFrame:
+    """Ranked by their share of the run."""
     facts = Facts(run)
     for rule in RULES:
-        found: Iterator[Finding] = rule.find(facts)
-        facts.found[rule.ID] = list(islice(found, _MOST_OF_A_KIND))
+        found = islice(rule.find(facts), _MOST_OF_A_KIND)
+        facts.found[rule.ID] = [_within_reach(finding, rule, facts) for finding in found]
     ranked = sorted(
         ((id, finding) for id, findings in facts.found.items() for finding in findings),
         key=lambda pair: -_worth(pair[1], facts),
     )
     rows = [
-        {"id": id, "message": f"{finding.evidence} {finding.fix}", **finding._asdict()}
+        {
+            "id": id,
+            "run_share": finding.saving_ms and facts.share_of_run(finding.saving_ms),
+            "message": f"{finding.evidence} {finding.fix}",
+            **finding._asdict(),
+        }
         for id, finding in ranked
     ]
     return pl.DataFrame(rows, FINDINGS)
 
 
+def _within_reach(finding: Finding, rule: Rule, facts: Facts) -> Finding:
+    if finding.saving_ms is None:
+        return finding
+    saving_ms = min(finding.saving_ms, facts.greatest_saving_ms)
+    return finding._replace(
+        saving_ms=facts.host_saving(saving_ms) if rule in _ON_THE_HOST else saving_ms
+    )
+
+
 def _worth(finding: Finding, facts: Facts) -> float:
     if finding.saving_bytes is None:
-        return facts.share(finding.saving_ms or 0)
-    peak = max(device.run_peak_bytes or device.peak_bytes or 0 for device in facts.run.memory.ranks)
+        return facts.share_of_run(finding.saving_ms or 0)
+    devices = facts.run.memory.ranks if facts.run.memory else []
+    peak = max((device.run_peak_bytes or device.peak_bytes or 0 for device in devices), default=0)
     return min(1.0, _LEAK_HORIZON * finding.saving_bytes / max(peak, 1))

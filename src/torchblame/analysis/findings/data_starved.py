@@ -18,15 +18,15 @@ _MOST_WORKERS = 16
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    waits = facts.phase_steps("data")
-    if not facts.has_steps or not waits.sum():
+    usual_ms, mean_ms = facts.usual_and_mean("data")
+    if not facts.has_steps or not mean_ms:
         return
     run = facts.run
     in_workers = run.costs.filter(process="worker")
     loading = in_workers if in_workers.height else run.costs.filter("loop", phase="data")
     load_ms = facts.per_step(float(loading["total_ms"].sum()))
     workers = _workers(facts)
-    wait_ms = _bursts(facts, waits, load_ms, workers) if workers else _every_step(facts, waits)
+    wait_ms = _bursts(facts, load_ms, workers) if workers else _every_step(facts, usual_ms, mean_ms)
     saving_ms = facts.host_saving(wait_ms)
     if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
         return
@@ -43,7 +43,7 @@ def find(facts: Facts) -> Iterator[Finding]:
             f", and this line is {facts.per_step(row['total_ms']) / load_ms:.0%} of the work"
         )
         evidence += " in the workers" if in_workers.height else ""
-    busy_ms = max(facts.recorded_ms - _usual(waits), 0) * facts.share_kept
+    busy_ms = max(facts.recorded_ms - usual_ms, 0) * facts.unrecorded_share
     if is_plain:
         fix = "Fetch a batch at once: give the dataset a `__getitems__`, or slice the tensors."
     elif workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
@@ -55,10 +55,6 @@ def find(facts: Facts) -> Iterator[Finding]:
     yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms)
 
 
-def _usual(waits: pl.Series) -> float:
-    return float(pl.select(typical(pl.lit(waits))).item())
-
-
 def _workers(facts: Facts) -> int | None:
     """Of the loader that feeds the loop; None where a trace doesn't say."""
     loaders = facts.run.metas[0].loaders
@@ -68,17 +64,17 @@ def _workers(facts: Facts) -> int | None:
     return max(int(loader["num_workers"] or 0) for loader in loaders)
 
 
-def _every_step(facts: Facts, waits: pl.Series) -> float:
+def _every_step(facts: Facts, usual_ms: float, mean_ms: float) -> float:
     """The usual wait, less the recorder's part in it."""
-    as_recorded = float(waits.sum()) / len(waits)
     own = facts.costs.filter(phase="data").select((pl.col("op_ms") + pl.col("python_ms")).sum())
-    return _usual(waits) * min(float(own.item()) / as_recorded, 1.0)
+    return usual_ms * min(float(own.item()) / mean_ms, 1.0)
 
 
-def _bursts(facts: Facts, waits: pl.Series, load_ms: float, workers: int) -> float:
+def _bursts(facts: Facts, load_ms: float, workers: int) -> float:
     """Workers deliver together, so one step in several waits. A few recorded ones may miss it."""
     steps = facts.steady.filter("recorded").group_by("step").agg(pl.mean("total_ms")).sort("step")
-    busy_ms = _usual(steps["total_ms"] - waits)
+    waits = facts.phase_steps("data")["ms"]
+    busy_ms = float(steps.select(typical(pl.col("total_ms") - waits)).item())
     seen_ms = float(waits.clip(upper_bound=min(waits.top_k(2))).sum()) / len(waits)
     mean_ms = float(facts.steady["total_ms"].sum()) / facts.steady.height
     return max(0.0, min(mean_ms - busy_ms, max(seen_ms, load_ms / workers - busy_ms)))

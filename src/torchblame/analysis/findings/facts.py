@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from torchblame.analysis.device.limits import idle_per_step_ms, is_device_bound
 from torchblame.analysis.findings.loops import Loops
+from torchblame.analysis.findings.whole_run import steady_time
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
 
@@ -17,9 +19,9 @@ TIMES = ["op_ms", "backward_ms", "recompute_ms", "python_ms"]
 LEAST_MS = 1.0
 LEAST_SHARE = 0.1
 
-# What a recorder adds to each operator: usually, and at most.
-_NATIVE_CALL_MS = 0.0003, 0.001
-_KINETO_CALL_MS = 0.0015, 0.005
+# A fault in the step matters less the less of the run is steps: this much less, at most.
+_LEAST_PART_OF_RUN = 0.25
+
 _FEWEST_PLAIN_STEPS = 3
 _PER_STEP = [*TIMES, "device_ms", "device_backward_ms", "ops", "calls"]
 
@@ -42,35 +44,61 @@ def typical(times: pl.Expr) -> pl.Expr:
     return times.quantile(1 / 3, "lower")
 
 
+def typical_of_recorded(times: pl.Expr) -> pl.Expr:
+    """`typical`, where each row is a recorded step that counts by its `weight`."""
+    weight = pl.col("weight")
+    reached = weight.sort_by(times).cum_sum()
+    return times.sort().filter(reached > (weight.sum() - weight.mean()) / 3 + 1e-9).first()
+
+
 class Facts:
+    """A `Run`, and what several rules derive from it. Times are milliseconds per step."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.loops = Loops(run.sources)
-        self.found: dict[str, list[Finding]] = {}
+        self.found: dict[str, list[Finding]] = {}  # by the rules that have run
         self.steady = run.steps.filter(~pl.col("warmup"))
-        self.device_bound = bool(run.device and run.device.bound == "device")
+        self.steady_ms, self.steady_steps = steady_time(run)
+        recorded = self.steady.filter("recorded")
+        self.recorded_steps = recorded.group_by("step").agg(pl.mean("weight")).sort("step")
+        self.device_bound = is_device_bound(run)
         # Warm-up steps, and a whole run taken for one step, are full of work that is done once.
-        self.has_steps = bool(self.steady["recorded"].any()) and (
-            not run.whole_run or run.summary.seen > 1
-        )
-        self.recorded_ms = self._typical_step("recorded") or self.per_step(run.summary.recorded_ms)
-        if not run.whole_run and run.device:
-            # The GPU's figures are means over the whole trace, and its steps may be ragged.
-            self.recorded_ms = self.per_step(run.device.wall_ms)
+        self.has_steps = recorded.height > 0 and (not run.whole_run or run.summary.seen > 1)
+        usual_ms = recorded.select(typical_of_recorded(pl.col("total_ms"))).item()
+        self.recorded_ms: float = usual_ms or self.per_step(run.summary.recorded_ms)
         self.step_ms, self.costs = self._without_recorder()
 
     def per_step(self, total: float) -> float:
         return total / self.run.summary.divisor
 
     def share(self, ms: float) -> float:
+        """Of a typical step."""
         return min(ms / self.step_ms, 1.0) if self.step_ms > 0 else 0.0
 
+    def share_of_run(self, ms: float) -> float:
+        """Of all time after warm-up, were `ms` spent in every step."""
+        return min(ms * self.steady_steps / self.steady_ms, 1.0) if self.steady_ms else 0.0
+
     def matters(self, ms: float, share: float = LEAST_SHARE, least_ms: float = LEAST_MS) -> bool:
-        return self.has_steps and ms >= least_ms and self.share(ms) >= share
+        in_the_run = self.share_of_run(ms) >= _LEAST_PART_OF_RUN * share
+        return self.has_steps and ms >= least_ms and self.share(ms) >= share and in_the_run
+
+    @property
+    def greatest_saving_ms(self) -> float:
+        """A whole step; in a whole run, with its part of the spikes and the time between steps."""
+        mean_ms = self.steady_ms / self.steady_steps
+        usual_ms = self.run.summary.median_ms or mean_ms
+        return max(usual_ms, mean_ms) if self.run.whole_run else usual_ms
 
     def host_saving(self, ms: float) -> float:
         """A faster host gains no more than the time for which the GPU waits for it."""
-        return min(ms, self.per_step(self.run.device.starved_ms)) if self.device_bound else ms
+        idle_ms = idle_per_step_ms(self.run)
+        return ms if idle_ms is None else min(ms, idle_ms)
+
+    def lines_named_by(self, *ids: str) -> set[tuple[str | None, int | None]]:
+        """Those rules must come earlier in `RULES`."""
+        return {(finding.file, finding.line) for id in ids for finding in self.found[id]}
 
     def by_line(self, costs: pl.DataFrame, *more: pl.Expr) -> pl.DataFrame:
         """Sums, with `stray_ms`: how much of the line's mean is due to a few slow steps."""
@@ -78,11 +106,19 @@ class Facts:
         lines = lines.join(self._stray, on=LINE, how="left", maintain_order="left")
         return lines.with_columns(pl.col("stray_ms").fill_null(0))
 
-    def phase_steps(self, phase: str) -> pl.Series:
-        """The phase's time in each recorded step, as recorded."""
-        times = self.run.step_phases.filter(name=phase)
-        rows = self._recorded_steps.join(times, on="step", how="left", maintain_order="left")
-        return rows["total_ms"].fill_null(0)
+    def phase_steps(self, phase: str) -> pl.DataFrame:
+        """`recorded_steps` with the phase's `ms` in each, as recorded."""
+        times = self.run.step_phases.filter(name=phase).select("step", ms="total_ms")
+        return self.recorded_steps.join(times, on="step", how="left").fill_null(0).sort("step")
+
+    def usual_and_mean(self, phase: str) -> tuple[float, float]:
+        """The phase's time in a typical recorded step, and in the mean one."""
+        ms, weight = pl.col("ms"), pl.col("weight")
+        figures = self.phase_steps(phase).select(
+            typical_of_recorded(ms), mean=(ms * weight).sum() / weight.sum()
+        )
+        usual_ms, mean_ms = figures.fill_nan(0).fill_null(0).row(0)
+        return usual_ms, mean_ms
 
     def module_of(self, file: str | None, line: int | None) -> str | None:
         """The path of the module in which the line spends most."""
@@ -90,36 +126,27 @@ class Facts:
         paths = rows.group_by("path").agg(ms=pl.sum_horizontal(TIMES).sum()).sort("ms", "path")
         return paths["path"][-1] if file is not None and paths.height else None
 
-    def source(self, file: str | None, line: int | None) -> str:
-        lines = self.run.sources.get(file or "", "").split("\n")
-        return lines[line - 1].strip() if line and 0 < line <= len(lines) else ""
-
-    @cached_property
-    def _recorded_steps(self) -> pl.DataFrame:
-        return self.steady.filter("recorded").select(pl.col("step").unique().sort())
-
     @cached_property
     def _stray(self) -> pl.DataFrame:
         lines = self.run.step_lines.filter(process="main").drop_nulls("file")
         times = lines.group_by("step", *LINE).agg(pl.sum("total_ms"))
-        every = times.select(LINE).unique().join(self._recorded_steps, how="cross")
-        ms = pl.col("total_ms").fill_null(0)
-        usual = every.join(times, on=["step", *LINE], how="left").group_by(LINE).agg(ms=typical(ms))
-        means = times.group_by(LINE).agg(mean=pl.sum("total_ms") / self.run.summary.divisor)
+        every = times.select(LINE).unique().join(self.recorded_steps, how="cross")
+        ms, weight = pl.col("total_ms").fill_null(0), pl.col("weight")
+        usual = (
+            every.join(times, on=["step", *LINE], how="left")
+            .group_by(LINE)
+            .agg(ms=typical_of_recorded(ms), mean=(ms * weight).sum() / weight.sum())
+        )
         totals = self.costs.group_by(LINE).agg(
             total=pl.sum_horizontal("op_ms", "backward_ms", "python_ms").sum()
         )
         stray_ms = (1 - pl.col("ms") / pl.col("mean")).fill_nan(0).clip(0) * pl.col("total")
-        return means.join(usual, on=LINE).join(totals, on=LINE).select(*LINE, stray_ms=stray_ms)
+        return usual.join(totals, on=LINE).select(*LINE, stray_ms=stray_ms)
 
     @property
-    def share_kept(self) -> float:
-        """The part of a recorded step that is the program's own."""
+    def unrecorded_share(self) -> float:
+        """The part of a recorded step that it takes unrecorded too."""
         return self.step_ms / self.recorded_ms if self.recorded_ms else 1.0
-
-    def _typical_step(self, chosen: str | pl.Expr, fewest: int = 1) -> float | None:
-        steps = self.steady.filter(chosen)
-        return steps.select(typical(pl.col("total_ms"))).item() if steps.height >= fewest else None
 
     def _without_recorder(self) -> tuple[float, pl.DataFrame]:
         """The step, and the loop thread's `Run.costs` per step with `in_torch`.
@@ -136,9 +163,10 @@ class Facts:
             files.select(in_torch=in_torch).to_series(),
         )
         calls = float(costs["calls"].sum())
-        usual, most = _NATIVE_CALL_MS if run.recorder == "native" else _KINETO_CALL_MS
-        plain_ms = self._typical_step(~pl.col("observed"), _FEWEST_PLAIN_STEPS)
-        if plain_ms is None:
+        usual, most = (ns / 1e6 for ns in run.metas[0].op_overhead_ns)
+        plain = self.steady.filter(~pl.col("observed"))
+        plain_ms = plain.select(typical(pl.col("total_ms"))).item()
+        if plain.height < _FEWEST_PLAIN_STEPS:
             added_ms = 0 if run.device else usual * calls  # a GPU may hide it
             plain_ms = max(self.recorded_ms - added_ms, self.recorded_ms / 2)
         step_ms = min(plain_ms, self.recorded_ms)

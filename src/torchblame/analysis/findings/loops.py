@@ -33,26 +33,6 @@ class Loops:
                     loops.append(Loop(file, node.lineno, last))
         return loops
 
-    def every(self, period: int, file: str) -> list[int]:
-        """The lines that test `… % period`, with the number as it is or in a constant."""
-        nodes = self._parsed(file)
-        spellings = {str(period)} | {
-            ast.unparse(node.targets[0])
-            for node in nodes
-            if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == period
-        }
-        return [
-            node.body[0].lineno
-            for node in nodes
-            if isinstance(node, ast.If)
-            and any(
-                isinstance(part, ast.BinOp)
-                and isinstance(part.op, ast.Mod)
-                and ast.unparse(part.right) in spellings
-                for part in ast.walk(node.test)
-            )
-        ]
-
     def _parsed(self, file: str) -> list[ast.stmt | ast.expr]:
         """Outer nodes first. Source for a newer Python, or a notebook's, may give none."""
         if file not in self._nodes:
@@ -61,6 +41,6 @@ class Loops:
                     tree = ast.parse(self._sources.get(file, ""))
             except (SyntaxError, ValueError, RecursionError, MemoryError):
                 tree = ast.parse("")
-            kinds = (*_LOOPS, *_FUNCTIONS, ast.If, ast.Assign)
+            kinds = (*_LOOPS, *_FUNCTIONS)
             self._nodes[file] = [node for node in ast.walk(tree) if isinstance(node, kinds)]
         return self._nodes[file]

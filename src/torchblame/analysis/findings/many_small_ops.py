@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.findings import slowing_down
 from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.findings.loops import Loop
 from torchblame.analysis.model.wording import duration, number
@@ -28,12 +29,14 @@ def find(facts: Facts) -> Iterator[Finding]:
     if facts.device_bound or repeated.is_empty():
         return
     found = []
+    growing = facts.lines_named_by(slowing_down.ID)
     for loop, stacks in _by_loop(facts, repeated.to_list()).items():
         # Python between the operators is sampled on the same lines, but not on the same stacks.
         places = costs.filter(pl.col("stack").is_in(stacks)).select("file", "line").unique()
         is_inside = pl.col("stack").is_in(stacks) | pl.col("op").is_null()
         lines = facts.by_line(costs.filter(is_inside).join(places, on=["file", "line"]))
-        if finding := _judge(facts, loop, lines):
+        finding = _judge(facts, loop, lines)
+        if finding and (finding.file, finding.line) not in growing:
             found.append(finding)
     yield from sorted(found, key=lambda finding: -(finding.saving_ms or 0))
 

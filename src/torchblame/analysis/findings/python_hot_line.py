@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.findings import straggler
+from torchblame.analysis.findings import slowing_down, straggler
 from torchblame.analysis.findings.facts import Facts, Finding, Row
 from torchblame.analysis.findings.loops import Loop
+from torchblame.analysis.findings.whole_run import source_line, waits_for_ranks
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.wording import duration
 from torchblame.analysis.time.tree import ancestors
@@ -21,7 +22,6 @@ _LEAST_SHARE, _LEAST_SHARE_TRACED = 0.1, 0.25  # torch.profiler's tracer slows P
 _DISPATCH_MS = 0.01  # the Python that it takes to call one operator, generously
 # Elsewhere in torch, Python time is dispatch, or a wait for autograd, the GPU or other ranks.
 _TORCH_WORK = r"^(serialization|utils/tensorboard/)"
-_WAITS_FOR_RANK = re.compile(r"\.wait\(|barrier\(")
 _FIXES = {
     r"sleep\(": "Remove the wait, or move it to a background thread.",
     r"save|dump|write|flush|print\(|log|open\(|fsync": (
@@ -40,14 +40,14 @@ def find(facts: Facts) -> Iterator[Finding]:
     least = _LEAST_SHARE_TRACED if not facts.run.whole_run else _LEAST_SHARE
     if not facts.matters(float(lines["hot_ms"].sum()), least, _LEAST_MS):
         return
-    taken = {(finding.file, finding.line) for finding in facts.found[straggler.ID]}
+    taken = facts.lines_named_by(straggler.ID, slowing_down.ID)
     for loop, rows in _by_loop(facts, lines):
         top = max(rows, key=lambda row: row["hot_ms"])
         file, line = top["file"], top["line"]
-        source = facts.source(file, line)
+        source = source_line(facts.run, file, line)
         total_ms = sum(row["hot_ms"] for row in rows)
         saving_ms = facts.host_saving(total_ms)
-        waits = (facts.run.metas[0].world_size or 1) > 1 and _WAITS_FOR_RANK.search(source)
+        waits = waits_for_ranks(facts.run, file, line)
         if waits or (file, line) in taken or not facts.matters(saving_ms, least, _LEAST_MS):
             continue
         subject = "This line" if facts.run.exact_lines else "This function"

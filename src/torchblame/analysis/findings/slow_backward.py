@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.findings import slowing_down
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, Row, largest
 from torchblame.analysis.model.wording import duration, number
 
@@ -46,15 +47,17 @@ def find(facts: Facts) -> Iterator[Finding]:
     forward = pl.col("op_ms") + pl.col("python_ms")
     backward = pl.col("backward_ms") - pl.col("recompute_ms") - pl.col("stray_ms")
     lines = facts.by_line(costs)
-    if facts.device_bound:
+    device = facts.run.device if facts.device_bound else None
+    if device:
         # DDP's all-reduce is launched from the backward of whichever line fills the bucket.
-        sent = facts.run.device.collectives.group_by(LINE).agg(comm_ms=pl.sum("total_ms"))
+        sent = device.collectives.group_by(LINE).agg(comm_ms=pl.sum("total_ms"))
         lines = lines.join(sent, on=LINE, how="left", maintain_order="left")
         comm_ms = pl.col("comm_ms").fill_null(0) / facts.run.summary.divisor
         forward, backward = pl.col("device_ms"), pl.col("device_backward_ms") - comm_ms
     lines = lines.with_columns(
         forward=forward, backward=backward, saving_ms=backward - _USUAL_RATIO * forward
     )
+    growing = facts.lines_named_by(slowing_down.ID)
     for row in largest(lines.filter(pl.col("ops") > 0), "saving_ms"):
         if not facts.matters(row["saving_ms"], _INDEXING_SHARE):
             return
@@ -65,8 +68,8 @@ def find(facts: Facts) -> Iterator[Finding]:
         else:
             is_large = facts.matters(row["saving_ms"], _OTHER_SHARE, _OTHER_LEAST_MS)
             stands_out = is_large and ratio >= _OTHER_RATIO
-        if stands_out and node:
-            where = " on the GPU" if facts.device_bound else ""
+        if stands_out and node and (row["file"], row["line"]) not in growing:
+            where = " on the GPU" if device else ""
             yield Finding(
                 f"Backward takes {duration(row['backward'])} a step{where} against "
                 f"{duration(row['forward'])} forward, led by {number(calls)} × `{node}`.",

@@ -8,69 +8,102 @@ import polars as pl
 
 from torchblame.analysis.findings import data_starved
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, typical
+from torchblame.analysis.findings.remedies import (
+    PERSISTENT_WORKERS,
+    for_occasional_work,
+    restarts_workers,
+)
+from torchblame.analysis.findings.spike_lines import causes, shared_cause
 from torchblame.analysis.model.wording import duration, listed
 
 ID = "step-spikes"
 
 _FEWEST_STEPS = 8
-_NEIGHBOURS = 41  # a step is judged against those around it: a run's speed drifts
+_NEIGHBOURS = 20  # on either side, that a step is judged against: a run's speed drifts
 _LEAST_EXCESS_MS = 20.0  # and at least a usual step
 _LEAST_SHARE = 0.05  # of the run
 _FEWEST_BEATS, _GREATEST_CHANCE = 3, 0.002
 _HUGE_MS, _HUGE_STEPS, _HUGE_SPREADS = 150.0, 4, 10
+_LONE_MS = 500.0  # a machine rarely stalls for as long without making the loop wait for a core
 
-_LESS_OFTEN = "Do that work less often, or in a background thread."
+_FREEZE = "Call `gc.freeze()` once before the loop, and drop any `gc.collect()` inside it."
+_USUAL_CAUSES = "Look for logging, checkpoints or evaluation in those steps, and do less of it."
+
+Place = tuple[str, int]
 
 
 def find(facts: Facts) -> Iterator[Finding]:
     steps = _steps(facts)
-    if steps.height < _FEWEST_STEPS:
+    if steps.height < _FEWEST_STEPS or not steps["slow"].any():
         return
-    slow = steps.filter("slow")
+    slow = steps.filter("slow").join(causes(facts.run, steps), on="step", how="left").sort("step")
+    collects = pl.col("gc_ms") >= pl.col("excess_ms") / 2
+    found = []
+    if (collecting := slow.filter(collects)).height > 1:
+        rare = collecting.filter("rare").select(LINE).head(1).rows()
+        cause = ", for a full garbage collection"
+        found.append(_finding(facts, collecting, cause, _FREEZE, rare[0] if rare else None))
+    # Starved workers deliver in bursts, which is one fault and not two.
+    if not (facts.found[data_starved.ID] and len(facts.run.metas) > facts.run.ranks.height):
+        found += _by_line(facts, steps, slow.filter(~collects))
+    costly = (f for f in found if facts.share_of_run(f.saving_ms or 0) >= _LEAST_SHARE)
+    yield from sorted(costly, key=lambda finding: -(finding.saving_ms or 0))
 
-    def finding(spikes: pl.DataFrame, cause: str, fix: str, at: tuple[str, int] | None) -> Finding:
-        usual_ms, longest_ms = spikes.select(pl.median("usual_ms"), pl.max("total_ms")).row(0)
-        subject = f"Steps {listed(spikes['step'].to_list())} take up to"
-        if spikes.height == 1:
-            subject = f"Step {spikes['step'][0]} takes"
-        evidence = f"{subject} {duration(longest_ms)}, against a usual {duration(usual_ms)}{cause}."
-        saving_ms = float(spikes["excess_ms"].sum()) / steps.height
-        file, line = at or (None, None)
-        return Finding(evidence, fix, file, line, saving_ms=saving_ms)
 
-    def costly(spikes: pl.DataFrame) -> bool:
-        return float(spikes["excess_ms"].sum()) >= _LEAST_SHARE * float(steps["total_ms"].sum())
-
-    collecting = slow.filter(pl.col("gc_ms") >= pl.col("excess_ms") / 2)
-    slow = slow.join(collecting, on="step", how="anti")
-    if collecting.height > 1 and costly(collecting):
-        yield finding(
-            collecting,
-            ", for a full garbage collection",
-            "Call `gc.freeze()` once before the loop, and drop any `gc.collect()` inside it.",
-            _rare_line(facts, steps, collecting) or _guess(facts, _period(steps, collecting)),
-        )
-    if facts.found[data_starved.ID] and len(facts.run.metas) > facts.run.ranks.height:
-        return  # starved workers deliver in bursts
-
+def _by_line(facts: Facts, steps: pl.DataFrame, slow: pl.DataFrame) -> Iterator[Finding]:
     period = _period(steps, slow)
-    spikes = _beats(slow, period) if period else _huge(steps, slow)
-    at = _rare_line(facts, steps, spikes if spikes.height else slow)
-    if at and spikes.is_empty():
-        spikes = slow.filter("recorded")
-    if not costly(spikes) or not (at or spikes.height > 1):
-        return
-    cause = f", once every {period} steps" if period else ""
-    if spikes["new_epoch"].sum() > spikes.height / 2:
-        fix = "They begin an epoch: pass `persistent_workers=True` to the DataLoader."
-        yield finding(spikes, cause, fix, at)
-    elif at:
-        yield finding(spikes, f"{cause}; this line runs only in them", _LESS_OFTEN, at)
-    elif guess := _guess(facts, period):
-        cause += "; none was recorded, but this line runs at that interval"
-        yield finding(spikes, cause, _LESS_OFTEN, guess)
-    else:
-        yield finding(spikes, cause, _how_to_look(facts, spikes), None)
+    beyond_chance = _huge(steps, slow)["step"]
+    if period:
+        beyond_chance.append(_beats(slow, period)["step"])
+    spikes = slow.filter(pl.col("rare") | pl.col("step").is_in(beyond_chance.implode()))
+    # One line fills most of a rhythm's steps, so those that have no counts of their own join it.
+    if period and (known := _beats(spikes, period).drop_nulls("file")).height:
+        joins = pl.col("file").is_null() & pl.col("step").is_in(
+            _beats(slow, period)["step"].implode()
+        )
+        usual = known.select(pl.struct(*LINE, "rare").mode().min()).item()
+        spikes = spikes.with_columns(
+            pl.when(joins).then(pl.lit(value)).otherwise(key).alias(key)
+            for key, value in usual.items()
+        )
+    for group in spikes.partition_by(LINE):
+        file, line, is_rare = group.select(*LINE, "rare").row(0)
+        is_long = file is not None and group["excess_ms"][0] >= _LONE_MS
+        if group.height == 1 and not is_rare and not is_long:
+            continue
+        at = (
+            (file, line)
+            if file
+            else shared_cause(facts.run, steps, float(group["excess_ms"].sum()))
+        )
+        beat = _period(steps, group)
+        cause = f", once every {beat} steps" if beat else ""
+        if at:
+            them = "them" if group.height > 1 else "it"
+            cause += (
+                f"; this line runs only in {them}" if is_rare else "; most of that is this line"
+            )
+            fix = for_occasional_work(facts, *at)
+        elif group["new_epoch"].sum() > group.height / 2 and restarts_workers(facts):
+            fix = PERSISTENT_WORKERS
+        else:
+            fix = _USUAL_CAUSES
+        yield _finding(facts, group, cause, fix, at)
+
+
+def _finding(facts: Facts, spikes: pl.DataFrame, cause: str, fix: str, at: Place | None) -> Finding:
+    usual_ms, longest_ms = spikes.select(pl.median("usual_ms"), pl.max("total_ms")).row(0)
+    subject = f"Steps {listed(spikes['step'].to_list())} take up to"
+    if spikes.height == 1:
+        subject = f"Step {spikes['step'][0]} takes"
+    file, line = at or (None, None)
+    return Finding(
+        f"{subject} {duration(longest_ms)}, against a usual {duration(usual_ms)}{cause}.",
+        fix,
+        file,
+        line,
+        saving_ms=float(spikes["excess_ms"].sum()) / facts.steady["step"].n_unique(),
+    )
 
 
 def _steps(facts: Facts) -> pl.DataFrame:
@@ -83,7 +116,6 @@ def _steps(facts: Facts) -> pl.DataFrame:
         new_epoch=(cause == "epoch").any(),
     )
     total = pl.col("total_ms")
-    usual = total.rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=1, center=True)
     steps = (
         facts.run.steps.filter(~pl.col("warmup"))
         .group_by("step")
@@ -95,13 +127,20 @@ def _steps(facts: Facts) -> pl.DataFrame:
         .filter(~pl.col("compiling"))
         .sort("step")
     )
-    usual = pl.max_horizontal(usual, typical(total).over("observed") * pl.col("observed"))
-    steps = steps.with_columns(usual_ms=usual, excess_ms=total - usual)
+    steps = steps.with_columns(usual_ms=_usual(total), excess_ms=total - _usual(total))
     # A step that is slow only for want of a core is no spike of this program's.
     own = total - pl.col("queued_ms").fill_null(0)
-    usual = own.rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=1, center=True)
-    usual = pl.max_horizontal(usual, typical(own).over("observed") * pl.col("observed"))
-    return steps.with_columns(slow=own - usual >= usual.clip(_LEAST_EXCESS_MS))
+    return steps.with_columns(slow=own - _usual(own) >= _usual(own).clip(_LEAST_EXCESS_MS))
+
+
+def _usual(times: pl.Expr) -> pl.Expr:
+    """Of the steps before or of those after, whichever are slower: a new pace is no spike."""
+
+    def before(times: pl.Expr) -> pl.Expr:
+        return times.shift().rolling_quantile(1 / 3, "lower", _NEIGHBOURS, min_samples=3)
+
+    recorded = typical(times).over("observed") * pl.col("observed")
+    return pl.max_horizontal(before(times), before(times.reverse()).reverse(), recorded)
 
 
 def _beats(slow: pl.DataFrame, period: int) -> pl.DataFrame:
@@ -140,40 +179,3 @@ def _huge(steps: pl.DataFrame, slow: pl.DataFrame) -> pl.DataFrame:
     least_ms = max(_HUGE_MS, _HUGE_SPREADS * spread_ms)
     huge = slow.filter(excess >= (_HUGE_STEPS * pl.col("usual_ms")).clip(least_ms))
     return huge.filter(step.diff().fill_null(3) > 2)
-
-
-def _rare_line(facts: Facts, steps: pl.DataFrame, spikes: pl.DataFrame) -> tuple[str, int] | None:
-    """A line that fills the recorded spikes, and that the other recorded steps never run."""
-    recorded = spikes.filter("recorded")
-    calm = steps.filter("recorded", ~pl.col("slow"))["step"].implode()
-    times = facts.run.step_lines.filter(process="main").drop_nulls("file")
-    ms, step = pl.col("total_ms"), pl.col("step")
-    lines = times.group_by(LINE).agg(
-        spike_ms=ms.filter(step.is_in(recorded["step"].implode())).sum(),
-        calm=step.is_in(calm).any(),
-    )
-    excess_ms = float(recorded["excess_ms"].sum())
-    rare = lines.filter(~pl.col("calm"), pl.col("spike_ms") >= excess_ms / 3)
-    if not excess_ms or rare.is_empty() or float(rare["spike_ms"].sum()) < excess_ms / 2:
-        return None
-    file, line = rare.sort("spike_ms", *LINE).select(LINE).row(-1)
-    return file, line
-
-
-def _guess(facts: Facts, period: int | None) -> tuple[str, int] | None:
-    """The one `if step % period` in the user's code."""
-    if period is None:
-        return None
-    files = facts.run.stacks.filter("user")["frame_file"].unique()
-    places = [(file, line) for file in files for line in facts.loops.every(period, file)]
-    return places[0] if len(places) == 1 else None
-
-
-def _how_to_look(facts: Facts, spikes: pl.DataFrame) -> str:
-    usual = "Logging, checkpoints and evaluation are the usual causes."
-    if not facts.run.whole_run or spikes["recorded"].any():
-        return f"{usual} The HTML report's timeline shows what those steps ran."
-    wait = max(spikes["step"][0] - 2, 0)
-    return (
-        f"{usual} To see the line, record one: `--schedule wait={wait},warmup=1,active=3,repeat=1`."
-    )

@@ -22,11 +22,11 @@ def find(facts: Facts) -> Iterator[Finding]:
         f"The other ranks wait {duration(slow.loss_ms)} a step for rank {slow.rank}, which was "
         f"late in {slow.late_steps} of {slow.steps} recorded steps."
     )
-    if slow.file is not None:
+    if slow.line_ms is not None:
         evidence += f" This line takes {duration(slow.line_ms)} longer there."
     yield Finding(
         evidence,
-        _FIXES.get(slow.phase, _LINE_FIX if slow.file else _NO_LINE_FIX),
+        _FIXES.get(slow.phase or "", _LINE_FIX if slow.file else _NO_LINE_FIX),
         slow.file,
         slow.line,
         facts.module_of(slow.file, slow.line),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from torchblame.analysis.findings.facts import Facts, Finding, largest, typical
+from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.model.wording import duration, number
 
 ID = "unfused-optimizer"
@@ -30,8 +30,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     if not supports_fused and name not in _FOREACH:
         return
 
-    as_recorded = facts.phase_steps("optimizer")
-    steady = pl.select(typical(pl.lit(as_recorded)) / pl.lit(as_recorded).mean()).item() or 0
+    usual_ms, mean_ms = facts.usual_and_mean("optimizer")
+    steady = usual_ms / mean_ms if mean_ms else 0
     stepping = costs.filter(~pl.col("op").is_in(["aten::zero_", "aten::fill_"]).fill_null(False))
     total_ms = float((stepping["op_ms"] + stepping["python_ms"]).sum()) * min(steady, 1)
     calls_ms = total_ms if facts.run.device else min(total_ms, ops * _CALL_MS)

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import SpanKind
 
 PAUSES = pl.Schema({"rank": pl.Int64, "step": pl.Int64, "cause": pl.String, "ms": pl.Float64})
@@ -16,17 +16,17 @@ RUNNING, PROBE = "running", "probe"
 _CAUSES = {int(SpanKind.GC): "gc", int(SpanKind.COMPILE): "compile", int(SpanKind.FETCH): "epoch"}
 
 
-def find_pauses(linked: Linked) -> pl.DataFrame:
-    steps = linked.steps.select("stage", "step", "start_ns", "end_ns").sort("start_ns")
-    rows = pl.concat([_spans(linked, steps), _scheduling(linked, steps), _probes(linked, steps)])
-    sums = rows.filter(stage=linked.stage).group_by("step", "cause").agg(ms=pl.sum("ns") / 1e6)
-    rank = pl.lit(linked.meta.rank or 0).alias("rank")
+def find_pauses(process: Outline) -> pl.DataFrame:
+    steps = process.steps.select("stage", "step", "start_ns", "end_ns").sort("start_ns")
+    rows = pl.concat([_spans(process, steps), _scheduling(process, steps), _probes(process, steps)])
+    sums = rows.filter(stage=process.stage).group_by("step", "cause").agg(ms=pl.sum("ns") / 1e6)
+    rank = pl.lit(process.meta.rank or 0).alias("rank")
     return sums.select(rank, pl.all()).cast(PAUSES).sort("step", "cause")
 
 
-def _spans(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
-    spans = linked.table("spans").filter(pl.col("kind").is_in(list(_CAUSES)))
-    is_batch = (spans["kind"] == SpanKind.FETCH) & (linked.text(spans["name"]) != "")
+def _spans(process: Outline, steps: pl.DataFrame) -> pl.DataFrame:
+    spans = process.table("spans").filter(pl.col("kind").is_in(list(_CAUSES)))
+    is_batch = (spans["kind"] == SpanKind.FETCH) & (process.text(spans["name"]) != "")
     cause = pl.col("kind").replace_strict(_CAUSES, return_dtype=pl.String)
     return (
         spans.filter(~is_batch)
@@ -38,11 +38,11 @@ def _spans(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
+def _scheduling(process: Outline, steps: pl.DataFrame) -> pl.DataFrame:
     """The counters run on between steps, so a step after a gap gets only its part of them."""
     length = pl.col("end_ns") - pl.col("start_ns")
     steps = steps.with_columns(part=(length / pl.col("end_ns").diff()).clip(0, 1).fill_nan(None))
-    rows = steps.join(linked.table("step_cpu"), left_on="end_ns", right_on="time_ns")
+    rows = steps.join(process.table("step_cpu"), left_on="end_ns", right_on="time_ns")
     off_core = length - pl.col("running_ns") * pl.col("part")
     queued = pl.min_horizontal(pl.col("queued_ns") * pl.col("part"), off_core.clip(0))
     rows = rows.drop_nulls("part").with_columns(queued=queued.cast(pl.Int64))
@@ -56,8 +56,6 @@ def _scheduling(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
     return rows.unpivot(index=["stage", "step"], variable_name="cause", value_name="ns")
 
 
-def _probes(linked: Linked, steps: pl.DataFrame) -> pl.DataFrame:
-    if "speed_probes" not in linked.process.tables:
-        return _scheduling(linked, steps).clear()
-    rows = steps.join(linked.table("speed_probes"), left_on="end_ns", right_on="time_ns")
+def _probes(process: Outline, steps: pl.DataFrame) -> pl.DataFrame:
+    rows = steps.join(process.table("speed_probes"), left_on="end_ns", right_on="time_ns")
     return rows.select("stage", "step", cause=pl.lit(PROBE), ns="dur_ns")

@@ -38,6 +38,7 @@ def diff_payload(diff: Diff) -> Payload:
             source=shortened(pl.coalesce("source", pl.when(file.is_not_null()).then(function))),
             was=shortened(pl.when(status="edited").then("before_source")),
             worker=pl.col("process") == "worker",
+            whole_run=pl.col("whole_run"),
         ),
         "modules": _changes(diff.modules, module_name()),
         "kernels": [] if diff.kernels is None else _changes(diff.kernels, pl.col("name")),

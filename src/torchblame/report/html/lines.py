@@ -43,7 +43,8 @@ class LineIndex:
             maintain_order=True
         )
         self.table = chosen.join(lines, on=PLACE, how="left", maintain_order="left")
-        self.left_out = lines.join(chosen, on=PLACE, how="anti").height
+        recorded = lines.drop_nulls("total_ms")
+        self.left_out = recorded.join(chosen, on=PLACE, how="anti").height
         self._ids = {place: id for id, place in enumerate(chosen.iter_rows())}
 
     def id(self, file: str | None, line: int | None) -> int | None:
@@ -67,6 +68,7 @@ class LineIndex:
                 "alloc_bytes",
                 "peak_bytes",
                 "growth_bytes",
+                "run_ms",
                 device_ms=DEVICE_MS,
             )
         )

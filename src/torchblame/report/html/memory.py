@@ -78,7 +78,8 @@ def _curve(device: DeviceMemory) -> Row | None:
 
 
 def _failure(run: Run, device: str, index: LineIndex) -> Row | None:
-    failure = next((each for each in run.memory.out_of_memory if each.device == device), None)
+    failures = run.memory.out_of_memory if run.memory else []
+    failure = next((each for each in failures if each.device == device), None)
     if failure is None:
         return None
     return {

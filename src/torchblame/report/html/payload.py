@@ -7,8 +7,8 @@ import polars as pl
 from torchblame.analysis.breakdowns.lines import (
     LineDetails,
     costliest_lines,
-    is_device_bound,
     line_details,
+    ranks_by_device,
     time_without_line,
 )
 from torchblame.analysis.breakdowns.modules import module_outline
@@ -20,6 +20,7 @@ from torchblame.analysis.time.call_tree import CallTree, call_tree
 from torchblame.analysis.time.timeline import Timeline, step_timeline
 from torchblame.errors import TorchblameError
 from torchblame.report.html import graphs
+from torchblame.report.html.budget import budget_lines, budget_view
 from torchblame.report.html.document import Payload, encode
 from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
 from torchblame.report.html.lines import LineIndex
@@ -65,6 +66,7 @@ def _payload(
 ) -> Payload:
     summary, straggler = run.summary, run.rank_comparison.straggler
     pointed_at = [*run.findings.select("file", "line").iter_rows(), *memory_lines(run)]
+    pointed_at += budget_lines(run)
     pointed_at += [(straggler.file, straggler.line)] if straggler else []
     index = LineIndex(run, limits["lines"], pointed_at)
     calls, total_ms = pl.col("calls") / summary.divisor, pl.col("total_ms") / summary.divisor
@@ -85,7 +87,7 @@ def _payload(
         "per": "step" if summary.seen or run.whole_run else "trace",
         "imported": not run.whole_run,
         "function_lines": FrameKind.FUNCTION_START in run.stacks["frame_kind"],
-        "device_bound": is_device_bound(run),
+        "device_bound": ranks_by_device(run),
         "device_busy": run.device.busy_share if run.device else None,
         "steps": {
             "seen": summary.seen,
@@ -94,6 +96,7 @@ def _payload(
             "mean_ms": rounded(phases_ms(run)),
         },
         "phases": rows(phases_per_step(run)),
+        "budget": budget_view(run, index),
         "history": graphs.history(run),
         "files": index.files(limits["source"]),
         "lines": index.lines(details),
@@ -177,7 +180,12 @@ def _findings(run: Run, index: LineIndex) -> list[Row]:
     found = run.findings
     return rows(
         found.select(
-            "id", pl.col("^(evidence|fix)$"), "saving_ms", "saving_bytes", index.ids(found)
+            "id",
+            pl.col("^(evidence|fix)$"),
+            "saving_ms",
+            "saving_bytes",
+            "run_share",
+            index.ids(found),
         )
     )
 

@@ -116,7 +116,11 @@ def _lines(lines: pl.DataFrame, unit: str, width: int) -> Section:
     rows: list[list[str | Text]] = []
     for row in shown:
         where = text.place(row["file"], row["line"]) if row["file"] else ""
-        marks = [row["status"], row["process"] == "worker" and "in a worker"]
+        marks = [
+            row["status"],
+            row["process"] == "worker" and "in a worker",
+            row["whole_run"] and "over the whole run",
+        ]
         detail = "  ".join(filter(None, [row["function"], *marks]))
         name = Text.assemble(plain(where), plain(f"  {detail}" if where else detail, "dim"))
         rows.append([*_figures(row), name])

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
+from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.contention import queued_share
 from torchblame.report.terminal import text
@@ -19,13 +20,13 @@ _INDENT = " " * 5
 def section(run: Run, width: int) -> Section:
     if run.findings.is_empty():
         return []
-    out = [heading("Findings", "with the estimated saving a step")]
+    out = [heading("Findings", "with the estimated saving a step, and its share of the run")]
     if (queued := queued_share(run)) >= _BUSY:
         note = f"The machine was busy: {queued:.0%} of the loop's time is waiting for a core."
         out.append(plain(f"  {note}", "dim"))
     for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
         out.append(_title(number, finding, width))
-        if source := _source(run, finding):
+        if source := source_line(run, finding["file"], finding["line"]):
             out.append(text.shorten(plain(_INDENT + source, "cyan"), width))
         out += [
             _paragraph("", finding["evidence"], width),
@@ -44,6 +45,8 @@ def _title(number: int, finding: dict[str, Any], width: int) -> Text:
         finding["module"],
     ]
     saving = text.ms(finding["saving_ms"])
+    if finding["run_share"]:
+        saving += f" ({text.share(finding['run_share'], 1)})"
     if finding["saving_bytes"] is not None:
         saving = text.size(finding["saving_bytes"])
     right = plain(f"  saves ~{saving}", "green")
@@ -54,11 +57,6 @@ def _title(number: int, finding: dict[str, Any], width: int) -> Text:
     )
     left = text.shorten(left, width - right.cell_len)
     return Text.assemble(left, " " * (width - right.cell_len - left.cell_len), right)
-
-
-def _source(run: Run, finding: dict[str, Any]) -> str:
-    lines = run.sources.get(finding["file"], "").split("\n")
-    return lines[finding["line"] - 1].strip() if 0 < (finding["line"] or 0) <= len(lines) else ""
 
 
 def _paragraph(label: str, words: str, width: int, style: str = "") -> Text:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.groups import group, key_columns
+from torchblame.report.file_names import short_names
 from torchblame.report.terminal.lines import per_step
 from torchblame.report.terminal.text import Column, count, figure, grid, heading, place, plain
 
@@ -109,8 +110,10 @@ def _worker_mark(row: Row) -> Text:
 class _Labels:
     def __init__(self, run: Run) -> None:
         self._sources = {(f, n): s for f, n, s in run.lines["file", "line", "source"].iter_rows()}
+        self._files = short_names(run.stacks["file"].drop_nulls().unique())
         self._special: dict[str, Callable[[Row], list[Text]]] = {
             "line": self._line,
+            "function": self._function,
             "module": self._module,
             "stack": self._stack,
             "shapes": lambda row: [plain(row["shapes"], "dim")] if row["shapes"] else [],
@@ -127,6 +130,12 @@ class _Labels:
         what = self._sources.get((row["file"], row["line"])) or row["function"]
         where = plain(place(row["file"], row["line"]), "green")
         return [Text.assemble(where, _worker_mark(row), plain(f"  {what}"))]
+
+    def _function(self, row: Row) -> list[Text]:
+        if row["file"] is None:
+            return [plain(row["function"] or "(no function)")]
+        file = plain(f"  {self._files[row['file']]}", "green")
+        return [Text.assemble(plain(row["function"]), file, _worker_mark(row))]
 
     def _module(self, row: Row) -> list[Text]:
         return [plain(row["path"] or row["root"] or "(no module)")]

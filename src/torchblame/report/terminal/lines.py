@@ -5,6 +5,7 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.lines import ranks_by_device
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
 from torchblame.report.file_names import short_names
@@ -49,7 +50,7 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
     lists = [("Lines by host time" if run.device else "Lines", unit, _ON_LOOP, _HOST)]
     if run.device:
         on_device = "Lines by GPU time", unit, pl.lit(True), _DEVICE
-        lists.insert(0 if run.device.bound == "device" else 1, on_device)
+        lists.insert(0 if ranks_by_device(run) else 1, on_device)
     # A thread that idles can't be told from one that runs Python, and most of them idle.
     in_ops = (pl.col("total_ms") > pl.col("python_ms")) | (not brief)
     wait = run.phases.filter(name="data")["total_ms"].item() / run.summary.divisor

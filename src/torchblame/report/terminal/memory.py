@@ -37,19 +37,24 @@ def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
         return []
     devices = [device for device in run.memory.devices.values() if device.run_peak_bytes]
     # Beside a GPU, the little that the CPU holds is no news.
-    largest = max((device.run_peak_bytes for device in devices), default=0)
-    devices = [d for d in devices if d.device != "cpu" or d.run_peak_bytes >= largest / 10]
+    largest = max(map(_highest, devices), default=0)
+    devices = [d for d in devices if d.device != "cpu" or _highest(d) >= largest / 10]
     # With a GPU for each rank, the fullest stands for all.
     if run.ranks.height > 1:
-        gpus = sorted((d for d in devices if d.device != "cpu"), key=lambda d: d.run_peak_bytes)
+        gpus = sorted((d for d in devices if d.device != "cpu"), key=_highest)
         devices = [d for d in devices if d.device == "cpu"] + gpus[-1:]
     lines = [line for device in devices for line in _device(run, device, width)]
     if not lines:
         return []
-    lines += _top_lines(run, width, limit or _TOP_LINES) + _leaks(run, width, limit or _TOP_LINES)
+    lines += _top_lines(run, width, limit or _TOP_LINES)
+    lines += _leaks(run, run.memory.leaks.head(limit or _TOP_LINES), width)
     if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
         lines += sentence("DataLoader workers' memory is not covered.", width, "dim")
     return lines
+
+
+def _highest(device: DeviceMemory) -> int:
+    return device.run_peak_bytes or 0
 
 
 def out_of_memory_section(run: Run, width: int) -> list[Text]:
@@ -178,8 +183,7 @@ def _top_lines(run: Run, width: int, limit: int) -> list[Text]:
     return grid(columns, rows, width) if rows else []
 
 
-def _leaks(run: Run, width: int, limit: int) -> list[Text]:
-    leaks = run.memory.leaks.head(limit)
+def _leaks(run: Run, leaks: pl.DataFrame, width: int) -> list[Text]:
     rows = [
         (
             plain("leak" if leak["confirmed"] else "leak?", "bold red"),

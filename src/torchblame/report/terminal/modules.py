@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.lines import ranks_by_device
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.folding import Node, module_tree
 from torchblame.report.terminal.lines import per_step
@@ -16,7 +17,7 @@ def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
     """The `limit` costliest modules. `fold` joins repeated layers, and leaves out trifles."""
     if run.modules.is_empty():
         return []
-    cost = "device_ms" if run.device and run.device.bound == "device" else "total_ms"
+    cost = "device_ms" if ranks_by_device(run) else "total_ms"
     nodes = list(_walk(module_tree(run.modules, cost, fold)))
     costs = sorted((node[cost] or 0 for node, _ in nodes), reverse=True)
     least = max(costs[:limit][-1], _SMALLEST_SHARE * costs[0] * fold)

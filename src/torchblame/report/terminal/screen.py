@@ -6,15 +6,26 @@ from collections.abc import Sequence
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
-from torchblame.report.terminal import device, findings, groups, lines, memory, modules, ranks, text
+from torchblame.report.terminal import (
+    device,
+    findings,
+    groups,
+    lines,
+    memory,
+    modules,
+    one_step,
+    ranks,
+    text,
+)
 from torchblame.report.terminal.console import WIDTH, Section, render
 from torchblame.report.terminal.text import Column, figure, grid, heading, ms, plain, plural
 
 ALL_ROWS = 2**31 - 1
 _TOP_LINES, _TOP_MODULES = 8, 12
-_NOTABLE_CHANGE = 0.05
+_NOTABLE_CHANGE, _NOTABLE_GAP = 0.05, 0.1
 _PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
 
 
@@ -24,17 +35,24 @@ def as_text(run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | N
 
 
 def sections(
-    run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None
+    run: Run,
+    by: Sequence[str] = (),
+    width: int = WIDTH,
+    limit: int | None = None,
+    step: OneStep | None = None,
 ) -> list[Section]:
     """`limit` is the most rows in a table; without it, a `--by` view has them all."""
+    if step and step.sampled_lines is not None:
+        sampled = one_step.section(step, width, limit or _TOP_LINES)
+        return [_title(run, width, step), [plain(run.verdict, "bold")], sampled]
     if by:
         return [
-            _title(run, width),
+            _title(run, width, step),
             *_view(run, by, width, limit),
             warning_section(run.warnings, width),
         ]
     return [
-        _title(run, width),
+        _title(run, width, step),
         memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
         findings.section(run, width),
@@ -64,7 +82,7 @@ def _view(run: Run, by: Sequence[str], width: int, limit: int | None) -> Sequenc
     return [groups.section(run, by, width, limit)]
 
 
-def _title(run: Run, width: int) -> Section:
+def _title(run: Run, width: int, step: OneStep | None) -> Section:
     summary, meta = run.summary, run.metas[0]
     if not run.whole_run:
         facts = ["imported trace", plural(summary.seen, "step") if summary.seen else "no steps"]
@@ -72,6 +90,8 @@ def _title(run: Run, width: int) -> Section:
         program = meta.argv[0].replace("\\", "/").rpartition("/")[2] if meta.argv else ""
         steps = f"{summary.recorded:,} of {plural(summary.seen, f'{run.stage} step')} recorded"
         facts = [program, steps, "portable recorder" * (run.recorder == "portable")]
+    if step:
+        facts[1] = f"{run.stage} step {step.step} alone"
     if run.ranks.height > 1:
         facts.append(f"mean of {run.ranks.height} ranks")
     elif (meta.world_size or 1) > 1:
@@ -85,7 +105,15 @@ def _title(run: Run, width: int) -> Section:
 def _step(run: Run, width: int) -> Section:
     summary = run.summary
     title = Text.assemble(("Step", "bold"), f"  {ms(summary.median_ms)} median")
-    if summary.median_ms is None:
+    if summary.median_ms is not None:
+        others = {"mean": summary.mean_ms, "on the host": summary.host_median_ms}
+        for name, value in others.items():
+            if (
+                value is not None
+                and abs(value - summary.median_ms) > _NOTABLE_GAP * summary.median_ms
+            ):
+                title.append(f", {ms(value)} {name}")
+    else:
         title = Text.assemble(("Span", "bold"), f"  {ms(summary.recorded_ms)}")
     apart = {
         "start-up": summary.startup_ms,
