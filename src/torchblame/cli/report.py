@@ -66,6 +66,7 @@ def _uncollected() -> Iterator[None]:
     metavar="NAME",
     help="train (the default), validate, or another that the recording has.",
 )
+@click.option("--step", type=click.IntRange(min=0), metavar="N", help="Report on this step alone.")
 @click.option(
     "--engine",
     type=click.Choice(["process", "ray"]),
@@ -84,6 +85,7 @@ def command(
     run_number: int | None,
     rank: int | None,
     stage: str | None,
+    step: int | None,
     engine: Literal["process", "ray"],
     launch: str | None,
     process: str | None,
@@ -97,21 +99,26 @@ def command(
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
     with _uncollected():
+        from torchblame.analysis.breakdowns.one_step import one_step
         from torchblame.analysis.model.stages import Options
         from torchblame.reading.loading import read_run
 
     packages = split_commas(include)
-    run = read_run(paths, Options(packages, stage), rank, engine, launch, process, run=run_number)
+    run = read_run(paths, Options(packages, stage, step=step), rank, engine, launch, process, run=run_number)
+    chosen = None
+    if step is not None:
+        run, chosen = one_step(run, step)
     if to_json:
         from torchblame.report.json_report import as_json
 
-        sys.stdout.buffer.write(as_json(run, keys))
+        sys.stdout.buffer.write(as_json(run, keys, chosen))
         sys.stdout.flush()
     else:
         from torchblame.report.terminal import console, screen
 
         limit = screen.ALL_ROWS if top == 0 else top
-        console.show(screen.sections(run, keys, console.width_of(sys.stdout), limit), sys.stdout)
+        width = console.width_of(sys.stdout)
+        console.show(screen.sections(run, keys, width, limit, chosen), sys.stdout)
     if html:
         from torchblame.report.html import write_html
 

@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from torchblame.analysis.breakdowns.long_steps import longest_steps
 from torchblame.analysis.breakdowns.one_step import OneStep
+from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
@@ -30,6 +32,7 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "complete": run.complete,
         "stage": run.stage,
         "verdict": run.verdict,
+        "budget": run.budget and _budget(run.budget),
         "steps": asdict(run.summary),
         "phases": as_rows(run.phases.sort("total_ms", descending=True, maintain_order=True)),
         "memory": memory_json(run.memory),
@@ -49,6 +52,16 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
     if by:
         report["groups"] = as_rows(group(run, by))
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
+
+
+def _budget(budget: Budget) -> dict[str, Any]:
+    tables = ("parts", "lines", "steady_lines", "resident")
+    return {
+        "total_ms": round(budget.total_ms, _DECIMALS),
+        "steady_ms": round(budget.steady_ms, _DECIMALS),
+        **{name: as_rows(getattr(budget, name)) for name in tables},
+        "long_steps": as_rows(longest_steps(budget).drop("stretch")),
+    }
 
 
 def as_rows(frame: pl.DataFrame | None) -> list[dict[str, Any]] | None:

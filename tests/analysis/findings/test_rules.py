@@ -109,7 +109,7 @@ def test_warm_up_steps_are_not_judged():
 
 
 def test_what_tracing_adds_to_python_is_not_a_saving():
-    scene = Scene(recorder="portable", lines="traced")
+    scene = Scene(recorder="kineto", lines="traced")
     found = only(steps_of(scene, with_python(scene, [60] * 5), plain_ms=30))
     assert found["saving_ms"] == pytest.approx(10, rel=0.25)
 

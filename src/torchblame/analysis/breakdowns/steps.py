@@ -4,6 +4,9 @@ import polars as pl
 
 from torchblame.analysis.model.run import Run
 
+# Of steps in order. A later step that compiles is marked as warm-up too, but its time counts.
+AFTER_WARM_UP = (~pl.col("warmup")).cum_max()
+
 
 def step_history(run: Run) -> pl.DataFrame:
     """step, ms, and its `state`: "warm-up", "recorded" or "timed"."""

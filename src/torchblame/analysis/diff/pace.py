@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.breakdowns.steps import AFTER_WARM_UP
 from torchblame.analysis.diff.conditions import machine_may_explain
 from torchblame.analysis.diff.machine import (
     Slowed,
@@ -123,12 +124,12 @@ def _step_table(run: Run) -> pl.DataFrame:
     steps = steps.group_by("start", "step").agg(means, pl.col("warmup", "observed").any())
     # Another stage may follow the last step, as a final evaluation does.
     period, is_last = pl.col("period_ms"), pl.int_range(pl.len()) == pl.len() - 1
-    rest = (run.budget.steady_ms if run.budget else 0) - period.filter(~pl.col("warmup")).sum()
+    rest = (run.budget.steady_ms if run.budget else 0) - period.filter(AFTER_WARM_UP).sum()
     return steps.sort("start", "step").with_columns(period + rest.clip(0) * is_last)
 
 
 def _steady(steps: pl.DataFrame) -> pl.DataFrame:
-    return steps if steps["warmup"].all() else steps.filter(~pl.col("warmup"))
+    return steps if steps["warmup"].all() else steps.filter(AFTER_WARM_UP)
 
 
 def _alike(tables: list[pl.DataFrame]) -> list[pl.DataFrame]:

@@ -62,6 +62,8 @@ RULES: tuple[Rule, ...] = (
 )
 # Their fixes only make the host faster, which gains no more than a GPU waits for it.
 _ON_THE_HOST = (data_starved, python_hot_line, many_small_ops, host_sync, launch_bound)
+# What these find is in few steps or between them, so it may save more than a usual step takes.
+_BEYOND_THE_STEP = (data_starved, recompiles, outside_steps, slowing_down, step_spikes)
 _MOST_OF_A_KIND = 3
 # A leak ranks by the share of the peak that it adds in this many steps.
 _LEAK_HORIZON = 5
@@ -92,7 +94,9 @@ def find_findings(run: Run) -> pl.DataFrame:
 def _within_reach(finding: Finding, rule: Rule, facts: Facts) -> Finding:
     if finding.saving_ms is None:
         return finding
-    saving_ms = min(finding.saving_ms, facts.greatest_saving_ms)
+    saving_ms = finding.saving_ms
+    if rule not in _BEYOND_THE_STEP or not facts.run.whole_run:
+        saving_ms = min(saving_ms, facts.run.summary.median_ms or saving_ms)
     return finding._replace(
         saving_ms=facts.host_saving(saving_ms) if rule in _ON_THE_HOST else saving_ms
     )

@@ -65,6 +65,10 @@ class Facts:
         self.device_bound = is_device_bound(run)
         # Warm-up steps, and a whole run taken for one step, are full of work that is done once.
         self.has_steps = recorded.height > 0 and (not run.whole_run or run.summary.seen > 1)
+        if run.whole_run and run.metas[0].lines == "traced" and not self.device_bound:
+            # Lines and phases have the cost of tracing taken out, and steps don't.
+            untraced = run.step_phases.group_by("step").agg(pl.sum("total_ms"))
+            recorded = self.recorded_steps.join(untraced, on="step")
         usual_ms = recorded.select(typical_of_recorded(pl.col("total_ms"))).item()
         self.recorded_ms: float = usual_ms or self.per_step(run.summary.recorded_ms)
         self.step_ms, self.costs = self._without_recorder()
@@ -83,13 +87,6 @@ class Facts:
     def matters(self, ms: float, share: float = LEAST_SHARE, least_ms: float = LEAST_MS) -> bool:
         in_the_run = self.share_of_run(ms) >= _LEAST_PART_OF_RUN * share
         return self.has_steps and ms >= least_ms and self.share(ms) >= share and in_the_run
-
-    @property
-    def greatest_saving_ms(self) -> float:
-        """A whole step; in a whole run, with its part of the spikes and the time between steps."""
-        mean_ms = self.steady_ms / self.steady_steps
-        usual_ms = self.run.summary.median_ms or mean_ms
-        return max(usual_ms, mean_ms) if self.run.whole_run else usual_ms
 
     def host_saving(self, ms: float) -> float:
         """A faster host gains no more than the time for which the GPU waits for it."""
@@ -171,7 +168,7 @@ class Facts:
             plain_ms = max(self.recorded_ms - added_ms, self.recorded_ms / 2)
         step_ms = min(plain_ms, self.recorded_ms)
 
-        # The excess is charged to calls, then to traced Python or to operators, then to everything.
+        # The excess is charged to calls, then to a trace's Python or to operators, then to all.
         left = self.recorded_ms - step_ms
         on_calls = min(left, most * calls)
         call_ms = pl.col("calls") * (on_calls / calls if calls else 0)
@@ -179,7 +176,8 @@ class Facts:
             pl.max_horizontal(pl.col(time) - call_ms, pl.col(time) / 2) for time in TIMES[:3]
         )
         left -= on_calls
-        slowed, most = (TIMES[3:], 0.9) if run.metas[0].lines == "traced" else (TIMES[:3], 0.25)
+        slows_python = run.metas[0].lines == "traced" and not run.whole_run
+        slowed, most = (TIMES[3:], 0.9) if slows_python else (TIMES[:3], 0.25)
         if slowed_ms := sum(float(costs[time].sum()) for time in slowed):
             charged = min(left, most * slowed_ms)
             costs = costs.with_columns(pl.col(slowed) * (1 - charged / slowed_ms))

@@ -4,6 +4,7 @@ import re
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.steps import AFTER_WARM_UP
 from torchblame.analysis.model.run import Run
 
 LINE = ["file", "line"]
@@ -15,7 +16,7 @@ def steady_time(run: Run) -> tuple[float, float]:
     """All time after warm-up in milliseconds, and the steps made in it."""
     if run.budget and run.budget.steady_ms and run.budget.steady_steps:
         return run.budget.steady_ms, run.budget.steady_steps
-    steps, ranks = run.steps.filter(~pl.col("warmup")), max(run.ranks.height, 1)
+    steps, ranks = run.steps.filter(AFTER_WARM_UP.over("rank")), max(run.ranks.height, 1)
     if not run.whole_run or steps.is_empty():
         return run.summary.recorded_ms, run.summary.divisor
     return float(steps["total_ms"].sum()) / ranks, steps.height / ranks

@@ -140,7 +140,7 @@ def _remarks(run: Run) -> Iterator[str]:
     if run.device and run.device.verdict not in run.verdict:
         yield run.device.verdict
     apart = {
-        "start-up": summary.startup_ms,
+        "start-up": None if run.budget else summary.startup_ms,
         plural(summary.warmup, "warm-up step"): summary.warmup_ms,
         "compiling": summary.compile_ms,
     }

@@ -10,6 +10,7 @@ from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import (
+    budget,
     device,
     findings,
     groups,
@@ -53,6 +54,7 @@ def sections(
         ]
     return [
         _title(run, width, step),
+        budget.section(run.budget, width, limit),
         memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
         findings.section(run, width),
@@ -89,7 +91,7 @@ def _title(run: Run, width: int, step: OneStep | None) -> Section:
     else:
         program = meta.argv[0].replace("\\", "/").rpartition("/")[2] if meta.argv else ""
         steps = f"{summary.recorded:,} of {plural(summary.seen, f'{run.stage} step')} recorded"
-        facts = [program, steps, "portable recorder" * (run.recorder == "portable")]
+        facts = [program, steps, f"{run.recorder} recorder" * (meta.lines == "traced")]
     if step:
         facts[1] = f"{run.stage} step {step.step} alone"
     if run.ranks.height > 1:
@@ -116,7 +118,7 @@ def _step(run: Run, width: int) -> Section:
     else:
         title = Text.assemble(("Span", "bold"), f"  {ms(summary.recorded_ms)}")
     apart = {
-        "start-up": summary.startup_ms,
+        "start-up": None if run.budget else summary.startup_ms,
         plural(summary.warmup, "warm-up step"): summary.warmup_ms,
         "compiling": summary.compile_ms,
     }
@@ -143,7 +145,9 @@ def _step(run: Run, width: int) -> Section:
     out += grid(columns, rows, width)
     if (summary.overhead or 0) >= _NOTABLE_CHANGE:
         slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
-        out.append(plain(f"  Recorded steps ({ms(mean)}) ran {slower}.", "dim"))
+        out.append(plain(f"  Recorded steps ran {slower}.", "dim"))
+        if run.whole_run and run.metas[0].lines == "traced":
+            out.append(plain("  The cost of tracing is taken out of these figures.", "dim"))
     elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
         outside = around_steps_ms(run)
         note = f"These add up to {ms(mean)}, the mean recorded step."
