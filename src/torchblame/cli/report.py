@@ -104,7 +104,9 @@ def command(
         from torchblame.reading.loading import read_run
 
     packages = split_commas(include)
-    run = read_run(paths, Options(packages, stage, step=step), rank, engine, launch, process, run=run_number)
+    run = read_run(
+        paths, Options(packages, stage, step=step), rank, engine, launch, process, run=run_number
+    )
     chosen = None
     if step is not None:
         run, chosen = one_step(run, step)
