@@ -1,10 +1,11 @@
 """The one way to follow a recording: subclass `Part`, and list it in `session/part_list.py`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from torchblame.record.hooking.wrapping import Guard
 from torchblame.record.observers.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
@@ -60,11 +61,17 @@ class Part:
         """Whether a window's events have yet to arrive. Its steps are written only after them."""
         return False
 
+    def tick(self, now_ns: int) -> None:
+        """From the writer's thread, every few seconds at least, whether or not it writes."""
+
     def before_write(self) -> None:
         """From the writer's thread, or the loop's for the last write: add rows now."""
 
     def run_ended(self, end_ns: int, error: BaseException | None) -> None:
         """The last step has ended. The observer is stopped next, and the last write follows."""
+
+    def recording_stopped(self) -> None:
+        """After a fault, a failed write or --ranks, no more steps will be told. `close` follows."""
 
     def close(self) -> None:
         """Undo everything. Also after a fault, in which case `run_ended` was left out."""
@@ -94,6 +101,8 @@ class PartContext:
     clock: Clock
     request_window: WindowRequest
     write_soon: Callable[[], None]  # from any thread
+    graph_replayed: Callable[[Hashable], None]  # with the graph and its line: it may be a step
+    guarded: Guard  # for a part's own hooks: a fault there is then handled as in its methods
 
 
 PartMaker = Callable[[PartContext], Part | None]  # None: not wanted in this recording
@@ -110,8 +119,10 @@ class Parts:
         self.window_opened: list[Callable[[], None]] = []
         self.window_closed: list[Callable[[], None]] = []
         self.awaits_events: list[Callable[[], bool]] = []
+        self.tick: list[Callable[[int], None]] = []
         self.before_write: list[Callable[[], None]] = []
         self.run_ended: list[Callable[[int, BaseException | None], None]] = []
+        self.recording_stopped: list[Callable[[], None]] = []
         self._attached: list[Part] = []
 
     def attach(self, part: Part) -> None:

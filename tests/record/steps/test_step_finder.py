@@ -11,17 +11,17 @@ class Loop:
 
     def __init__(self, events, optimizer_exists=True):
         self.stage, self.start_ns, self.found = "train", 0, []
-        self.grad, self.backwards, self.exists = True, 0, optimizer_exists
+        self.grad, self.progress, self.optimizer_exists = True, 0, optimizer_exists
         finder, site = StepFinder(self, self), None
         for now, event in enumerate(events, 1):
             if event.isupper():
-                finder.optimizer_stepped(ord(event), now)
+                finder.updated(event, now, "optimizer")
             elif event.isdigit():
                 site = event
                 finder.batch_wanted(site, now)
             elif event == "e":
                 finder.batches_ended(site, now)
-            self.backwards += event == "b"
+            self.progress += event == "b"
             self.grad = {"(": False, ")": True}.get(event, self.grad)
         finder.finish(len(events) + 1, failed=False)
 
@@ -35,11 +35,8 @@ class Loop:
     def grad_enabled(self):
         return self.grad
 
-    def optimizer_exists(self):
-        return self.exists
-
-    def progress(self):
-        return self.backwards
+    def may_end(self, now_ns):
+        pass
 
     def edges(self, stage):
         return [(start, end) for name, start, end in self.found if name == stage]

@@ -1,6 +1,6 @@
 """Says which storages are parameters, gradients, optimizer state and buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -29,17 +29,30 @@ class Census:
         self._rows = rows["storages"]
         self._devices: dict[torch.device, int] = {}
 
-    def take_in_step(self, now_ns: int, stepped: Optimizer | None) -> None:
+    def take_in_step(
+        self,
+        now_ns: int,
+        stepped: Optimizer | None,
+        weights: Iterable[torch.Tensor] = (),
+        gradients: Sequence[torch.Tensor] = (),
+    ) -> None:
+        """`weights` and `gradients` are a backward pass's, for a program with no optimizer."""
         self.taken_in_step += 1
-        if self.taken_in_step <= _MOST_FULL_IN_A_STEP:
-            self.take(now_ns)
-        else:
-            self._take(now_ns, [stepped] if stepped else list(self._optimizers), with_modules=False)
+        full = self.taken_in_step <= _MOST_FULL_IN_A_STEP
+        optimizers = list(self._optimizers) if full or stepped is None else [stepped]
+        self._take(now_ns, optimizers, full, weights if full else (), gradients)
 
     def take(self, now_ns: int) -> None:
         self._take(now_ns, list(self._optimizers), with_modules=True)
 
-    def _take(self, now_ns: int, optimizers: list[Optimizer], with_modules: bool) -> None:
+    def _take(
+        self,
+        now_ns: int,
+        optimizers: list[Optimizer],
+        with_modules: bool,
+        weights: Iterable[torch.Tensor] = (),
+        gradients: Sequence[torch.Tensor] = (),
+    ) -> None:
         seen: set[int] = set()
 
         def label(value: object, role: Role, module: int) -> None:
@@ -63,6 +76,9 @@ class Census:
                 label_parameter(parameter, number)
             for _, buffer in members(module, "_buffers"):
                 label(buffer, Role.BUFFER, number)
+        for weight in list(weights):
+            label_parameter(weight, NONE)
+        label(list(gradients), Role.GRADIENT, NONE)
         for optimizer in optimizers:
             for parameter in parameters_of(optimizer):
                 label_parameter(parameter, NONE)

@@ -65,9 +65,6 @@ def add_torch_state(meta: ProcessMeta) -> None:
     }
     with suppress(RuntimeError):  # torch refuses to say once its two kinds of switch are mixed
         meta.torch_settings["float32_matmul_precision"] = torch.get_float32_matmul_precision()
-    if torch.cuda.is_initialized():
-        index = torch.cuda.current_device()
-        meta.devices = {f"cuda:{index}": torch.cuda.get_device_name(index)}
 
 
 def add_optimizer(meta: ProcessMeta, optimizer: Optimizer) -> None:

@@ -7,23 +7,28 @@ from enum import Enum, auto
 from time import perf_counter_ns
 from typing import ParamSpec
 
+from torchblame.errors import say
 from torchblame.record.compile.watch import CompileWatch
 from torchblame.record.hooking.shield import from_program, pass_on
 from torchblame.record.memory import failures
+from torchblame.record.memory.census import Census
 from torchblame.record.observers.choice import open_observer
 from torchblame.record.observers.protocols import Observer
 from torchblame.record.output.sink import Sink
-from torchblame.record.parts import Clock, PartContext, PartMaker, Parts
+from torchblame.record.parts import Clock, PartContext, PartMaker, Parts, tell
 from torchblame.record.program import describe, job
 from torchblame.record.rows import Rows
 from torchblame.record.session.capture import POLL_NS, CaptureWatch
-from torchblame.record.session.loop import Loop
+from torchblame.record.session.notes import RecordingNotes
 from torchblame.record.session.part_list import PARTS
 from torchblame.record.session.upkeep import Upkeep
 from torchblame.record.settings import Settings
 from torchblame.record.steps.finder import TRAIN
-from torchblame.record.steps.hooks import LoopHooks
+from torchblame.record.steps.inference import DECODE, PREDICT
 from torchblame.record.steps.keeper import Capture, StepKeeper
+from torchblame.record.steps.loop import Loop
+from torchblame.record.steps.loop_hooks import LoopHooks
+from torchblame.record.steps.optimizers import Optimizers
 from torchblame.record.steps.schedule import Plan
 from torchblame.record.workers.link import WorkerLink
 from torchblame.store.meta import ProcessMeta
@@ -73,6 +78,7 @@ class Session:
         self._on_window = on_window
         self._keep_if_idle = keep_if_idle
         self._clock = clock
+        self._busy = False  # in a call that changes the steps
         self._rows = rows = Rows()
         self._observer = observer = make_observer(settings, rows, meta)
         self._parts = parts = Parts()
@@ -89,11 +95,18 @@ class Session:
             self._compiles.poll,
             warn_aloud=on_window is not None,  # no summary follows the program's own profiler
         )
-        self._steps_seen = self._steps_polled = 0
+        self._steps_seen = self._steps_polled = self._stopped_at = self._next_poll_ns = 0
         self._captures = CaptureWatch(settings.out)
         workers = WorkerLink(settings, meta)
-        self._upkeep = upkeep = Upkeep(settings, self.sink, observer, rows, steps, workers, clock)
+        tick = self.guarded(functools.partial(tell, parts.tick))
+        upkeep = Upkeep(settings, self.sink, observer, rows, steps, workers, clock, tick)
+        self._upkeep = upkeep
         upkeep.worth_writing = keep_if_idle
+        optimizers = Optimizers()
+        self._census = census = Census(observer, rows, optimizers) if settings.memory else None
+        notes = RecordingNotes(meta, rows, observer, steps, census, clock, self._between_steps)
+        self.loop = Loop(steps, notes, optimizers, clock)
+        self._hooks = LoopHooks(self.loop, self._alone, self.guarded, settings.step_at)
         context = PartContext(
             settings,
             meta,
@@ -103,9 +116,9 @@ class Session:
             clock,
             steps.request_window,
             upkeep.flush_soon,
+            self._hooks.graph_replayed,
+            self.guarded,
         )
-        self.loop = Loop(context, steps, self._between_steps)
-        self._hooks = LoopHooks(self.loop, self.guarded)
         # Our own set-up, which may include a build, is not the program's start-up.
         meta.start_ns = clock() - startup_ns
         try:
@@ -120,7 +133,7 @@ class Session:
             raise
         steps.start_ns = clock()
         meta.start_ns = steps.start_ns - startup_ns
-        self.loop.next_poll_ns = steps.start_ns + POLL_NS
+        self._plan_poll(steps.start_ns)
 
     @property
     def steps_ended(self) -> int:
@@ -129,28 +142,50 @@ class Session:
     def guarded(self, action: Callable[P, None]) -> Callable[P, None]:
         """For the program's threads. Our fault ends the recording; its exception passes through."""
 
-        @functools.wraps(action)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
             if self.state in _RECORDING:
                 try:
                     action(*args, **kwargs)
                 except BaseException as error:
                     if from_program(error):
-                        self._recover()
                         raise
                     self._stop_after_fault(error)
 
         return call
 
+    def _alone(self, action: Callable[..., None]) -> Callable[..., None]:
+        """As `guarded`, for what changes the steps.
+
+        A call from a signal's handler or another thread meanwhile is passed over. It must not
+        wait, since that handler may itself be waiting for that thread.
+        """
+
+        def call(*args: object) -> None:
+            if self.state in _RECORDING and not self._busy:
+                try:
+                    self._busy = True
+                    action(*args)
+                except BaseException as error:
+                    if from_program(error):
+                        self._recover()
+                        raise
+                    self._stop_after_fault(error)
+                finally:
+                    self._busy = False
+
+        return call
+
     def end_step(self) -> None:
-        self.guarded(self.loop.end_step)()
+        if not self.settings.step_at:
+            self._alone(self.loop.end_step)()
 
     def begin_step(self, stage: str | None) -> None:
-        self.guarded(self.loop.begin_step)(stage)
+        if not self.settings.step_at:
+            self._alone(self.loop.begin_step)(stage)
 
     def adopt_older_tensors(self) -> None:
-        if self.loop.census:
-            self.guarded(self.loop.census.adopt_older_tensors)()
+        if self._census:
+            self.guarded(self._census.adopt_older_tensors)()
         self._steps.start_ns = self._clock()
 
     # Endings
@@ -180,6 +215,14 @@ class Session:
                 whole = self.meta.ledger == "whole"
                 failures.note_out_of_memory(error, now_ns, self._observer, self._rows, whole)
         self.loop.finish(now_ns, failed=error is not None)
+        if self._census and (error is not None or not self._steps.closed):
+            self._census.take(now_ns)
+        if self.settings.step_at and not self._steps.closed:
+            self._rows.note(
+                "step-at-unreached",
+                f"The program never finished the statement at {self.settings.step_at}, so it has "
+                "no steps. Name a line that the loop runs at every step, outside compiled code.",
+            )
         self.meta.stepped = self._steps.closed > 0
         idle = not self._keep_if_idle and not self._steps.closed
         self._steps.finish(now_ns, error)
@@ -197,13 +240,16 @@ class Session:
         """The program's exception has left our work half done. It costs the open step."""
         try:
             if self.state in _RECORDING:
-                self.loop.recover()
+                self.loop.forget_open_step()
+                self._steps.recover()
                 self._steps.switch_observer()
         except Exception as error:
             pass_on(error)
             self._stop_after_fault(error)
 
     def _stop_after_fault(self, error: BaseException) -> None:
+        if self.state is State.CLOSED:  # by a signal's handler, in the middle of our work
+            return
         self._rows.note(
             "recorder-failed",
             f"recording has stopped after a fault in torchblame ({failures.describe(error)}). "
@@ -219,6 +265,7 @@ class Session:
             self.state = State.STOPPED
             try:
                 self._steps.halt()
+                tell(self._parts.recording_stopped)
             except Exception as error:  # the part at fault may fail again
                 pass_on(error)
 
@@ -232,26 +279,44 @@ class Session:
     def _between_steps(self, paused_ns: int) -> None:
         """Do what is due, and hand back the thread. The program has waited since `paused_ns`."""
         steps = self._steps
-        if steps.closed != self._steps_seen:
+        step_ended = steps.closed != self._steps_seen
+        if step_ended:
             if self.state is State.STARTING:
                 self._end_startup()
             self._steps_seen = steps.closed
-            if self.loop.census:
-                self.loop.census.taken_in_step = 0
-            if paused_ns >= self.loop.next_poll_ns:
+            if self._census:
+                self._census.taken_in_step = 0
+            if paused_ns >= self._next_poll_ns:
                 self._poll(paused_ns)
-            if self.state is not State.STEPPING:
-                return
+        if self.state not in _RECORDING:
+            return
         steps.switch_observer()
         if steps.finished_windows:
             self._hand_over_windows()
         now_ns = self._clock()
         if steps.start_ns >= paused_ns:
             steps.start_ns = now_ns
-        elif steps.capture is not Capture.OFF and now_ns - paused_ns > _OWN_WORK_NOTED_NS:
+        elif steps.capture is Capture.OFF or steps.capture_since_ns > steps.start_ns:
+            steps.start_ns += now_ns - paused_ns  # found late, and with no events to mark our work
+        elif now_ns - paused_ns > _OWN_WORK_NOTED_NS:
             name = self._observer.name("torchblame")
             span = (steps.thread, SpanKind.OWN, name, paused_ns, now_ns - paused_ns, NONE, NONE)
             self._rows["spans"].append(span)
+        if step_ended and self.settings.stop_after:
+            self._stop_program_after(self.settings.stop_after)
+
+    def _stop_program_after(self, wanted: int) -> None:
+        """As `sys.exit()` would, so that its `finally` blocks and exit handlers run."""
+        plans = self._steps.plans
+        counted = (TRAIN,) if self.loop.optimizer_exists else (TRAIN, PREDICT, DECODE, "test")
+        done = max(plans[stage].step for stage in counted)
+        if done >= wanted and done > self._stopped_at:  # again, if the program has caught it
+            self._stopped_at = done
+            self.loop.forget_open_step()
+            self._steps.reopen(None, self._clock())
+            if not self.meta.rank:
+                say(f"stopping the program after {done} steps (--stop-after)")
+            raise SystemExit(0)
 
     def _end_startup(self) -> None:
         self.meta.stepped = True
@@ -270,8 +335,6 @@ class Session:
             self._stop()
             return
         steps = self._steps
-        if steps.capture is Capture.OFF:
-            self._compiles.poll(steps.thread)
         self._note_rank()
         if self._captures.has_request():
             plan = steps.plans[TRAIN if steps.plans[TRAIN].step else steps.stage or TRAIN]
@@ -279,7 +342,11 @@ class Session:
             several_ranks = (self.meta.world_size or 1) > 1
             if asked := self._captures.answer(plan.step, steps_per_poll, several_ranks):
                 plan.capture(asked)
-        self.loop.next_poll_ns, self._steps_polled = now_ns + POLL_NS, self._steps_seen
+        self._plan_poll(now_ns)
+
+    def _plan_poll(self, now_ns: int) -> None:
+        self._next_poll_ns, self._steps_polled = now_ns + POLL_NS, self._steps_seen
+        self._steps.short_way_until_ns = 0 if self.settings.stop_after else self._next_poll_ns
 
     def _hand_over_windows(self) -> None:
         self._upkeep.flush_soon()

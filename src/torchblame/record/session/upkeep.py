@@ -1,5 +1,7 @@
 """When to write, and the bounds on what a process may capture."""
 
+from collections.abc import Callable
+
 from torchblame.record.observers.protocols import EventBuffer
 from torchblame.record.output.sink import Housekeeper, Sink
 from torchblame.record.parts import Clock, Part
@@ -28,6 +30,7 @@ class Upkeep(Part):
         steps: StepKeeper,
         workers: WorkerLink,
         clock: Clock,
+        tick: Callable[[int], None],
     ) -> None:
         self.worth_writing = False  # whether this process has shown that it deserves a folder
         self._settings = settings
@@ -37,6 +40,7 @@ class Upkeep(Part):
         self._steps = steps
         self._workers = workers
         self._clock = clock
+        self._tick = tick
         self._began_ns = self._flushed_ns = clock()
         self._flushed_bytes = observer.captured_bytes()
         self._step_began = (0, self._flushed_bytes)  # steps closed, and bytes captured, by then
@@ -54,6 +58,7 @@ class Upkeep(Part):
 
     def _work(self, asked: bool) -> float:
         now_ns, captured = self._clock(), self._observer.captured_bytes()
+        self._tick(now_ns)
         observing = self._steps.observing
         spill = captured - self._flushed_bytes > _SPILL_BYTES
         # A write slows the loop a little, so a short window is left to end first.

@@ -1,4 +1,4 @@
-"""Finds the training loop's steps from optimizer steps and batches. Knows nothing of torch."""
+"""Finds the loop's steps from updates of the weights and from batches. Knows nothing of torch."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
@@ -11,6 +11,10 @@ class Steps(Protocol):
 
     stage: str | None  # None between steps
     start_ns: int
+    closed: int  # the number that have ended, of all stages
+
+    def may_end(self, now_ns: int) -> None:
+        """This moment may be given to `close` later."""
 
     def close(self, stage: str, end_ns: int, found_by: str, sound: bool = True) -> None:
         """End it as a step of `stage`, and open the next. An unsound one holds foreign work."""
@@ -19,53 +23,68 @@ class Steps(Protocol):
         """Drop it, and open another."""
 
 
-class Autograd(Protocol):
+class Training(Protocol):
+    """What is known of the program's training."""
+
+    optimizer_exists: bool
+    progress: int  # grows with each backward pass toward an update
+
     def grad_enabled(self) -> bool: ...
-
-    def optimizer_exists(self) -> bool: ...
-
-    def progress(self) -> Hashable:
-        """Changes when the program does anything toward training."""
 
 
 class _Batch(NamedTuple):
     start_ns: int
     grad_enabled: bool
-    progress: Hashable
+    progress: int
+
+
+class _Update(NamedTuple):
+    updater: Hashable
+    at_ns: int
+    found_by: str
 
 
 class StepFinder:
-    """A *site* is a DataLoader together with the line that takes batches from it."""
+    """An *updater* is an optimizer, or what stands in for one, such as a line's backward pass.
 
-    def __init__(self, steps: Steps, autograd: Autograd) -> None:
+    A *pass* of the loop has each updater once at most. A *site* is a DataLoader together with the
+    line that takes batches from it.
+    """
+
+    def __init__(self, steps: Steps, training: Training) -> None:
         self._steps = steps
-        self._autograd = autograd
-        self._stepped: set[int] = set()  # the optimizers of this pass
-        self._latest: tuple[int, int] | None = None  # the last of them, and when
-        self._closer: int | None = None  # the one that ends a pass
+        self._training = training
+        self._updaters: set[Hashable] = set()  # of this pass
+        self._latest: _Update | None = None  # by the last of them
+        self._closer: Hashable = None  # the one that ends a pass
         self._batches: dict[Hashable, _Batch] = {}  # from sites that may not be training's
         self._training_sites: set[Hashable] = set()
-        self._no_grad_sites: set[Hashable] = set()  # fetched from before one optimizer step
+        self._no_grad_sites: set[Hashable] = set()  # fetched from before one update
         self._by_batch = False  # the open step is one batch
         self._has_trained = False
 
-    def is_whole_pass(self, optimizer: int) -> bool:
-        """Whether `optimizer_stepped` would close the open step now, and learn nothing."""
-        return optimizer == self._closer and not (self._latest or self._batches or self._by_batch)
+    @property
+    def in_batch(self) -> bool:
+        """Whether a batch has been taken that may yet prove to be a step."""
+        return bool(self._batches)
 
-    def optimizer_stepped(self, optimizer: int, now_ns: int) -> None:
+    def is_whole_pass(self, updater: Hashable) -> bool:
+        """Whether `updated` would close the open step now, and learn nothing."""
+        return updater == self._closer and not (self._latest or self._batches or self._by_batch)
+
+    def updated(self, updater: Hashable, at_ns: int, found_by: str) -> None:
         sound = self._steps.stage == TRAIN
-        if self._latest and optimizer in self._stepped:
-            # Only a repeat shows that the previous pass had ended, and with which optimizer.
-            self._closer = self._latest[0]
-            self._end_pass(self._latest[1])
-        self._stepped.add(optimizer)
-        self._latest = optimizer, now_ns
+        if self._latest and updater in self._updaters:
+            # Only a repeat shows that the previous pass had ended, and with which updater.
+            self._closer = self._latest.updater
+            self._end_pass()
+        self._updaters.add(updater)
+        self._latest = _Update(updater, at_ns, found_by)
         if self._batches:
             self._adopt_sites()
         self._by_batch = False
-        if optimizer == self._closer or not sound:
-            self._end_pass(now_ns, sound)
+        if updater == self._closer or not sound:
+            self._end_pass(sound)
 
     def feeds_training(self, site: Hashable) -> bool:
         return site in self._training_sites
@@ -77,7 +96,8 @@ class StepFinder:
                 self._batches.clear()
                 self._by_batch = False
             return
-        batch = _Batch(now_ns, self._autograd.grad_enabled(), self._autograd.progress())
+        self._steps.may_end(now_ns)
+        batch = _Batch(now_ns, self._training.grad_enabled(), self._training.progress)
         previous = self._batches.get(site)
         if previous:
             if stage := self._stage_of(previous, batch):
@@ -108,19 +128,19 @@ class StepFinder:
         self._batches.pop(site, None)
 
     def forget_open_step(self) -> None:
-        self._stepped.clear()
+        self._updaters.clear()
         self._batches.clear()
-        self._latest = None
+        self._latest, self._by_batch = None, False
 
     def finish(self, now_ns: int, failed: bool) -> None:
         if self._latest and not (failed and self._closer is not None):
-            self._end_pass(self._latest[1])
+            self._end_pass()
         elif self._by_batch and self._steps.stage and not failed:
             # The loop was left by `break`, so whatever came after it is inside this step.
             self._steps.close(self._steps.stage, now_ns, "batch", sound=False)
 
     def _adopt_sites(self) -> None:
-        """A fetch without gradients must lead to an optimizer twice: once may be a sanity check."""
+        """A fetch without gradients must lead to an update twice: once may be a sanity check."""
         for sites in (self._training_sites, self._no_grad_sites):
             if len(sites) > 1000:  # a new loader for each epoch
                 sites.clear()
@@ -133,11 +153,11 @@ class StepFinder:
         return self._by_batch and not any(batch.grad_enabled for batch in self._batches.values())
 
     def _stage_of(self, batch: _Batch, following: _Batch) -> str | None:
-        """None for a batch whose gradients wait for an optimizer."""
+        """None for a batch whose gradients wait for an update."""
         trained = batch.progress != following.progress
         if self._has_trained and self._closer is not None:
             return None if trained else "validate"
-        if self._latest or self._autograd.optimizer_exists():
+        if self._latest or self._training.optimizer_exists:
             evaluating = not trained and (self._latest or not batch.grad_enabled)
             return "validate" if evaluating else None
         return TRAIN if trained else "validate" if self._has_trained else "predict"
@@ -147,13 +167,14 @@ class StepFinder:
 
     def _switch(self, stage: str, at_ns: int) -> None:
         if self._latest:
-            self._end_pass(self._latest[1])
+            self._end_pass()
         elif self._by_batch and self._steps.stage and at_ns > self._steps.start_ns:
             self._steps.close(self._steps.stage, at_ns, "batch")
         self._steps.reopen(stage, at_ns)
 
-    def _end_pass(self, end_ns: int, sound: bool = True) -> None:
-        self._steps.close(TRAIN, end_ns, "optimizer", sound)
-        self._stepped.clear()
-        self._latest = None
+    def _end_pass(self, sound: bool = True) -> None:
+        last, self._latest = self._latest, None
+        self._updaters.clear()
         self._has_trained = True
+        if last:
+            self._steps.close(TRAIN, last.at_ns, last.found_by, sound)

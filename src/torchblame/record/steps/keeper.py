@@ -48,6 +48,7 @@ class StepKeeper:
         self.closed = 0
         self.capture = Capture.OFF
         self.capture_since_ns = 0
+        self.short_way_until_ns = 0  # when the session next wants to hear of a step
         self.finished_windows: deque[Window] = deque()
         self.plans: dict[str, StepPlan] = defaultdict(lambda: StepPlan(schedule, custom))
         self._observer = observer
@@ -60,7 +61,9 @@ class StepKeeper:
         self._warn_aloud = warn_aloud
         self._holds_startup = True  # the open step began with the recording
         self._told_stage: str | None = None
-        self._marked_ns = self._halted_ns = 0
+        self._recent_train: deque[Step] = deque(maxlen=2)
+        self._marked_ns = self._last_end_ns = self._halted_ns = 0
+        self._closed_when_halted = 0
         self._thinned = False
         self._requests: deque[int] = deque(maxlen=1)  # the length of an extra window
         self._device_since_ns: int | None = None
@@ -74,6 +77,15 @@ class StepKeeper:
     def observing(self) -> bool:
         return self.capture is Capture.ON
 
+    @property
+    def train_steps(self) -> int:
+        return self.plans[TRAIN].step
+
+    @property
+    def recent_train_ns(self) -> int:
+        """The shorter of the last two training steps."""
+        return min((step.end_ns - step.start_ns for step in self._recent_train), default=0)
+
     def may_end(self, now_ns: int) -> None:
         """At each moment that may later be given to `close`. That of the call itself needs none."""
         if now_ns > self._marked_ns:
@@ -82,9 +94,13 @@ class StepKeeper:
 
     def close(self, stage: str, end_ns: int, found_by: str, sound: bool = True) -> None:
         """End the open step as one of `stage`, and open the next."""
+        if end_ns < self.start_ns:  # a moment from before an interruption
+            return
         self.may_end(end_ns)
         plan, start_ns = self.plans[stage], self.start_ns
         number = plan.step
+        if found_by == "no-grad":
+            plan.expect_long_steps()
         if self._thinned:
             plan.thin()
         action, warmup = plan.advance(self._has_compiled(self.thread))
@@ -102,13 +118,15 @@ class StepKeeper:
             if recorded:
                 first = self._windows.get(stage)
                 self._windows[stage] = Window(first.start_ns if first else start_ns, end_ns, stage)
-        open_start = self._holds_startup and found_by != "batch"
+        open_start = self._holds_startup and stage == TRAIN and found_by != "batch"
         flags = (open_start, warmup and found_by not in _ENDINGS, observed, recorded, device)
         step = Step(stage, number, self.thread, start_ns, end_ns, found_by, *flags)
         self.closed += 1
         self._holds_startup &= stage != TRAIN
-        self.stage, self.start_ns = stage, end_ns
+        self.stage, self.start_ns, self._last_end_ns = stage, end_ns, end_ns
         self._held.append(step)
+        if stage == TRAIN:
+            self._recent_train.append(step)
         if found_by not in _ENDINGS:
             self._tell_stage(stage, end_ns if open_start else start_ns)
         tell(self._parts.step_ended, step)
@@ -126,7 +144,7 @@ class StepKeeper:
         if self._thinned:
             plan.thin()
         number, start_ns = plan.step, self.start_ns
-        if number + 1 >= plan.idle_until:
+        if number + 1 >= plan.idle_until or end_ns >= self.short_way_until_ns or end_ns < start_ns:
             return False
         for step_may_end in self._parts.step_may_end:
             step_may_end(end_ns)
@@ -134,8 +152,9 @@ class StepKeeper:
         step = tuple.__new__(Step, row)  # without running Python code
         plan.step += 1
         self.closed += 1
-        self.start_ns = end_ns
+        self.start_ns = self._last_end_ns = end_ns
         self._step_rows.append(step)
+        self._recent_train.append(step)
         for step_ended in self._parts.step_ended:
             step_ended(step)
         self.start_ns = self._clock()
@@ -143,9 +162,9 @@ class StepKeeper:
 
     def reopen(self, stage: str | None, start_ns: int) -> None:
         """Drop the open step, and open one of `stage`."""
-        self.stage, self.start_ns = stage, start_ns
+        self.stage, self.start_ns = stage, max(start_ns, self._last_end_ns)
         if self.closed or not self._holds_startup:
-            self._tell_stage(stage, start_ns)
+            self._tell_stage(stage, self.start_ns)
 
     def begin_by_hand(self) -> None:
         """The program says where its steps begin, so there is no start-up to look for."""
@@ -197,7 +216,7 @@ class StepKeeper:
     def halt(self) -> None:
         """From any thread: capture no more of the open step."""
         if self.capture is Capture.ON:
-            self._halted_ns = self._clock()
+            self._halted_ns, self._closed_when_halted = self._clock(), self.closed
             self.capture = Capture.HALTED
             self._observer.halt()
             tell(self._parts.window_closed)
@@ -268,7 +287,7 @@ class StepKeeper:
             return False
         if self.capture is Capture.ON or end_ns <= self._halted_ns:
             return True
-        if self.closed and not self._thinned:
+        if 0 < self.closed == self._closed_when_halted and not self._thinned:
             self._rows.note(
                 "step-too-large",
                 "A step ran more than a million operators and is left out. --all-steps records it.",

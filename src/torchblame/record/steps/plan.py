@@ -23,6 +23,7 @@ class StepPlan:
         self._custom = custom
         if custom is None and schedule not in ("default", "all"):
             self._custom = parse_schedule(schedule)
+        self._warmup_steps = WARMUP_STEPS
         self._first_window_left = FIRST_WINDOW_STEPS
         self._capture = range(0)  # the steps that were asked for, beside the schedule's
         self._thin_window: range | None = None
@@ -39,6 +40,11 @@ class StepPlan:
         if not self._first_window_left and self._capture.stop <= self.step:
             self.capture(range(self.step, self.step + steps))
 
+    def expect_long_steps(self) -> None:
+        """As of a whole evaluation: by default, one to warm up and one recorded are enough."""
+        if not self.step:
+            self._warmup_steps = self._first_window_left = 1
+
     def thin(self) -> None:
         """From here on, one short window each time the step count doubles."""
         if self._thin_window is None:
@@ -48,7 +54,7 @@ class StepPlan:
     def advance(self, compiled: bool) -> tuple[Action, bool]:
         """Returns what the step that has ended turned out to be, and whether it was a warm-up."""
         action = self.action
-        warmup = self.step < WARMUP_STEPS
+        warmup = self.step < self._warmup_steps
         if not self.idle:
             default = self._schedule == "default" and self._first_window_left > 0
             if compiled and self.step <= _LAST_COMPILING_WARMUP:
@@ -82,7 +88,7 @@ class StepPlan:
             return Action.RECORD
         if not self._first_window_left:
             return self._toward(later_window(step))
-        if step < WARMUP_STEPS:
+        if step < self._warmup_steps:
             return Action.WARMUP
         return Action.RECORD if self._first_window_left > 1 else Action.RECORD_AND_SAVE
 

@@ -1,6 +1,7 @@
 """Records inside DataLoader workers, however they are started."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
@@ -18,6 +19,7 @@ from torchblame.record.observers.choice import open_observer
 from torchblame.record.output.sink import Sink
 from torchblame.record.parts import Part
 from torchblame.record.program.describe import new_meta
+from torchblame.record.pulse.worker import WorkerHeartbeat
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta
@@ -82,13 +84,17 @@ class WorkerLoop:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         for action in at_worker_start:
             action()
-        patches = Patches()
-        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-            patches.replace(fetcher, "fetch", self._wrap_fetch)
-        (self._loop or worker._worker_loop)(*args, **kwargs)
+        with WorkerHeartbeat(self._settings, self._parent) as heartbeat:
+            patches = Patches()
+            for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+                patches.replace(fetcher, "fetch", functools.partial(self._wrap_fetch, heartbeat))
+            (self._loop or worker._worker_loop)(*args, **kwargs)
 
-    def _wrap_fetch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def _wrap_fetch(
+        self, heartbeat: WorkerHeartbeat, original: Callable[[Any, Any], Any]
+    ) -> Callable[[Any, Any], Any]:
         def fetch_batch(fetcher: Any, indices: Any) -> Any:
+            heartbeat.fetching()
             recorder = self._begin_batch() if self._shared[_OBSERVING] else None
             made = False
             try:
@@ -99,6 +105,7 @@ class WorkerLoop:
                 hide_frame(error)
                 raise
             finally:
+                heartbeat.fetched()
                 if recorder:
                     self._shared[_BYTES_WRITTEN] += recorder.end(fetcher.dataset, made)
 

@@ -1,0 +1,88 @@
+"""Listens to DataLoaders."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from torchblame.record.hooking.compat import never_compile
+from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.hooking.wrapping import Guard
+from torchblame.record.program.objects import attributes
+
+never_compile(attributes)
+
+
+class LoaderListener(Protocol):
+    def iteration_began(self, loader: DataLoader[Any], start_ns: int) -> None: ...
+
+    def batch_wanted(self, site: Hashable, now_ns: int) -> None:
+        """`site` is the loader with the line that asks. Not for a loader inside a dataset."""
+
+    def batches_ended(self, site: Hashable) -> None: ...
+
+    def fetched(self, start_ns: int, iterator: Any = None) -> None:
+        """`iterator` is the one that gave a batch, if any did."""
+
+
+def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside: Guard) -> None:
+    """`aside` guards what leaves the steps alone, and so may run on several threads at once."""
+    wanted, ended = guard(listener.batch_wanted), guard(listener.batches_ended)
+    began, fetched = aside(listener.iteration_began), aside(listener.fetched)
+    fetching = _Fetching()
+
+    def wrap_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @never_compile
+        def __next__(iterator: Any) -> Any:
+            caller = sys._getframe().f_back or sys._getframe()
+            sampler = attributes(iterator).get("_index_sampler")
+            site, nested = (id(sampler), id(caller.f_code), caller.f_lineno), fetching.now
+            del caller
+            if not nested:
+                wanted(site, perf_counter_ns())
+            start_ns = perf_counter_ns()
+            try:
+                fetching.now = True
+                batch = original(iterator)
+            except BaseException as error:
+                fetching.now = nested
+                if issubclass(type(error), StopIteration):
+                    fetched(start_ns)
+                    if not nested:
+                        ended(site)
+                hide_frame(error)
+                raise
+            fetching.now = nested
+            fetched(start_ns, iterator)
+            return batch
+
+        # Dynamo never traces into torch's own `__next__`, and must not into this one.
+        __next__._torchdynamo_disable = True  # type: ignore[attr-defined]
+        __next__._torchdynamo_disable_msg = None  # type: ignore[attr-defined]
+        return functools.update_wrapper(__next__, original)
+
+    def wrap_get_iterator(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @never_compile
+        def _get_iterator(loader: DataLoader[Any]) -> Any:
+            start_ns = perf_counter_ns()
+            try:
+                iterator = original(loader)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            began(loader, start_ns)
+            return iterator
+
+        return functools.update_wrapper(_get_iterator, original)
+
+    patches.replace(_BaseDataLoaderIter, "__next__", wrap_next)
+    patches.replace(DataLoader, "_get_iterator", wrap_get_iterator)
+
+
+class _Fetching(threading.local):
+    now = False
