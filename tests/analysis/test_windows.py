@@ -89,8 +89,18 @@ def test_one_huge_step_is_cut_between_its_operators(in_windows, tmp_path):
     assert by_key(cut.phases, "name", "total_ms") == {"forward": 120, "backward": 120}
 
 
+def test_start_up_is_trimmed_off_a_huge_first_step(in_windows, tmp_path):
+    scene = Scene()
+    for n in range(60):
+        scene.op("aten::mm", 20 * n, 20 * n + 20, 1 if n < 25 else 2 + (n % 15 > 11))
+    scene.step(0, 900, open_start=1)
+    scene.step(900, 1200)
+    _, cut = in_windows(scene.save(tmp_path), 6)
+    assert (cut.summary.startup_ms, cut.summary.recorded_ms) == (500, 700)
+
+
 def test_a_late_step_that_changes_the_blamed_line(in_windows, tmp_path):
-    """Only the last step runs wholly under line 1, which makes the library's line the one to blame."""
+    """Only the last step runs wholly under line 1, which moves the blame into the library."""
     scene = Scene()
     for n in range(8):
         scene.op("aten::mm", 100 * n, 100 * n + 50, "1 lib/loop.py:7:fit")
@@ -141,7 +151,7 @@ def assert_same_device(whole, cut):
     assert_same(cut.kernels, whole.kernels, "name", "calls", "total_ms")
     assert_same(cut.device.syncs, whole.device.syncs, "line", "wait_ms", "calls")
     if whole.summary.seen:
-        assert_same(cut.phases, whole.phases, "name", "total_ms", "device_ms")
+        assert_same(cut.phases, whole.phases, "name", "device_ms")
     for figure in ("span_ms", "idle_ms", "starved_ms", "unattributed_calls"):
         assert getattr(cut.device, figure) == pytest.approx(getattr(whole.device, figure))
 
@@ -150,8 +160,12 @@ def assert_same_device(whole, cut):
 def test_kernels_stay_with_their_launches(in_windows, tmp_path, monkeypatch, steps):
     monkeypatch.setattr(window, "_BLOCK_ROWS", 2)
     trace = write(tmp_path / "trace.json", lagging_device(steps))
-    assert_same_device(*in_windows(trace, 36, margin_ns=1000))
+    whole, cut = in_windows(trace, 36, margin_ns=1000)
+    assert_same_device(whole, cut)
+    if steps:
+        assert_same(cut.phases, whole.phases, "name", "total_ms")
 
 
 def test_a_real_trace(in_windows, corpus):
+    """One step is cut too. Each part then shares its own wait for the GPU among the phases."""
     assert_same_device(*in_windows(corpus / "rocm_mi300_train_stack", 10_000))

@@ -107,7 +107,9 @@ class _Sums:
         self.step_phases.append(phases[0] if phases else _step_phases(window))
         self.module_calls.append(_module_calls(window))
         kinds = [Kind.BACKWARD, Kind.RECOMPUTE]
-        backward = window.ops.lazy().filter("recorded", pl.col("kind").is_in(kinds))
+        backward = (
+            window.ops.lazy().filter("recorded", pl.col("kind").is_in(kinds)).drop_nulls("linked")
+        )
         self_ns = pl.col("self_ns")
         found = backward.select(self_ns.sum(), linked=self_ns.filter("linked").sum()).collect()
         self.backward_ns += found["self_ns"][0]

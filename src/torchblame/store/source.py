@@ -68,11 +68,13 @@ def _times(batch: pa.RecordBatch, name: str) -> NDArray[np.int64]:
     return np.frombuffer(column.buffers()[1], np.int64, len(column), column.offset * 8)
 
 
+def whole_table(source: Source, table: str) -> pa.Table:
+    chunks = list(source.chunks(table, EARLIEST_NS, LATEST_NS))
+    return pa.concat_tables(chunks).combine_chunks() if chunks else source.outline.tables[table]
+
+
 def whole(source: Source) -> Process:
-    events = {}
-    for table in EVENT_TABLES:
-        if chunks := list(source.chunks(table, EARLIEST_NS, LATEST_NS)):
-            events[table] = pa.concat_tables(chunks).combine_chunks()
+    events = {table: whole_table(source, table) for table in EVENT_TABLES}
     return Process(source.outline.meta, source.outline.tables | events)
 
 

@@ -26,6 +26,8 @@ class Backward:
 
         numbered = is_node & (ints(rows, "seq") >= 0)
         nodes = np.flatnonzero(numbered)
+        self.has_number: Flags = np.zeros(len(kind), dtype=bool)  # by task, or its feeder
+        self.has_number[self.task[nodes]] = True
         self.in_node: Flags = (self.task >= 0) & (events.enclosing(numbered) >= self.task)
 
         self.claims = claims = _claims(rows)
@@ -79,8 +81,8 @@ class Backward:
         passes = np.cumsum(self.builds_graph & (self.task < 0))
         fed = (feeder >= 0) & (thread[feeder] == thread[tasks])
         fed &= (passes[feeder] == passes[tasks]) & (step_of_op[feeder] == step_of_op[tasks])
-        for origin in (self.origin, self.earlier_origin):
-            origin[tasks[fed]] = origin[feeder[fed]]
+        for known in (self.origin, self.earlier_origin, self.has_number):
+            known[tasks[fed]] = known[feeder[fed]]
 
     def _engine_threads(self, events: Events) -> list[int]:
         """Autograd's own threads, one for each device: they run tasks with no Python above."""

@@ -18,7 +18,7 @@ from torchblame.analysis.link.window_linker import WindowLinker
 from torchblame.analysis.model.stacks import Stacks
 from torchblame.analysis.model.stages import Carried, Linked, Notice, Options, Outline
 from torchblame.store.schema import NONE, SpanKind
-from torchblame.store.source import EARLIEST_NS, LATEST_NS, InMemory, Source
+from torchblame.store.source import EARLIEST_NS, LATEST_NS, InMemory, Source, whole_table
 from torchblame.store.tables import Process
 
 _MAIN_THREAD = "MainThread"
@@ -50,7 +50,7 @@ class _Opened:
         self._forwards = Forwards()
         self._fits = fits_one_window(source)
         self._waiting: tuple[Process, Events] | None = None
-        self._steps = choose_steps(self._process, self._events_between, options)
+        self._steps = choose_steps(self._process, self, options)
         cuts = find_cuts(source, ints(self._steps.rows, "start_ns"))
         self._edges = [EARLIEST_NS, *cuts, LATEST_NS]
 
@@ -118,12 +118,27 @@ class _Opened:
         process = self._reader.read(start_ns, end_ns)
         return process, Events(process, self._paths.stacks)
 
-    def _events_between(self, start_ns: int, end_ns: int) -> Events:
-        """For finding steps. A small process is read once, for that and for linking."""
-        if not self._fits:
-            return self._read(start_ns, end_ns)[1]
-        self._waiting = self._waiting or self._read(*_EVERYTHING)
-        return self._waiting[1]
+    # `ReadEvents`, for finding the steps. A small process is read once, for that and for linking.
+
+    def all_events(self) -> Events:
+        waiting = self._waiting or self._read(*_EVERYTHING)
+        self._waiting = waiting if self._fits else None
+        return waiting[1]
+
+    def module_calls(self) -> Events:
+        if self._fits:
+            return self.all_events()
+        tables = self._process.tables | {"module_calls": whole_table(self._source, "module_calls")}
+        return Events(Process(self._process.meta, tables), self._paths.stacks)
+
+    def parts(self, start_ns: int, end_ns: int) -> Iterator[tuple[Events, int, int]]:
+        if self._fits:
+            yield self.all_events(), start_ns, end_ns
+            return
+        starts = np.sort(ints(pl.DataFrame(self._process.tables["steps"]), "start_ns"))
+        cuts = [cut for cut in find_cuts(self._source, starts) if start_ns < cut < end_ns]
+        for first, last in pairwise([start_ns, *cuts, end_ns]):
+            yield self._read(first, last)[1], first, last
 
     def _thread_labels(self) -> dict[int, str]:
         named = dict(pl.DataFrame(self._process.tables["threads"]).iter_rows())

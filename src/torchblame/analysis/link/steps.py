@@ -1,7 +1,8 @@
 """Chooses the steps that a report covers, and finds where the loop really begins and ends."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
@@ -10,13 +11,20 @@ from torchblame.analysis.link.events import Events, ints
 from torchblame.analysis.model.intervals import Intervals, Ints, at, concat, look_up
 from torchblame.analysis.model.stages import STAGES, Notice, Options
 from torchblame.store.schema import NONE, OpKind, SpanKind
-from torchblame.store.source import EARLIEST_NS, LATEST_NS
 from torchblame.store.tables import Process
 
 _FLAGS = ("open_start", "warmup", "observed", "recorded", "device")
 _WARMUP_STEPS = 2
 
-ReadEvents = Callable[[int, int], Events]  # at least those between two times
+
+class ReadEvents(Protocol):
+    def all_events(self) -> Events: ...
+
+    def module_calls(self) -> Events:
+        """At least those."""
+
+    def parts(self, start_ns: int, end_ns: int) -> Iterator[tuple[Events, int, int]]:
+        """At least the events between two times, in parts of bounded size with their own times."""
 
 
 @dataclass
@@ -55,7 +63,7 @@ def choose_steps(process: Process, events: ReadEvents, options: Options) -> Step
     elif (whole := rows.filter(pl.col("found_by") != "error")).height:
         rows = whole
     elif not rows.height:
-        rows = _whole_run(events(EARLIEST_NS, LATEST_NS), rows)
+        rows = _whole_run(events.all_events(), rows)
     if not imported and meta.role == "main" and rows.height:
         lone_run = rows["found_by"].to_list() == ["run"]
         rows = (_split_run if lone_run else _trim_start_up)(events, rows)
@@ -179,23 +187,32 @@ def _trim_start_up(read: ReadEvents, rows: pl.DataFrame) -> pl.DataFrame:
     if not first["open_start"] or rows.height < 2:
         return rows
     second, start = rows.row(1, named=True), None
-    comparable = first["observed"] and second["observed"] and first["stage"] == second["stage"]
-    events = read(first["start_ns"], (second if comparable else first)["end_ns"])
-    if comparable:
-        seen = _Sightings(events, first["thread"], first["start_ns"], second["end_ns"])
-        body = seen.between(second["start_ns"], second["end_ns"])
-        repeats = seen.like(seen.between(first["start_ns"], first["end_ns"]), body)
-        start = int(seen.start[repeats[0]]) if len(repeats) else None
+
+    def sightings(step: dict[str, Any]) -> Iterator[tuple[Ints, Ints]]:
+        for events, start_ns, end_ns in read.parts(step["start_ns"], step["end_ns"]):
+            seen = _Sightings(events, first["thread"], first["start_ns"], second["end_ns"])
+            own = seen.between(start_ns, end_ns)
+            yield seen.start[own], seen.stack[own]
+
+    if first["observed"] and second["observed"] and first["stage"] == second["stage"]:
+        body = np.concatenate([np.unique(stack) for _, stack in sightings(second)])
+        start = _earliest(time[np.isin(stack, body)] for time, stack in sightings(first))
     if start is None:
-        start = _first_training_work(events, first["start_ns"], first["end_ns"])
+        start = _earliest(
+            _training_work(*part) for part in read.parts(first["start_ns"], first["end_ns"])
+        )
     is_first = pl.int_range(pl.len()) == 0
     if start is None:
         return rows.with_columns(warmup=pl.col("warmup") | is_first)
     return rows.with_columns(start_ns=pl.when(is_first).then(start).otherwise("start_ns"))
 
 
-def _first_training_work(events: Events, start_ns: int, end_ns: int) -> int | None:
-    """With no stacks to compare: the first fetch, module call or autograd node."""
+def _earliest(parts: Iterable[Ints]) -> int | None:
+    return next((int(times.min()) for times in parts if len(times)), None)
+
+
+def _training_work(events: Events, start_ns: int, end_ns: int) -> Ints:
+    """With no stacks to compare: the times of fetches, module calls and autograd nodes."""
     times = np.concatenate(
         [
             ints(events.spans.rows, "start_ns")[events.spans_of(SpanKind.FETCH)],
@@ -203,15 +220,16 @@ def _first_training_work(events: Events, start_ns: int, end_ns: int) -> int | No
             ints(events.ops.rows, "start_ns")[ints(events.ops.rows, "seq_count") > 0],
         ]
     )
-    times = times[(times >= start_ns) & (times < end_ns)]
-    return int(times.min()) if len(times) else None
+    return times[(times >= start_ns) & (times < end_ns)]
 
 
 def _split_run(read: ReadEvents, rows: pl.DataFrame) -> pl.DataFrame:
     """With no optimizer and no DataLoader, each call of the outermost module is a step."""
     run = rows.row(0, named=True)
-    events = read(EARLIEST_NS, LATEST_NS)
-    calls = _repeated_calls(events, run["thread"], run["start_ns"], run["end_ns"])
+    calls = _repeated_calls(read.module_calls(), run["thread"], run["start_ns"], run["end_ns"])
+    if len(calls) < 2:
+        return rows
+    events = read.all_events()
     nodes = np.sort(ints(events.ops.rows, "start_ns")[events.op_kind == OpKind.BACKWARD_NODE])
     trains, earliest = len(nodes) > 0, calls[:-1]
     if trains:

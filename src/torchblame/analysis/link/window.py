@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from torchblame.analysis.model.intervals import Ints
 from torchblame.store.schema import NONE, SpanKind
 from torchblame.store.source import EARLIEST_NS, EVENT_TABLES, LATEST_NS, Source, whole
 from torchblame.store.tables import Process, arrow_schema, empty_table
@@ -80,7 +81,7 @@ class _ByCorrelation:
         self._source, self._table = source, table
 
     @functools.cached_property
-    def _blocks(self) -> np.ndarray:
+    def _blocks(self) -> list[Ints]:
         """For each few thousand rows: their lowest and highest id, first start and last end."""
         id = pl.col("correlation")
         ends = [id.filter(id != NONE).min().fill_null(NONE), id.max().alias("highest")]
@@ -90,7 +91,7 @@ class _ByCorrelation:
             for chunk in self._source.chunks(self._table, EARLIEST_NS, LATEST_NS)
             for rows in pl.DataFrame(chunk).iter_slices(_BLOCK_ROWS)
         ]
-        return np.array(blocks, dtype=np.int64).reshape(-1, 4).T
+        return list(np.array(blocks, dtype=np.int64).reshape(-1, 4).T)
 
     def matching(self, ids: pl.Series) -> pl.DataFrame:
         lowest, highest, first, last = self._blocks
@@ -104,10 +105,8 @@ class _ByCorrelation:
     def reaching_neighbours(self, start_ns: int, end_ns: int) -> tuple[int, int]:
         """These times, widened until they touch a row on either side where there is one."""
         _, _, first, last = self._blocks
-        earlier, later = (
-            np.where(last < start_ns, last, first),
-            np.where(first > end_ns, first, last),
-        )
+        earlier = np.where(last < start_ns, last, first)
+        later = np.where(first > end_ns, first, last)
         return (
             int(max(earlier[earlier < start_ns], default=start_ns)),
             int(min(later[later > end_ns], default=end_ns)),

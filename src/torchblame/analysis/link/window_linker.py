@@ -126,6 +126,8 @@ class WindowLinker:
         children = np.bincount(parent + 1, minlength=len(op) + 1)
         repeats_parent = (at(name, parent) == name) & (children[parent + 1] == 1) & (parent >= 0)
         backward = self.backward
+        linked = at((backward.origin >= 0) | (backward.earlier_origin >= 0), backward.task, False)
+        linkable = linked | at(backward.has_number, backward.task, False)
         return rows.select(
             "thread",
             "name",
@@ -147,9 +149,7 @@ class WindowLinker:
             outermost=(parent < 0) | (blamed.stack != at(blamed.stack, parent)),
             counted=~repeats_parent & (events.op_kind != NONE),
             origin=at(backward.origin, backward.task).astype(np.int32),
-            linked=at(
-                (backward.origin >= 0) | (backward.earlier_origin >= 0), backward.task, False
-            ),
+            linked=pl.when(pl.Series(linkable)).then(pl.Series(linked)),
         )
 
     def _python(self, ops: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:

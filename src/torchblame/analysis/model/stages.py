@@ -203,7 +203,8 @@ class Linked(Outline):
     #   outermost   called straight from Python
     #   counted     a call as torch.profiler counts them; false for an only child of the same name
     #   origin      inside backward, the forward operator that made the node; NONE if not here
-    #   linked      whether that operator is known, in this window or an earlier one
+    #   linked      whether that operator is known, in this window or an earlier one; null
+    #               where no node says that there was one
     ops: pl.DataFrame
 
     # Time outside operators, in `windows` only: thread, start_ns, dur_ns and the blame columns.

@@ -61,7 +61,7 @@ def joined(windows: list[Collectives]) -> Collectives:
 
 
 def _on_device(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
-    kernels = join_kernels(linked).filter(pl.col("activity") == KernelKind.KERNEL)
+    kernels = linked.once(join_kernels).filter(pl.col("activity") == KernelKind.KERNEL)
     calls = kernels.filter("comm", pl.col("launch_ns").is_not_null())
     # A kernel's name goes on with its algorithm and arguments, which may differ between ranks.
     short = pl.col("name").str.extract(r"^([nr]ccl\w*?Kernel_[A-Za-z]+)")

@@ -205,7 +205,7 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
 
     host = pl.col("blamed_ns").fill_null(0)
     # On a device, an operator's time on the host is only that of launching its work.
-    flop_ns = pl.when(pl.col("flops").is_not_null()).then("total_ns")
+    flop_ns: pl.Expr = pl.when(pl.col("flops").is_not_null()).then("total_ns")
     if on_device(linked.meta) or "device_ns" in measured or "flops" not in measured:
         flop_ns = figure("flop_device_ns")
     in_ledger = (pl.col("owner") == linked.loop_thread) | (linked.meta.memory_threads == "all")
