@@ -30,7 +30,7 @@ from torchblame.report.title import title_of
 from torchblame.store.schema import FrameKind
 
 MOST_BYTES = 4_500_000
-_NOTABLE_OVERHEAD = 0.1
+_NOTABLE_OVERHEAD = 0.05
 
 # What a page holds at most. If that is still too large, all are halved until it fits.
 _LIMITS = {
