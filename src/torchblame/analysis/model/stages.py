@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-STAGES = ("train", "validate", "test", "predict")
+STAGES = ("train", "validate", "test", "predict", "decode", "prefill", "rollout")
 
 
 class Phase(IntEnum):
