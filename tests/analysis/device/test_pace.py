@@ -83,6 +83,17 @@ def test_a_launch_outside_operators_is_on_its_line_and_ranked_first():
     assert run.device.syncs["line"].to_list() == [ITEM_LINE]
 
 
+def test_a_launch_before_forward_is_not_in_it_though_the_next_sample_is():
+    scene = Scene(devices={"cuda:0": "GPU"})
+    gpu = Gpu(scene)
+    gpu.launch(0.2, 10, KERNEL_LINE)
+    scene.sample(0.6, "16 @ 3")
+    gpu.launch(0.7, 4, "16 @ 3")
+    scene.op("aten::mm", 0.8, 0.9, "16 @ 4", makes=0)
+    gpu.step(0, 1, device=1)
+    assert by_key(scene.run().phases, "name", "device_ms") == {"other": 10, "forward": 4}
+
+
 def test_waiting_goes_to_the_phase_that_is_waited_for():
     scene = Scene(devices={"cuda:0": "GPU"})
     gpu, now = Gpu(scene), 0

@@ -9,7 +9,7 @@ from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
-from torchblame.store.schema import NONE, KernelKind, OpKind
+from torchblame.store.schema import NONE, KernelKind
 
 PLACE = ("file", "line", "function", "root", "path", "op", "phase")
 BLAME = ("op", "stack", "owner", "kind", "phase", "step", "recorded")
@@ -17,6 +17,7 @@ IS_COMPUTE = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
 
 # Kernels of one stream do overlap a little: in graphs, and under dependent launch.
 OVERRUN_NS = 1_000_000
+_NO_PLACES = [pl.lit(None, pl.Int64 if key == "line" else pl.String).alias(key) for key in PLACE]
 _TASK_PREFIX = "autograd::engine::evaluate_function: "
 
 
@@ -70,9 +71,10 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     last_ns = windows["finish_ns"].to_numpy().max(initial=linked.meta.end_ns or 0)
     kernels = _mend_overruns(_kernels(linked), int(last_ns))
     kernels = kernels.with_columns(_launches_of(linked, kernels["correlation"]))
+    kernels = kernels.with_columns(site=_own_stacks(linked, kernels["correlation"]))
     blame = linked.locate(
         kernels.select(
-            _own_stacks(linked, kernels["correlation"]),
+            stack="site",
             thread=pl.col("thread").fill_null(NONE),
             time_ns=_middle("launch_ns", "launched_ns").fill_null(pl.col("start_ns")),
         )
@@ -92,8 +94,12 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
         by_start = is_counted(as_paced(rows), kernels["start_ns"])
         return pl.when(pl.col("thread").is_null()).then(by_start).otherwise(by_launch)
 
-    return _with_reductions_on_backward(linked, kernels).with_columns(
-        recorded=belongs_to(windows), in_step=belongs_to(windows.filter(pl.col("step") != NONE))
+    return (
+        _with_phases_of_sites(linked, kernels)
+        .drop("site")
+        .with_columns(
+            recorded=belongs_to(windows), in_step=belongs_to(windows.filter(pl.col("step") != NONE))
+        )
     )
 
 
@@ -112,6 +118,9 @@ def sum_by_place(
     linked: Linked, rows: pl.DataFrame, keys: list[str], sums: list[str]
 ) -> pl.DataFrame:
     """Weigh and sum rows with the blame columns by `PLACE`, whose `op` is what Python called."""
+    if rows.is_empty():
+        figures = pl.col(sums).cast(pl.Float64)
+        return rows.select(*keys, figures).with_columns(_NO_PLACES).select(*keys, *PLACE, *sums)
     weighed = pl.col(sums) * weights_of(linked, rows["step"])
     rows = rows.select(*keys, weighed, "stack", "phase", op=_outermost_names(linked, rows["op"]))
     rows = linked.with_lines(rows.group_by(*keys, "stack", "op", "phase").sum())
@@ -146,23 +155,26 @@ def _own_stacks(linked: Linked, correlations: pl.Series) -> pl.Series:
     return found.cast(pl.Int32).alias("stack")
 
 
-def _with_reductions_on_backward(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
-    """DDP reduces a bucket when its last gradient comes, which is no fault of that layer's."""
-    rows = (kernels["comm"] & (kernels["kind"] == Kind.BACKWARD)).arg_true()
-    if rows.is_empty():
+def _with_phases_of_sites(linked: Linked, kernels: pl.DataFrame) -> pl.DataFrame:
+    """Between operators the phase rests on samples, but a launch's own stack is exact.
+
+    Forward has begun if the launch is in a module, or follows an operator of the step's forward.
+    """
+    phase = pl.col("phase")
+    doubtful = (pl.col("site") != NONE) & (pl.col("op") == NONE)
+    doubtful &= phase.is_in([Phase.FORWARD, Phase.OTHER])
+    if not kernels.select(doubtful.any()).item():
         return kernels
-    ops = linked.ops.select(
-        task=pl.col("op_kind").is_in([OpKind.BACKWARD_TASK]) | (pl.col("parent") == NONE),
-        node=pl.col("op_kind") == OpKind.BACKWARD_NODE,
-        accumulates=name_matches(linked, "AccumulateGrad$"),
+    forward = linked.ops.filter(phase == Phase.FORWARD).group_by("step").agg(pl.min("start_ns"))
+    begun = pl.col("step").replace_strict(forward["step"], forward["start_ns"], default=None)
+    in_module = pl.lit(linked.with_lines(kernels.select("stack"))["module"] >= 0)
+    return kernels.with_columns(
+        phase=pl.when(doubtful & in_module)
+        .then(int(Phase.FORWARD))
+        .when(doubtful & (pl.col("launch_ns") < begun))
+        .then(int(Phase.OTHER))
+        .otherwise(phase)
     )
-    task = enclosing(linked, kernels["op"].gather(rows), (ops["task"] | ops["node"]).to_numpy())
-    in_hook = at(ops["accumulates"].to_numpy(), task, False)
-    rows, task = rows.filter(in_hook), task[in_hook]
-    # Autograd's own threads have no stack, and the loop is in its call of `backward` meanwhile.
-    calls = linked.ops.select(time_ns="start_ns", stack="own_stack")[task]
-    calls = linked.locate(calls.with_columns(thread=pl.lit(linked.loop_thread, pl.Int64)))
-    return kernels.with_columns(kernels["stack"].clone().scatter(rows, calls["stack"]))
 
 
 def _middle(start: str, end: str) -> pl.Expr:

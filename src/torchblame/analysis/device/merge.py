@@ -23,6 +23,7 @@ class StepTime:
     idle_ms: float  # with nothing running
     starved_ms: float  # the part of `idle_ms` with nothing queued
     exposed_comm_ms: float  # with communication running, and no compute
+    waiting_ms: float  # the loop's time in synchronisations
 
     @property
     def busy_ms(self) -> float:
@@ -80,8 +81,11 @@ class Device:
     def verdict(self) -> str:
         starved, exposed = map(self.step.share, (self.step.starved_ms, self.step.exposed_comm_ms))
         if self.bound == "host":
+            waiting = min(self.step.share(self.step.waiting_ms), 1 - starved)
+            turns = f", and the host waits for it {waiting:.0%}" * (waiting > HOST_BOUND_SHARE)
             return (
-                f"The host limits the step: the GPU has nothing to run {starved:.0%} of the time."
+                f"The host limits the step: the GPU has nothing to run {starved:.0%} of the time"
+                f"{turns}."
             )
         comm = f", {exposed:.0%} with communication alone" if exposed >= 0.1 else ""
         if self.busy_share < 1 - HOST_BOUND_SHARE:

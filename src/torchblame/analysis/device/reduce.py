@@ -65,7 +65,7 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     """`detail` is None where no device activity was collected in the reported steps."""
     if not linked.process.tables["kernels"].num_rows:
         return Part(None, None, not_captured(linked))
-    everything, windows = join_kernels(linked), paced_windows(linked)
+    everything, windows = linked.once(join_kernels), paced_windows(linked)
     on_host, on_device = device_windows(linked), as_paced(windows)
     if everything.is_empty() or not total(on_host):
         return Part(None)
@@ -88,6 +88,7 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     idle = subtract(on_device, union_of(everything))
     gaps = starved_gaps(everything, idle)
     starved, blocked = union_of(gaps), blocking_calls(linked, everything, on_host)
+    syncs = blocked.filter("sync", pl.col("step") != NONE, owner=linked.loop_thread)
     detail = DeviceDetail(
         rank=linked.meta.rank or 0,
         names={n: linked.meta.devices.get(f"cuda:{n}") or f"cuda:{n}" for n in busy_ns},
@@ -99,7 +100,8 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
         comm_ns=_weighed(kernels, "comm_ns"),
         comm_overlap_ns=_weighed(kernels, "comm_ns") - _weighed(kernels, "exposed_ns"),
         median_delay_ns=kernels.select(_delay().median()).item(),
-        in_steps=_in_steps(linked, collected, everything, idle, starved),
+        in_steps=_in_steps(linked, collected, everything, idle, starved)
+        | {"waiting": _weighed(syncs.with_columns(weights_of(linked, syncs["step"])), "wait_ns")},
         work=_work(linked, kernels),
         idle=idle_by_place(linked, gaps),
         syncs=syncs_by_place(linked, blocked, everything, gaps),

@@ -10,7 +10,7 @@ from torchblame.analysis.link.backward import Backward
 from torchblame.analysis.link.compiled import Compiled
 from torchblame.analysis.link.events import Events, ints
 from torchblame.analysis.model.frames import Author
-from torchblame.analysis.model.intervals import Ints, at
+from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stages import Kind
 from torchblame.store.schema import NONE, SpanKind
 
@@ -19,6 +19,16 @@ class Blamed(NamedTuple):
     stack: Ints
     owner: Ints
     kind: Ints
+
+
+def _gradient_reductions(events: Events, backward: Backward) -> Flags:
+    """DDP reduces a bucket when its last gradient comes, which is no fault of that layer's.
+
+    These operators stay on the call of `backward`.
+    """
+    collectives = events.named(events.ops, "c10d::", "record_param_comms")
+    reduces: Flags = (events.enclosing(collectives) >= 0) & (backward.task >= 0)
+    return reduces & ~backward.in_node
 
 
 class Blame:
@@ -40,6 +50,8 @@ class Blame:
         # By task. They start as the `.backward()` call, which is where unlinked tasks stay.
         self._task_stack, self._task_owner = events.ops.stack.copy(), self._thread.copy()
         self._blame_loop_for_engine(loop_thread)
+        self._call_stack, self._call_owner = self._task_stack.copy(), self._task_owner.copy()
+        self._reduces = _gradient_reductions(events, backward)
         if earlier is not None:
             tasks = np.flatnonzero(backward.earlier_origin >= 0)
             origins = earlier[backward.earlier_origin[tasks]]
@@ -63,6 +75,9 @@ class Blame:
         rows = np.flatnonzero(at(self._backward.task, op) >= 0)
         task, inner = self._backward.task[op[rows]], np.where(own[rows] < 0, NONE, stack[rows])
         stack[rows], owner[rows] = self._task_stack[task], self._task_owner[task]
+        reduces = self._reduces[op[rows]]
+        stack[rows[reduces]] = self._call_stack[task[reduces]]
+        owner[rows[reduces]] = self._call_owner[task[reduces]]
         kind[rows] = Kind.BACKWARD
         has_python = (inner != op_stack[task]) & (inner >= 0)
         if has_python.any():
