@@ -46,7 +46,7 @@ def charge_waits(
     process: Outline, stretches: pl.DataFrame, lines: pl.DataFrame, windows: list[pl.DataFrame]
 ) -> pl.DataFrame:
     """`lines` has `stretch` (a row of `stretches`), the line, `total_ns`, `backward_ns` and
-    `variance`, and `windows` are from `line_sums`. Each stretch keeps its total.
+    `variance`, and `windows` are from `line_sums`. Call `with_totals` afterwards.
     """
     if process.table("step_device").is_empty():
         return lines
@@ -73,6 +73,7 @@ def charge_waits(
 
     kept = 1 - pl.col("waited") / pl.col("total_ns").clip(1)
     waits = rows.group_by("stretch", "known").agg(pl.sum("waited")).filter(pl.col("waited") > 0)
+    waits = _with_last_wait_in_steps(process, stretches, waits)
     moved = waits.join(_shares(recorded), on="known").select(
         "stretch",
         *_LINE,
@@ -82,6 +83,37 @@ def charge_waits(
     rows = rows.with_columns(pl.col("total_ns", "backward_ns", "variance") * kept)
     found = pl.concat([rows.select(lines.columns), moved], how="diagonal_relaxed")
     return found.group_by("stretch", *_LINE).sum().filter(pl.col("total_ns") > 0)
+
+
+def with_totals(stretches: pl.DataFrame, before: pl.DataFrame, after: pl.DataFrame) -> pl.DataFrame:
+    """`stretches` with the time that `charge_waits` has moved between them."""
+    change = np.zeros(stretches.height)
+    np.add.at(change, ints(after, "stretch"), after["total_ns"].to_numpy())
+    np.subtract.at(change, ints(before, "stretch"), before["total_ns"].to_numpy())
+    return stretches.with_columns(pl.col("total_ns") + pl.Series(change.round().astype(np.int64)))
+
+
+def _with_last_wait_in_steps(
+    process: Outline, stretches: pl.DataFrame, waits: pl.DataFrame
+) -> pl.DataFrame:
+    """What the device still does once the host has left the loop is the steps' work, not exit's."""
+    last = process.steps.tail(1)
+    numbered = stretches.with_columns(stretch=pl.int_range(pl.len()))
+    steps = numbered.filter(pl.col("stage").is_in(last["stage"].implode()), pl.col("steps") > 0)
+    if steps.is_empty():
+        return waits
+    after = numbered.filter(pl.col("stage").is_null(), pl.col("start_ns") >= last["end_ns"][0])
+    is_late = pl.col("stretch").is_in(after["stretch"].implode())
+    done_ns = int(ints(process.table("step_device"), "done_ns").max())
+    # The process does not end before the device is done, though the program may.
+    unseen_ns = max(done_ns - (process.meta.end_ns or done_ns), 0)
+    late_ns = float(waits.filter(is_late)["waited"].sum()) + unseen_ns
+    shared = steps.select(
+        "stretch",
+        known=pl.col("stage") == process.stage,
+        waited=late_ns * pl.col("steps") / pl.sum("steps"),
+    )
+    return pl.concat([waits.filter(~is_late), shared], how="vertical_relaxed")
 
 
 def _summed(parts: list[pl.DataFrame]) -> pl.DataFrame:
@@ -105,18 +137,19 @@ def _shares(recorded: pl.DataFrame) -> pl.DataFrame:
 def _behind_ns(process: Outline, stretches: pl.DataFrame) -> pl.Series:
     """The part of each stretch in which a device still worked on earlier steps."""
     behind = union_of(process.table("step_device").select(start_ns="time_ns", end_ns="done_ns"))
-    spans, steps = (
-        Intervals(ints(rows, "start_ns"), ints(rows, "end_ns"))
-        for rows in (stretches, process.steps)
-    )
+    steps = process.steps.select("stage", "step", "start_ns", "end_ns")
+    when = Intervals(ints(steps, "start_ns"), ints(steps, "end_ns"))
+    steps = steps.with_columns(behind=covered(behind, when), length=when.length)
     # Stretches interleave, so one of several steps goes by those with no stretch to themselves.
-    count = ints(stretches, "steps")
-    alone = union_of(stretches.filter(count == 1))
-    shared = alone.covering(steps.start + steps.length // 2) < 0
-    first, last = (np.searchsorted(steps.start + steps.length // 2, edge) for edge in spans)
-    sums = [np.r_[0, np.cumsum(ns * shared)] for ns in (covered(behind, steps), steps.length)]
-    part, whole = (
-        np.where(count > 1, running[last] - running[first], own)
-        for running, own in zip(sums, (covered(behind, spans), spans.length), strict=True)
-    )
-    return pl.Series(stretches["total_ns"].to_numpy() * (part / np.maximum(whole, 1)))
+    alone = stretches.filter(steps=1).select("stage", step="first_step")
+    shared = steps.join(alone, on=["stage", "step"], how="anti")
+    start, total = ints(stretches, "start_ns"), ints(stretches, "total_ns")
+    found = covered(behind, Intervals(start, start + total))
+    for (stage,), rows in shared.sort("step").group_by("stage"):
+        several = ((stretches["stage"] == stage) & (stretches["steps"] > 1)).arg_true().to_numpy()
+        first = np.searchsorted(rows["step"], stretches["first_step"][several])
+        last = np.searchsorted(rows["step"], stretches["last_step"][several], "right")
+        sums = (np.r_[0, np.cumsum(ints(rows, column))] for column in ("behind", "length"))
+        part, whole = (running[last] - running[first] for running in sums)
+        found[several] = total[several] * (part / np.maximum(whole, 1))
+    return pl.Series(found)
