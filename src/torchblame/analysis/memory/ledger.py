@@ -9,6 +9,7 @@ from torchblame.analysis.memory.blocks import (
     make_blocks,
     window_edges,
 )
+from torchblame.analysis.memory.older import with_older_blocks
 from torchblame.analysis.memory.results import PARTS, Moment, Snapshot
 from torchblame.analysis.memory.windows import device_rows, is_whole
 from torchblame.analysis.model.stages import Kind, Outline, Phase
@@ -19,6 +20,7 @@ _PART_OF_ROLE = {
     Role.PARAMETER: "parameters",
     Role.GRADIENT: "gradients",
     Role.OPTIMIZER_STATE: "optimizer_state",
+    Role.CUBLAS_WORKSPACE: "cublas_workspace",
 }
 
 
@@ -36,6 +38,8 @@ class Ledger:
         self.rank, self._has_census = process.meta.rank or 0, has_census
         self.whole = is_whole(process, device)
         self.edges = window_edges(process.steps.clear() if self.whole else process.steps)
+        if device != "cpu" and allocs.is_empty():
+            storages = storages.clear()  # its allocator reports nothing, and weights are no peak
         # With the blame columns; `module` is the owner of a parameter, its gradient or its state.
         self.blocks = make_blocks(allocs, storages, self.edges).with_columns(
             pl.col("owner").fill_null(process.loop_thread), pl.col("recorded").fill_null(False)
@@ -72,7 +76,11 @@ class Ledger:
     def live_blocks(self, time_ns: int) -> pl.DataFrame:
         """With their lines and `part`, and one more row for what only the totals show."""
         live = self.blocks.filter(pl.col("born_ns") <= time_ns, pl.col("died_ns") > time_ns)
-        unknown = live_at(self.curve, pl.Series([time_ns])).item() - live["bytes"].sum()
+        total_bytes = live_at(self.curve, pl.Series([time_ns])).item()
+        if self.has_totals:
+            step_ends = self._steps.filter("observed")["end_ns"]
+            live = with_older_blocks(live, self.blocks, time_ns, total_bytes, step_ends)
+        unknown = total_bytes - live["bytes"].sum()
         if unknown > 0:
             rest = {"bytes": unknown, "owner": self.process.loop_thread}
             rest |= dict.fromkeys(["stack", "module", "role"], NONE)

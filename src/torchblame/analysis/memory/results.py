@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-PARTS = ("parameters", "gradients", "optimizer_state", "activations", "other")
+PARTS = ("parameters", "gradients", "optimizer_state", "cublas_workspace", "activations", "other")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ class Role(IntEnum):
     GRADIENT = 1
     OPTIMIZER_STATE = 2
     BUFFER = 3
+    CUBLAS_WORKSPACE = 4
 
 
 TABLES: dict[str, dict[str, str]] = {
