@@ -1,7 +1,12 @@
-"""The cost of a recorded step on a GPU, beside torch.profiler without stacks."""
+"""The cost of a step on a GPU, recorded or not, beside torch.profiler without stacks.
+
+With no GPU it uses the simulated one, which shows our own cost on the host, but not CUPTI's.
+"""
 
 import contextlib
+import os
 import statistics
+import sys
 import tempfile
 import time
 
@@ -9,9 +14,10 @@ import torch
 from torch import nn
 
 import torchblame
-from bench.common import print_table
+from bench.common import ROOT, print_table
 
 ROUNDS, WARMUP, STEPS = 7, 3, 10
+SIMULATOR = ROOT / "build/simulator/libcuda.so.1"
 
 
 def transformer(width, length):
@@ -41,12 +47,13 @@ def median_step_s(step, profiler):
 
 
 def compare(step, folder):
-    def ours(**options):
-        return lambda: torchblame.profile(folder, schedule="all", recorder="native", **options)
+    def ours(schedule="all", **options):
+        return lambda: torchblame.profile(folder, schedule=schedule, recorder="native", **options)
 
     ways = {
-        "torchblame": ours(),
-        "host only": ours(device=False),
+        "unrecorded": ours(torchblame.schedule(wait=1000, active=1)),
+        "recorded": ours(),
+        "recorded, no kernels": ours(device=False),
         "torch.profiler": torch.profiler.profile,
         # CUPTI stays attached once it has been used.
         "afterwards": contextlib.nullcontext,
@@ -62,13 +69,16 @@ def compare(step, folder):
 
 def main():
     if not torch.cuda.is_available():
-        print("bench.gpu: skipped, since there is no GPU")
+        if torch.cuda._is_compiled() and SIMULATOR.exists() and "LD_PRELOAD" not in os.environ:
+            command = [sys.executable, "-m", "bench.gpu"]
+            os.execve(sys.executable, command, {**os.environ, "LD_PRELOAD": str(SIMULATOR)})
+        print("bench.gpu: skipped, since it needs torch's CUDA build. Run `make bench-gpu`.")
         return
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 512))]:
+        for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 128))]:
             base, ratios = compare(transformer(*size), folder)
-            met = "yes" if ratios["torchblame"] <= ratios["torch.profiler"] else "no"
+            met = "yes" if ratios["recorded"] <= ratios["torch.profiler"] else "no"
             rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), met])
     header = ["transformer", "step ms", *ratios, "no dearer than torch.profiler"]
     print_table(f"Step time over unprofiled, on {torch.cuda.get_device_name()}", header, rows)

@@ -15,7 +15,7 @@ int not_supported() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 extern "C" {
 
-bool simgpu_has_context(int device) { return machine().devices[device].has_context; }
+int simgpu_has_context(int device) { return machine().devices[device].has_context; }
 int64_t simgpu_busy_ns(int device) { return machine().devices[device].busy; }
 int simgpu_synchronisations() { return machine().synchronisations; }
 
@@ -92,6 +92,11 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = reinterpret_cast<CUcontext>(&machine().devices[current_device]);
   return CUDA_SUCCESS;
 }
+CUresult cuDriverGetVersion(int* version) { return CUresult(cudaDriverGetVersion(version)); }
+CUresult cuGetErrorString(CUresult, const char** text) {
+  *text = "a simulated error";
+  return CUDA_SUCCESS;
+}
 CUresult cuDeviceGet(CUdevice* device, int index) {
   *device = index;
   return CUDA_SUCCESS;
@@ -110,3 +115,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 SUCCEED(cudaProfilerStart)
 SUCCEED(cudaProfilerStop)
 SUCCEED(cuCtxSetCurrent)
+SUCCEED(cuCtxGetLimit)
+SUCCEED(cuCtxSetLimit)
+SUCCEED(cuDevicePrimaryCtxRetain)

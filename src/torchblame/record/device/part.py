@@ -5,9 +5,11 @@ from collections.abc import Hashable
 from torchblame.record.device import devices, graphs
 from torchblame.record.device.kernels import running_collector
 from torchblame.record.device.pace import Pace
+from torchblame.record.device.workspaces import cublas_workspaces
 from torchblame.record.parts import Part, PartContext, Step
 from torchblame.record.program.objects import tensor_property
 from torchblame.record.program.reach import members
+from torchblame.store.schema import NONE, Role
 
 _MOST_MODULES_ASKED = 64
 _STEPS_TO_SETTLE = 2  # after so many, the program has used all of its devices
@@ -17,7 +19,8 @@ class DevicePart(Part):
     def __init__(self, context: PartContext) -> None:
         self._context = context
         self._pace = Pace(context.rows["step_device"].append)
-        self._graphs = graphs.GraphWatch(self._graph_replayed)
+        self._searches_left = _STEPS_TO_SETTLE
+        self._graphs = graphs.GraphWatch(context.guarded(self._graph_replayed))
 
     def step_may_end(self, now_ns: int) -> None:
         if devices.cuda_is_awake():
@@ -28,13 +31,11 @@ class DevicePart(Part):
             self._describe_devices()
         if devices.cuda_is_awake():
             self._pace.end_step(step.end_ns)
+            if step.observed and self._context.settings.memory:
+                self._label_workspaces(step)
             if kernels := running_collector():
                 kernels.patience_ns = self._pace.patience_ns
                 kernels.stop_if_drained()
-
-    def suspends_steps(self) -> bool:
-        """An optimizer that steps in a capture does nothing yet."""
-        return graphs.is_capturing_through_torch()
 
     def window_closed(self) -> None:
         kernels = running_collector()
@@ -62,7 +63,16 @@ class DevicePart(Part):
     def _graph_replayed(self, site: Hashable, launches: int) -> None:
         if kernels := running_collector():
             kernels.note_replay(launches)
-        # REPLAY
+        self._context.graph_replayed(site)
+
+    def _label_workspaces(self, step: Step) -> None:
+        """A search is slow. What it has found keeps its label in later windows."""
+        if self._searches_left and devices.gpus_in_use() and not graphs.is_capturing():
+            self._searches_left -= 1
+            for index, address, size in cublas_workspaces():
+                device = self._context.observer.name(f"cuda:{index}")
+                row = (step.end_ns, device, address, size, Role.CUBLAS_WORKSPACE, NONE)
+                self._context.rows["storages"].append(row)
 
     def _describe_devices(self) -> None:
         meta = self._context.meta

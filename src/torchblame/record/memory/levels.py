@@ -72,12 +72,3 @@ class StepMemory(Part):
         is_new = allocated["peak"] != self._cuda_peaks.get(index)
         self._cuda_peaks[index] = allocated["peak"]
         return allocated["current"], allocated["peak"] if is_new else NONE, reserved["current"]
-
-
-class MemoryLevels:
-    def __init__(self, observer, rows):  # type: ignore[no-untyped-def]
-        from types import SimpleNamespace as N
-
-        part = StepMemory(N(observer=observer, rows=rows))  # type: ignore[arg-type]
-        self.read, self.close = part.step_may_end, part.close
-        self.end_step = lambda end_ns: part.step_ended(N(end_ns=end_ns))  # type: ignore[arg-type]

@@ -61,7 +61,12 @@ def end_stray_trace() -> None:
 
 
 def stop_kineto() -> Any:
-    return autograd._disable_profiler()
+    warnings = LoggedWarnings()
+    try:
+        warnings.hold_back()
+        return autograd._disable_profiler()
+    finally:
+        warnings.allow()
 
 
 def slot_is_taken() -> bool:

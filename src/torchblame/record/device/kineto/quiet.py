@@ -36,8 +36,8 @@ def _log_level() -> ctypes.c_int | None:
 
 
 class LoggedWarnings:
-    """torch warns of a trace that was prepared but never begun. And while memory is profiled, it
-    warns of the first free of an older block, and of each 1000th."""
+    """torch warns of a trace that was prepared but never begun, of each CUDA event in one, and,
+    while memory is profiled, of the first free of an older block and each 1000th."""
 
     def __init__(self) -> None:
         self._program_level: int | None = None

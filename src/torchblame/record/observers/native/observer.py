@@ -52,6 +52,7 @@ class NativeObserver:
         gc.callbacks.append(core.note_collection)
 
         meta.recorder = "native"
+        meta.op_overhead_ns = (300, 1000)
         meta.lines = "sampled" if settings.stacks else "none"
         if self._follows_memory:
             meta.ledger, meta.memory_threads = "whole", "all"
