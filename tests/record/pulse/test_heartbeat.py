@@ -51,7 +51,7 @@ def heartbeats(tmp_path_factory, recorder):
     options = {"cwd": project.folder, "env": project.environment(), "start_new_session": True}
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as job:
         try:
-            deadline = time.monotonic() + 200
+            deadline = time.monotonic() + 60
             while time.monotonic() < deadline and job.poll() is None:
                 beats = read_heartbeats(project.out)
                 still = [b.steps >= 12 and b.loop and b.loop.unchanged_ns > 1e9 for b in beats]

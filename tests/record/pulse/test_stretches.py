@@ -108,6 +108,18 @@ def test_a_step_that_goes_on_is_written_before_it_ends():
     assert 65_000 < written <= 70_000
 
 
+def test_steps_that_are_found_after_their_time_was_written_are_not_counted_twice():
+    program = Program()
+    program.step((10, 1))
+    program.count()
+    for _ in range(5):
+        program.step((10_000, 2))
+    late, program._steps = program._steps, []
+    program.count()
+    program._steps = late
+    assert sum(stretch["steps"] for stretch in program.finish()) == 4
+
+
 def test_a_month_has_a_few_thousand_stretches_however_many_steps_are_long():
     program = Program(tick_ms=20_000)
     while program.now < 30 * 86_400_000 * MS:

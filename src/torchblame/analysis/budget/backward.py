@@ -5,7 +5,7 @@ import polars as pl
 from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import at
-from torchblame.analysis.model.stages import Kind, Linked, Outline, Part, Phase
+from torchblame.analysis.model.stages import Kind, Linked, Outline, Phase
 from torchblame.analysis.weights import step_weights
 
 # A step's backward that is longer than this, against the longest recorded one, did something that
@@ -13,10 +13,8 @@ from torchblame.analysis.weights import step_weights
 _LONGEST_ALIKE = 1.5
 
 
-def reduce_backward(window: Linked) -> Part[pl.DataFrame] | None:
+def backward_sums(window: Linked) -> pl.DataFrame:
     """The backward phase by `step` (a row of the steps) and `stack`: `total_ns`."""
-    if not window.process.tables["stretches"].num_rows:
-        return None
     counts = (
         pl.col("recorded"),
         pl.col("phase") == Phase.BACKWARD,
@@ -29,7 +27,7 @@ def reduce_backward(window: Linked) -> Part[pl.DataFrame] | None:
         for table, time in ((window.ops, "blamed_ns"), (window.python, "dur_ns"))
     )
     sums = rows.group_by("step", "stack").sum().collect()
-    return Part(share_out(window, sums, ["total_ns"]).select("step", "stack", "total_ns"))
+    return share_out(window, sums, ["total_ns"]).select("step", "stack", "total_ns")
 
 
 def share_backward(

@@ -79,6 +79,7 @@ def merge_budgets(job: Job, details: list[ProcessBudget | None]) -> Budget | Non
             "workers",
             "workers_bytes",
         ),
+        sources={file: text for _, budget in found for file, text in budget.sources.items()},
     )
 
 

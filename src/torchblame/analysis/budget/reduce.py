@@ -4,15 +4,25 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from torchblame.analysis.budget.backward import share_backward
+from torchblame.analysis.budget.backward import backward_sums, share_backward
 from torchblame.analysis.budget.results import BETWEEN, OWN_WORK
 from torchblame.analysis.budget.sightings import find_sightings
-from torchblame.analysis.model.stages import Outline, Part
+from torchblame.analysis.device.budget import charge_waits, line_sums
+from torchblame.analysis.model.stages import Linked, Outline, Part
 from torchblame.analysis.time.costs import PROFILER
 from torchblame.analysis.time.lines import source_of
 from torchblame.analysis.time.sums import PLACE
 
 _MOST_LINES_OF_A_STRETCH = 100
+_MOST_LINES_WITH_FILES = 200
+
+
+@dataclass
+class WindowSums:
+    """What the recorded steps say about time that the pulse sees elsewhere than it belongs."""
+
+    backward: pl.DataFrame
+    device: pl.DataFrame | None
 
 
 @dataclass
@@ -23,15 +33,24 @@ class ProcessBudget:
     lines: pl.DataFrame  # part, steady, the place, source, a sum
     stretch_lines: pl.DataFrame  # of the steady stretches: stretch, the place, a sum
     resident: pl.DataFrame
+    sources: dict[str, str]
     recorded_steps: int
 
 
-def gather_budget(process: Outline, windows: list[pl.DataFrame]) -> Part[ProcessBudget | None]:
+def reduce_budget(window: Linked) -> Part[WindowSums] | None:
+    if not window.process.tables["stretches"].num_rows:
+        return None
+    return Part(WindowSums(backward_sums(window), line_sums(window)))
+
+
+def gather_budget(process: Outline, windows: list[WindowSums]) -> Part[ProcessBudget | None]:
     seen = find_sightings(process)
     if seen is None:
         return Part(None)
     stretches = seen.stretches.with_row_index("stretch").cast({"stretch": pl.Int64})
-    by_stretch = _by_line(process, share_backward(process, stretches, seen.rows, windows))
+    rows = share_backward(process, stretches, seen.rows, [sums.backward for sums in windows])
+    on_device = [sums.device for sums in windows if sums.device is not None]
+    by_stretch = charge_waits(process, stretches, _by_line(process, rows), on_device)
     by_stretch = by_stretch.join(stretches.select("stretch", "part", "steady"), on="stretch")
     sums = pl.col("total_ns", "backward_ns", "variance")
     is_ours = (pl.col("function") == PROFILER) & (pl.col("part") == BETWEEN)
@@ -40,6 +59,7 @@ def gather_budget(process: Outline, windows: list[pl.DataFrame]) -> Part[Process
     sources = dict(process.table("sources").select("file", "text").iter_rows())
     place_in_stretch = pl.col("total_ns").rank("ordinal", descending=True).over("stretch")
     costliest = by_stretch.filter("steady", place_in_stretch <= _MOST_LINES_OF_A_STRETCH)
+    files = set(lines.top_k(_MOST_LINES_WITH_FILES, by="total_ns")["file"])
     start_ns = process.meta.start_ns
     return Part(
         ProcessBudget(
@@ -47,6 +67,7 @@ def gather_budget(process: Outline, windows: list[pl.DataFrame]) -> Part[Process
             lines.with_columns(source_of(lines, sources)),
             costliest.drop("part", "steady"),
             process.table("resident").with_columns(pl.col("time_ns") - start_ns),
+            {file: text for file, text in sources.items() if file in files},
             process.recorded_steps,
         )
     )

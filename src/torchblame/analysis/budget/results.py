@@ -1,6 +1,6 @@
 """What is known of the whole run. Times are the wall's, on the thread that runs the loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 
@@ -47,3 +47,5 @@ class Budget:
     # rank, time_ms (since the program's start), resident_bytes, highest_bytes (of the readings
     # since the previous row), workers (the DataLoader workers alive) and workers_bytes (their sum).
     resident: pl.DataFrame
+
+    sources: dict[str, str] = field(default_factory=dict)  # the files of the costliest lines

@@ -89,7 +89,8 @@ class Stretches:
             # Where such a step begins, and whether it is one, is worked out when reading.
             if open_start or found_by in ("run", "error"):
                 self._leave_unplaced(run[-1].end_ns)
-            else:
+            # So is the place of steps that were found only after their time had been written.
+            elif run := run[bisect_right(run, self._placed_ns, key=_END) :]:
                 self._add_alike(run)
             self._has_steps = True
         wait_ns = min(max(self._period_ns(), _SHORTEST_WAIT_NS), _LONGEST_WAIT_NS)
