@@ -11,7 +11,9 @@ def requests(*batches):
     asked = []
     steering = Steering(lambda: asked.append(number))
     for number, (lengths, size) in enumerate(batches):  # noqa: B007 - the request reads it
-        steps = [Step("train", 0, 1, 0, abs(n), "", False, False, n < 0, n < 0, False) for n in lengths]
+        steps = [
+            Step("train", 0, 1, 0, abs(n), "", False, False, n < 0, n < 0, False) for n in lengths
+        ]
         steering.add(steps, size)
     return asked
 
