@@ -91,9 +91,10 @@ def test_json_keys_of_a_gpu_job(project, corpus):
     assert_pinned("gpu", list(keys({key: report[key] for key in ("device", "kernels", "ranks")})))
 
 
-def test_a_recording_of_format_1_opens_whole(project):
-    report = project.report(path=FORMAT_1)
-    report.source = torchblame.load(FORMAT_1).sources["/project/train.py"]
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_a_recording_of_each_format_opens_whole(project, fixture):
+    report = project.report(path=FIXTURES / fixture)
+    report.source = torchblame.load(FIXTURES / fixture).sources["/project/train.py"]
     assert report["complete"]
     assert (report["steps"]["seen"], report["steps"]["recorded"]) == (9, 5)
     assert report.line("model")["ops"] == 15
