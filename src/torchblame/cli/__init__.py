@@ -9,7 +9,7 @@ import click
 from torchblame._version import __version__
 from torchblame.errors import TorchblameError, say
 
-VERBS = ("run", "report", "diff", "export", "capture", "demo", "doctor")
+VERBS = ("run", "report", "diff", "try", "export", "capture", "demo", "doctor")
 
 
 class _Verbs(click.Group):

@@ -1,0 +1,1 @@
+"""`torchblame try`: measures fixes on short, confined runs of the user's own program."""

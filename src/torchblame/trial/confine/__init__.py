@@ -1,0 +1,1 @@
+"""Runs a command where it can change nothing that lasts, and ends all that it starts."""
