@@ -22,6 +22,9 @@ _MAIN_FILE, _WORKER_PREFIX, _SUFFIX = "heartbeat.json", "heartbeat-", ".json"
 class Identity(msgspec.Struct, kw_only=True):
     id: str  # of the main process, as in `ProcessMeta`; a worker has its parent's
     run_id: str
+    series: str = ""
+    job: str = ""
+    start_wall_ns: int = 0  # the program's start, in Unix time
     role: Literal["main", "worker"]
     recorder: str
     rank: int | None
@@ -88,7 +91,7 @@ def read_heartbeats(recording: Path) -> list[Heartbeat]:
     return found
 
 
-def write_heartbeat(path: Path, heartbeat: Heartbeat) -> None:
+def write_heartbeat(path: Path, heartbeat: msgspec.Struct) -> None:
     """No more readable than the recording beside it."""
     mode = 0o600
     with contextlib.suppress(OSError):

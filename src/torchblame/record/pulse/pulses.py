@@ -47,6 +47,9 @@ def identity_of(meta: ProcessMeta) -> Identity:
     return Identity(
         id=meta.id,
         run_id=meta.run_id,
+        series=meta.series,
+        job=meta.job,
+        start_wall_ns=meta.start_ns + meta.epoch_offset_ns,
         role="main",
         recorder=meta.recorder,
         rank=meta.rank,
