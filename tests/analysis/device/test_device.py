@@ -249,3 +249,9 @@ def test_launches_give_no_rate(load):
     run = load(attention())
     assert run.ops.drop_nulls("flops")["flops_per_s"].to_list() == [None]
     assert run.verdict.startswith("It is not known what limits")
+
+
+def test_data_parallels_broadcast_has_advice_of_its_own(load):
+    sent = [op("Broadcast", 0, 50), launch(1, 10), kernel("ncclKernel_Broadcast", 1, 20, 9000)]
+    [finding] = load([step(1, 0, 10_000), *sent]).findings.to_dicts()
+    assert "DistributedDataParallel" in finding["fix"]

@@ -4,11 +4,13 @@ import polars as pl
 import pytest
 from scenes import LOOP, Scene, by_key, by_line, ns
 
+from torchblame.analysis.device.budget import WAITING
 from torchblame.analysis.device.limits import idle_per_step_ms, is_device_bound
 from torchblame.analysis.device.pace import with_pace
 from torchblame.store.schema import NONE, KernelKind, SpanKind
+from torchblame.store.schema.pulse import StretchKind
 
-KERNEL_LINE, ITEM_LINE = 15, 20
+KERNEL_LINE, ITEM_LINE, CHECKPOINT_LINE = 15, 20, 21
 SGD = {"class": "SGD", "supports_fused": True, "foreach": None}
 
 
@@ -49,15 +51,16 @@ class Gpu:
             self.scene.rows["step_device"].append((ns(end), device, ns(max(free, end))))
 
 
-def host_ahead(kernel_ms=lambda step: 15, kernels=True, steps=100):
+def host_ahead(kernels=True, checkpoint_ms=0):
     """The host needs 0.5 ms a step, and waits in every 20th. A fifth of the steps are recorded."""
     scene = Scene(devices={"cuda:0": "GPU"})
     gpu, now = Gpu(scene), 0
-    for step in range(steps):
+    for step in range(100):
         start, recorded = now, 18 <= step % 25 < 23
         if step % 20 == 0 and step:
             now = gpu.item(now, ITEM_LINE, captured=recorded and kernels)
-        gpu.launch(now, kernel_ms(step), KERNEL_LINE, captured=recorded and kernels)
+        now += checkpoint_ms * (step == 60)
+        gpu.launch(now, 15, KERNEL_LINE, captured=recorded and kernels)
         if recorded:
             scene.op("aten::mm", now + 0.1, now + 0.4, 16, makes=step)
         now += 0.5
@@ -213,3 +216,44 @@ def test_steps_with_no_mark_share_the_time_or_keep_the_hosts():
         (40, 50, True),
         (5, 6, False),
     ]
+
+
+def with_pulse(scene, checkpoint_ms=0):
+    """The budget, from a pulse that sees each step that waits as long."""
+
+    def stretch(kind, steps, lines):
+        number, (first, last) = len(scene.rows["stretches"]), (steps[0], steps[-1])
+        usual = ns(0.5) if kind == StretchKind.LONG else NONE
+        times = first[3], last[4], sum(step[4] - step[3] for step in steps), usual
+        row = number, kind, "train", LOOP, first[1], last[1], len(steps), *times
+        scene.rows["stretches"].append(row)
+        for line, ms in lines.items():
+            scene.rows["pulse_counts"].append((number, LOOP, scene.stack(line), ns(ms), 1, 1))
+
+    steps = scene.rows["steps"]
+    stretch(StretchKind.USUAL, [step for step in steps if step[1] % 20 or not step[1]], {16: 48})
+    for step in steps[20::20]:
+        saved = checkpoint_ms * (step[1] == 60)
+        waited = (step[4] - step[3]) / 1e6 - saved
+        stretch(StretchKind.LONG, [step], {ITEM_LINE: waited, CHECKPOINT_LINE: saved})
+    scene.meta.end_ns = steps[-1][4]
+    return scene.run().budget
+
+
+@pytest.mark.parametrize(("kernels", "work"), [(True, KERNEL_LINE), (False, WAITING)])
+def test_in_the_budget_waiting_goes_to_the_work_waited_for(kernels, work):
+    budget = with_pulse(host_ahead(kernels=kernels))
+    top = budget.lines.row(0, named=True)
+    assert (top["line"] or top["function"], top["total_ms"]) == (
+        work,
+        pytest.approx(1500, rel=0.05),
+    )
+    assert budget.parts.rows() == [("train", pytest.approx(1500, abs=1))]
+    assert budget.long_steps.is_empty()
+
+
+def test_a_long_step_that_is_no_wait_stays_in_the_budget():
+    budget = with_pulse(host_ahead(checkpoint_ms=200), checkpoint_ms=200)
+    assert budget.long_steps.select("step", "usual_ms").rows() == [(60, 15)]
+    lines = by_key(budget.lines, "line", "total_ms")
+    assert (lines[KERNEL_LINE], lines[CHECKPOINT_LINE]) == pytest.approx((1500, 200), rel=0.05)

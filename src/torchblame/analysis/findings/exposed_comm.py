@@ -14,6 +14,7 @@ ID = "exposed-comm"
 
 _MANY_CALLS = 50
 _LEAST_SHARE_ON_HOST, _LEAST_MS_ON_HOST = 0.25, 5.0
+_DATA_PARALLEL_OPS = ("Broadcast", "BroadcastBackward", "ReduceAddCoalesced")
 _ASYNC = "Start it earlier with `async_op=True` and wait where the result is needed, or send less."
 
 
@@ -35,7 +36,12 @@ def _in_kernels(facts: Facts, device: Device, waited_ms: float) -> Iterator[Find
     launched = device.collectives.drop_nulls("phase")
     top = largest(launched if launched.height else device.collectives, "exposed_ms")[0]
     calls = facts.per_step(top["calls"])
-    if calls >= _MANY_CALLS:
+    if top["op"] in _DATA_PARALLEL_OPS:
+        fix = (
+            "`nn.DataParallel` copies the model to every GPU in each step: use "
+            "`DistributedDataParallel`, with a process for each GPU."
+        )
+    elif calls >= _MANY_CALLS:
         fix = "Send fewer, larger messages: raise DDP's `bucket_cap_mb`, or join the tensors first."
     elif top["phase"] == "backward":
         fix = (
