@@ -189,7 +189,9 @@ def with_pauses(pause_ms, every):
     return built
 
 
-@pytest.mark.parametrize(("before", "after", "every"), [(500, 1500, 20), (0, 400, 60)])
+@pytest.mark.parametrize(
+    ("before", "after", "every"), [(500, 1500, 20), (500, 560, 20), (0, 400, 60)]
+)
 def test_time_between_steps_fails_the_gate(before, after, every):
     diff = diff_of(with_pauses(after, every), with_pauses(before, every))
     assert diff.step.change == 0

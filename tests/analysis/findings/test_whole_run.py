@@ -106,6 +106,22 @@ def test_growing_calls_are_counted_and_name_the_remedy(backward, fix):
     assert fix in found["fix"]
 
 
+def test_a_graph_kept_from_unrecorded_steps_is_traced_to_the_line_that_extends_it():
+    scene, now = Scene(), 0
+    for index in range(60):
+        recorded = index in (2, 3, 4, 55, 56, 57)
+        if recorded:
+            scene.op("aten::mm", now, now + 1, "11", makes=index)
+            for earlier in range(index + 1):
+                when = now + 1 + earlier, now + 2 + earlier
+                scene.node("MmBackward0", *when, f"12 {BACKWARD}", seq=earlier)
+        scene.step(now, now + 2 + index, observed=recorded, recorded=recorded)
+        now += 2 + index
+    found = only(scene.run())
+    assert (found["id"], found["line"]) == ("slowing-down", 11)
+    assert "detach()" in found["fix"]
+
+
 def test_the_gate_names_a_line_that_no_recorded_step_ran():
     diff = compare(*(whole_run(epochs(between({30: ms}))) for ms in (550, 1650)))
     assert (diff.step.change, diff.total.change) == (0, pytest.approx(1))

@@ -138,13 +138,19 @@ function TopNames() {
 
 export function Overview() {
   const report = useReport();
+  const [first = "", ...rest] = report.verdict.split(/(?<=\.) (?=[A-Z])/);
   return (
     <div class="column">
       <div class="lead">
         <div>
           <h1>
-            <Prose text={report.verdict} />
+            <Prose text={first} />
           </h1>
+          {rest.length > 0 && (
+            <p>
+              <Prose text={rest.join(" ")} />
+            </p>
+          )}
           {report.remarks.length > 0 && <p class="remarks">{report.remarks.join(" ")}</p>}
         </div>
         <Stats />

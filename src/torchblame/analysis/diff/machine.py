@@ -7,14 +7,17 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from torchblame.analysis.diff.noise import FEWEST_STEPS, Times
+from torchblame.analysis.diff.noise import Times
 
 _CALM = 1.1  # a probe within this of the quickest ones met no rival
 _SLOWEST = 2.0
 # Dense arithmetic loses more to a rival on its physical core than the probe does.
 _SENSITIVITY = 1.5
-_LEAST_CALM_SHARE = 0.1
+_FASTEST = 0.1
+_UNSEEN_SPELL = 1.3  # what a machine may do with no other sign of it, as to a shared cache
+_NEARBY = 3  # steps on either side
 
 
 class Steps(NamedTuple):
@@ -38,17 +41,20 @@ def quickest_probe(*sides: Steps) -> float:
     return float(np.min([np.quantile(side.probe, 0.1) for side in sides]))
 
 
-def slowed_median(steps: Steps, quickest: float) -> Slowed:
-    usual = np.median(steps.own)
-    waiting = math.log(np.median(steps.wall) / usual)
+def slowed_median(steps: Steps, quickest: float) -> float:
+    """The logarithm of the factor by which the machine may have slowed the median step.
+
+    Rivals only ever slow a step, so the fastest steps show what the others lost, and the probes
+    what even those lost. A real change moves the fastest steps too.
+    """
     slowness = _slowness(steps, quickest)
-    most = math.log(usual / np.median(_at_full_speed(steps, slowness)))
-    calm = steps.own[slowness == 1]
-    if len(calm) < max(FEWEST_STEPS, _LEAST_CALM_SHARE * len(slowness)):
-        return Slowed(waiting, waiting + most)
-    # The steps that met no rival show what the others lost.
-    seen = min(max(math.log(usual / np.median(calm)), 0), most)
-    return Slowed(waiting + seen, waiting + seen)
+    usual, fastest = np.quantile(steps.own, [0.5, _FASTEST])
+    by_probes = usual / np.median(_at_full_speed(steps, slowness))
+    at_best = usual / np.median(
+        _at_full_speed(steps, np.quantile(slowness, _FASTEST, keepdims=True))
+    )
+    spell = min(usual / fastest, max(by_probes / at_best, _UNSEEN_SPELL))
+    return math.log(np.median(steps.wall) / usual * spell * at_best)
 
 
 def slowed_sum(steps: Steps, quickest: float) -> Slowed:
@@ -60,7 +66,10 @@ def slowed_sum(steps: Steps, quickest: float) -> Slowed:
 
 def _slowness(steps: Steps, quickest: float) -> Times:
     ratio = steps.probe / quickest
-    return np.where(ratio > _CALM, np.minimum(ratio, _SLOWEST) ** _SENSITIVITY, 1.0)
+    at_probes = np.where(ratio > _CALM, np.minimum(ratio, _SLOWEST) ** _SENSITIVITY, 1.0)
+    # A probe is an instant, and a rival comes and goes within a step: the probes nearby count too.
+    nearby = sliding_window_view(np.pad(at_probes, _NEARBY, "edge"), 2 * _NEARBY + 1)
+    return np.asarray(nearby.mean(axis=1))
 
 
 def _at_full_speed(steps: Steps, slowness: Times) -> Times:

@@ -24,11 +24,11 @@ from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.contention import steps_on_the_machine
 
 _LEAST_NOISE = math.log(1.02)
-_MOST_SLOW_SPELL = math.log(1.3)  # of a machine, with no other sign of it
 _MOST_WHEN_QUIET = math.log(2)
 _MOST_WHEN_BUSY = math.log(4)
-_FASTEST = 0.1
-_DISTURBANCE = 0.25  # a rival slows the work too, by up to this much of the share spent waiting
+_DISTURBANCE = 0.25  # of the share that rivals took: what they may have cost beyond it, unseen
+_BETWEEN_PROCESSES = 0.03  # of the time on a core: where a process's memory lands moves it so much
+_LEAST_STALL_MS = 20.0
 _LONGEST_STALL_MS = 100.0  # of a step's excess, the most that is put down to chance
 _UNDISTURBED = {"queued_ms": 0.0, "period_queued_ms": 0.0, "running_ms": 0.0, "probe_ms": math.nan}
 
@@ -55,20 +55,24 @@ def compare_pace(before: Run, after: Run) -> Pace:
 
     # Stretch against stretch, so that what both runs do at the same point is no noise.
     ratios = np.log(stretches(new.own, count) / stretches(old.own, count))
-    in_step = max(STEP_BAR * standard_error(ratios), _slow_spell(old.own, new.own))
-    in_total = math.hypot(
-        max(STEP_BAR * standard_error(ratios, trimmed=False), in_step),
-        STEP_BAR * _stalls(old_all.own),
-        STEP_BAR * _stalls(new_all.own),
-    ) + abs(_recording_share(after) - _recording_share(before))
+    in_step = STEP_BAR * standard_error(ratios)
+    # What moves the steps moves other work on the core too, but not sleep or I/O.
+    on_a_core = min(max(side.running.sum() / side.wall.sum() for side in (old_all, new_all)), 1)
+    like_steps = max(on_a_core, min(medians[0] / means[0], 1))
+    spread = max(standard_error(ratios), standard_error(ratios, trimmed=False)) * like_steps
+    in_total = STEP_BAR * math.hypot(spread, _stalls(old_all.own, new_all.own))
+    in_total += abs(_recording_share(after) - _recording_share(before))
 
     quickest = quickest_probe(old_all, new_all)
-    load = _load(medians, slowed_median(old, quickest), slowed_median(new, quickest))
-    load_all = _load(means, slowed_sum(old_all, quickest), slowed_sum(new_all, quickest))
-    disturbed = _DISTURBANCE * max(1 - s.own.sum() / s.wall.sum() for s in (old_all, new_all))
+    apart = slowed_median(new, quickest) - slowed_median(old, quickest)
+    load = max(apart, 0) if medians[1] >= medians[0] else min(apart, 0)
+    slowed = slowed_sum(old_all, quickest), slowed_sum(new_all, quickest)
+    load_all = max(abs(_load(means, *slowed)), abs(load) * like_steps)
+    disturbed = _DISTURBANCE * -math.expm1(-max(side.most for side in slowed))
+    disturbed += _BETWEEN_PROCESSES * on_a_core
     return Pace(
         _change(*medians, in_step, abs(load) + disturbed),
-        _change(*means, in_total, abs(load_all) + disturbed),
+        _change(*means, in_total, load_all + disturbed),
         math.expm1(load),
     )
 
@@ -85,16 +89,18 @@ def _load(times: tuple[float, float], old: Slowed, new: Slowed) -> float:
     return max(new.most - old.least, 0) if times[1] >= times[0] else min(new.least - old.most, 0)
 
 
-def _slow_spell(old: Times, new: Times) -> float:
-    """A slow spell of the machine moves the median, but a real change moves the fastest too."""
-    moved, fastest = (math.log(np.quantile(new, q) / np.quantile(old, q)) for q in (0.5, _FASTEST))
-    return min(abs(moved), _MOST_SLOW_SPELL) if moved and fastest / moved < 1 / 3 else 0.0
-
-
-def _stalls(times: Times) -> float:
-    """The standard error of the sum, as a share of it, were each slow step so by chance."""
-    excess = np.minimum(np.abs(times - np.median(times)), _LONGEST_STALL_MS)
-    return float(np.linalg.norm(excess) / times.sum())
+def _stalls(old: Times, new: Times) -> float:
+    """The standard error of the ratio of the sums, were each slow step so by chance."""
+    excesses = [times - np.median(times) for times in (old, new)]
+    if len(old) == len(new) and (both := np.minimum(*excesses) > _LEAST_STALL_MS).sum() > 2:
+        # Steps that are slow in both runs are so by design. Only how they vary is chance.
+        ratio = excesses[1][both].sum() / excesses[0][both].sum()
+        excesses[1][both] -= ratio * excesses[0][both]
+        excesses[0][both] = 0
+    errors = (np.linalg.norm(np.abs(excess).clip(max=_LONGEST_STALL_MS)) for excess in excesses)
+    return math.hypot(
+        *(error / times.sum() for error, times in zip(errors, (old, new), strict=True))
+    )
 
 
 def _recording_share(run: Run) -> float:

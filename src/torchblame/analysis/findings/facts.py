@@ -14,6 +14,10 @@ from torchblame.analysis.model.stacks import gather
 Row = dict[str, Any]
 LINE = ["file", "line"]
 TIMES = ["op_ms", "backward_ms", "recompute_ms", "python_ms"]
+# Of `Facts.costs`: backward that reached no forward line.
+ON_THE_BACKWARD_CALL = (
+    pl.col("in_torch").str.contains("^autograd/(__init__|graph)").fill_null(False)
+)
 
 # Less than this isn't worth a change, and is within what a busy machine does by itself.
 LEAST_MS = 1.0

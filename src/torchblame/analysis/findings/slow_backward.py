@@ -5,7 +5,14 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings import slowing_down
-from torchblame.analysis.findings.facts import LINE, Facts, Finding, Row, largest
+from torchblame.analysis.findings.facts import (
+    LINE,
+    ON_THE_BACKWARD_CALL,
+    Facts,
+    Finding,
+    Row,
+    largest,
+)
 from torchblame.analysis.model.wording import duration, number
 
 ID = "slow-backward"
@@ -41,9 +48,7 @@ _USUAL_FIX = "Detach the inputs that need no gradient, or find another operator 
 
 def find(facts: Facts) -> Iterator[Finding]:
     # What stays on the `.backward()` call has no forward to compare with.
-    costs = facts.costs.filter(
-        ~pl.col("in_torch").str.contains("^autograd/(__init__|graph)").fill_null(False)
-    )
+    costs = facts.costs.filter(~ON_THE_BACKWARD_CALL)
     forward = pl.col("op_ms") + pl.col("python_ms")
     backward = pl.col("backward_ms") - pl.col("recompute_ms") - pl.col("stray_ms")
     lines = facts.by_line(costs)

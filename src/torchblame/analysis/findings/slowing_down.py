@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.findings.facts import LINE, Facts, Finding, typical
+from torchblame.analysis.findings.facts import LINE, ON_THE_BACKWARD_CALL, Facts, Finding, typical
 from torchblame.analysis.findings.whole_run import stretch_lines
 from torchblame.analysis.model.wording import duration, number
 from torchblame.analysis.time.contention import steps_on_the_machine
+from torchblame.analysis.time.timeline import TASK_PREFIX
 
 ID = "slowing-down"
 
@@ -19,6 +20,7 @@ _LEAST_FACTOR, _LEAST_MS = 1.5, 1.0
 _FEWEST_RISES, _LEAST_RISE, _MOST_FALL = 3, 0.08, 0.25
 _LEAST_ON_LINE = 0.25  # of the growth
 _MORE_CALLS = 1.5
+_IN_BACKWARD = 0.75  # of a line's growth; with less, its forward grows too
 
 _KEPT_GRAPH = (
     "Backward runs through every earlier step: `detach()` what is carried from one step to the "
@@ -123,13 +125,30 @@ def _in_recorded_steps(facts: Facts, least_ms: float) -> _Growth | None:
         or (top := both.sort("growth", *LINE).row(-1, named=True))["growth"] < least_ms
     ):
         return None
+    in_backward = top["backward_ms_late"] - top["backward_ms"] > _IN_BACKWARD * top["growth"]
+    place = top["file"], top["line"]
     return _Growth(
-        top["file"],
-        top["line"],
+        *(_maker_of_nodes(facts, *place) if in_backward else place),
         (top["total_ms"], top["total_ms_late"]),
         (top["calls"], top["calls_late"]),
-        in_backward=top["backward_ms_late"] - top["backward_ms"] > 0.9 * top["growth"],
+        in_backward,
     )
+
+
+def _maker_of_nodes(facts: Facts, file: str, line: int) -> tuple[str, int]:
+    """Nodes from before a window stay on `.backward()`. A line builds their like in each step."""
+    is_node = pl.col("op").str.starts_with(TASK_PREFIX) & ~pl.col("op").str.contains(
+        "AccumulateGrad"
+    )
+    nodes = facts.costs.filter(is_node).drop_nulls("file")
+    old = nodes.filter(ON_THE_BACKWARD_CALL, file=file, line=line)
+    makers = nodes.filter(~ON_THE_BACKWARD_CALL)
+    if old["calls"].sum() <= makers.filter(file=file, line=line)["calls"].sum():
+        return file, line
+    part = pl.col("calls") / pl.col("calls").sum().over("op") * pl.col("old_calls")
+    shared = makers.join(old.group_by("op").agg(old_calls=pl.sum("calls")), on="op")
+    lines = shared.with_columns(part=part).group_by(LINE).agg(pl.sum("part")).sort("part", *LINE)
+    return (lines["file"][-1], lines["line"][-1]) if lines.height else (file, line)
 
 
 def _in_samples(facts: Facts, parts: pl.DataFrame, least_ms: float) -> _Growth | None:
