@@ -11,14 +11,17 @@ from torchblame._version import __version__
 if TYPE_CHECKING:
     from torchblame.api import profile
     from torchblame.errors import TorchblameError
+    from torchblame.reading.comparing import diff
     from torchblame.reading.loading import load
     from torchblame.record.regions import region
     from torchblame.record.steps.schedule import Schedule as schedule
 
-__all__ = ["TorchblameError", "__version__", "load", "profile", "region", "schedule"]
+__all__ = ["TorchblameError", "__version__", "diff", "load", "profile", "region", "schedule"]
 
 _HOMES = {
     "TorchblameError": ("errors", "TorchblameError"),
+    "diff": ("reading.comparing", "diff"),
+    "load_ipython_extension": ("notebook", "load_ipython_extension"),
     "load": ("reading.loading", "load"),
     "profile": ("api", "profile"),
     "region": ("record.regions", "region"),

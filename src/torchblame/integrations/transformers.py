@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl
 
-from torchblame.api import Stage, profile
+from torchblame.api import Stage, profile, warning_only
+from torchblame.integrations.headline import headline_figures
 from torchblame.integrations.starting import start_or_warn
 
 __all__ = ["BlameCallback"]
@@ -19,11 +20,16 @@ _latest: profile | None = None
 class BlameCallback(TrainerCallback):
     """Records `train()`, `evaluate()` and `predict()`. Takes `torchblame.profile`'s arguments.
 
+    With `log`, the headline figures go to the Trainer's loggers when training ends.
+
     The Trainer fetches batches before its first hook of a step, so each step is begun by the last
     hook before the fetch, and begun again if something else turns out to have come first.
     """
 
-    def __init__(self, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, out: str | os.PathLike[str] | None = None, *, log: bool = False, **options: Any
+    ) -> None:
+        self._logs = log
         self.profiler = profile(out, **options)
         self._active = False
         self._training = False
@@ -54,9 +60,15 @@ class BlameCallback(TrainerCallback):
         self._in_epoch = False
         self._begin("validate" if control.should_evaluate else None)
 
-    def on_log(self, *_: Any, **__: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: TrainerControl, **given: Any) -> None:
         if self._stage == "validate":  # the training log comes before the evaluation
             self._begin("validate")
+        # Training's last log: by `on_train_end`, the loggers before this callback have closed.
+        if self._logs and state.is_world_process_zero and "train_runtime" in given["logs"]:
+            with warning_only("log-failed", "the figures were not logged"):
+                figures = headline_figures(self.profiler, "train")
+                state.log_history[-1].update(figures)
+                _callback_handler().on_log(args, state, control, figures)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self._stage in ("validate", "predict"):
@@ -101,6 +113,13 @@ class BlameCallback(TrainerCallback):
     def _begin(self, stage: Stage | None) -> None:
         self._stage = stage
         self.profiler.begin_step(stage)
+
+
+def _callback_handler() -> Any:
+    """The one that is calling us. A callback is given no way to log."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(f for f in frames if f.f_code.co_qualname == "CallbackHandler.call_event")
+    return caller.f_locals["self"]
 
 
 def _inside_predict() -> bool:

@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity
 
 import torchblame
 from torchblame.api import mode_for_reports, warning_only
+from torchblame.integrations.headline import headline_figures
 from torchblame.integrations.lightning.report import ReportStyle
 from torchblame.integrations.lightning.steps import StepMarker
 from torchblame.integrations.starting import start_or_warn
@@ -43,6 +44,13 @@ _SWITCHES = {
     "with_flops": "shapes",
 }
 _PASSED_ON = ("schedule", "on_trace_ready", "recorder")
+# For each of the Trainer's functions, with the stage that it is run for.
+_LAST_HOOKS = {
+    "fit": ("on_train_end", "train"),
+    "validate": ("on_validation_end", "validate"),
+    "test": ("on_test_end", "test"),
+    "predict": ("on_predict_end", "predict"),
+}
 _LIVE = (
     "_marker",
     "_last_trainer",
@@ -57,7 +65,8 @@ _LIVE = (
 class BlameProfiler(Profiler):
     """Takes the place, and the arguments, of `PyTorchProfiler`.
 
-    `record_functions` names the actions that become regions; by default, all do.
+    `record_functions` names the actions that become regions; by default, all do. With `log`, the
+    headline figures go to the Trainer's loggers at the end of each stage.
     """
 
     def __init__(
@@ -72,6 +81,8 @@ class BlameProfiler(Profiler):
         record_module_names: bool = True,
         table_kwargs: Mapping[str, Any] | None = None,
         record_functions: Collection[str] | None = None,
+        *,
+        log: bool = False,
         **profiler_kwargs: Any,
     ) -> None:
         super().__init__(dirpath=dirpath, filename=filename)
@@ -98,6 +109,7 @@ class BlameProfiler(Profiler):
         self._spans: dict[tuple[int, str], list[Any]] = {}
         self._stages: list[str] = []
         self._unexported = False
+        self._logs = log
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self._finish(None)
@@ -123,6 +135,8 @@ class BlameProfiler(Profiler):
             self._finish(sys.exception())
             self.describe()
             return
+        if self._logs and action_name.startswith("[LightningModule]"):
+            self._log_at_last_hook(marker, hook)
         marker.action_started(hook)
         wanted = self._record_functions
         if wanted is None or hook in wanted or action_name in wanted:
@@ -169,6 +183,16 @@ class BlameProfiler(Profiler):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(_LIVE), "_spans": {}, "_stages": []}
+
+    def _log_at_last_hook(self, marker: StepMarker, hook: str) -> None:
+        """By the time that Lightning asks for the report, it has closed its loggers."""
+        trainer = marker.trainer
+        last_hook, stage = _LAST_HOOKS[trainer.state.fn.value]
+        if hook == last_hook and trainer.is_global_zero and stage in marker.stages:
+            with warning_only("log-failed", "the figures were not logged"):
+                figures = headline_figures(self.profiler, stage)
+                for logger in trainer.loggers:
+                    logger.log_metrics(figures, step=trainer.global_step)
 
     def _create_report_file(self) -> None:
         """Lightning adds to the file, and would make it as readable as any other."""

@@ -63,6 +63,21 @@ def source_text(file: str) -> str:
     return "".join(entry[2]) if len(entry) == 4 else ""
 
 
+def shown_name(file: str) -> str:
+    """A notebook's cell is named as the notebook names it."""
+    if (number := cell_number(file)) is None:
+        return file
+    # A cell magic runs its cell's text under the plain name.
+    return f"%%In[{number}]" if f"In[{number}]" in linecache.cache else f"In[{number}]"
+
+
+def cell_number(file: str) -> int | None:
+    shells = sys.modules.get("IPython.core.interactiveshell")
+    shell = getattr(getattr(shells, "InteractiveShell", None), "_instance", None)
+    numbers: dict[str, int] = getattr(getattr(shell, "compile", None), "_filename_map", {})
+    return numbers.get(file)
+
+
 def widest_mode(file: str, group: int) -> int:
     """The permissions of a copy, owned by `group`, that shows the file to nobody new."""
     path = Path(os.path.realpath(file))

@@ -23,7 +23,6 @@ from torchblame.store.schema.memory import LARGE_BLOCK_BYTES, Role
 
 __all__ = [
     "COMPILED_MODULE_MARKER",
-    "FORMAT_VERSION",
     "LARGE_BLOCK_BYTES",
     "NONE",
     "RESUMED_FUNCTION",
@@ -36,7 +35,6 @@ __all__ = [
     "WaitKind",
 ]
 
-FORMAT_VERSION = 1
 NONE = -1
 
 # Ids come before the tables that use them, and steps last. A step's row is never written before

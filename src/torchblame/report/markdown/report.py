@@ -1,0 +1,138 @@
+"""`report --markdown`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
+from torchblame.analysis.findings.whole_run import source_line
+from torchblame.analysis.memory import memory_json
+from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.groups import group
+from torchblame.report.markdown.text import Block, code, document, sentence, table, warnings
+from torchblame.report.terminal.text import figure, ms, place, plural, share, size
+
+_TOP_ROWS = 10
+
+
+def as_markdown(run: Run, by: Sequence[str] = (), limit: int | None = None) -> str:
+    rows = limit or _TOP_ROWS
+    if by:
+        return document([_title(run), _groups(run, by, limit), warnings(run.warnings)])
+    return document(
+        [
+            _title(run),
+            [f"**{sentence(run.verdict)}**"],
+            _findings(run, rows),
+            _budget(run),
+            _step(run),
+            _lines(run, rows) or _groups(run, ["op"], rows),
+            _modules(run, rows),
+            _memory(run),
+            warnings(run.warnings),
+        ]
+    )
+
+
+def _title(run: Run) -> Block:
+    argv, summary = run.metas[0].argv, run.summary
+    program = code(argv[0].replace("\\", "/").rpartition("/")[2]) if argv else "imported trace"
+    facts = [f"{summary.recorded:,} of {plural(summary.seen, 'step')} recorded"]
+    facts += [f"mean of {run.ranks.height} ranks"] * (run.ranks.height > 1)
+    return [f"## torchblame: {program}", "", f"Stage {code(run.stage)}, {', '.join(facts)}."]
+
+
+def _where(row: dict[str, Any]) -> str:
+    return code(place(row["file"], row["line"]) if row["file"] else row.get("function"))
+
+
+def _findings(run: Run, limit: int) -> Block:
+    items = []
+    for row in run.findings.head(limit).to_dicts():
+        saving = size(row["saving_bytes"]) if row["saving_bytes"] else None
+        saving = saving or (row["saving_ms"] and f"{ms(row['saving_ms'])} a step")
+        head = [f"**{code(row['id'])}**", _where(row), saving and f"(saves about {saving})"]
+        source = code(source_line(run, row["file"], row["line"]))
+        parts = [" ".join(filter(None, head)), source, sentence(row["evidence"])]
+        parts.append(f"Fix: {sentence(row['fix'])}")
+        items.append("1. " + "\\\n   ".join(filter(None, parts)))
+    return ["### Findings", "", *items] if items else []
+
+
+def _budget(run: Run) -> Block:
+    if not (budget := run.budget):
+        return []
+    lines = budget.part_lines.drop_nulls("file").unique("part", keep="first").to_dicts()
+    costliest = {row["part"]: f"{_where(row)} {code(row['source'])}" for row in lines}
+    rows = [
+        [sentence(name), ms(took), share(took, budget.total_ms), costliest.get(name, "")]
+        for name, took in budget.parts.iter_rows()
+    ]
+    header = ["part", "time:", "share:", "costliest line"]
+    return table(f"Whole run: {ms(budget.total_ms)}", header, rows)
+
+
+def _step(run: Run) -> Block:
+    if not run.summary.recorded_ms:
+        return []
+    median, whole = run.summary.median_ms, phases_ms(run)
+    rows = [
+        [name, figure(took), share(took, whole), *([figure(device_ms)] if run.device else [])]
+        for name, device_ms, took in phases_per_step(run).iter_rows()
+    ]
+    title = "Phases" if median is None else f"Step: {ms(median)} median"
+    return table(title, ["phase", "ms:", "share:", *(["GPU ms:"] if run.device else [])], rows)
+
+
+def _per_step(run: Run, row: dict[str, Any], columns: Sequence[str]) -> list[str]:
+    steps = run.summary.divisor
+    return [figure(None if row[name] is None else row[name] / steps) for name in columns]
+
+
+def _lines(run: Run, limit: int) -> Block:
+    if not run.lines["file"].count():
+        return []
+    titles = {"total_ms": "total:", "op_ms": "fwd:", "backward_ms": "bwd:", "python_ms": "py:"}
+    if run.device:
+        titles |= {"device_ms": "GPU fwd:", "device_backward_ms": "GPU bwd:"}
+    rows = []
+    for row in run.lines.head(limit).to_dicts():
+        beside = "in a worker" if row["process"] == "worker" else f"on {code(row['thread'])}"
+        where = _where(row) if row["loop"] else f"{_where(row)} {beside}"
+        rows.append([*_per_step(run, row, list(titles)), where, code(row["source"])])
+    return table("Lines, ms per step", [*titles.values(), "line", "source"], rows)
+
+
+def _modules(run: Run, limit: int) -> Block:
+    titles = {"total_ms": "total:", "forward_ms": "fwd:", "backward_ms": "bwd:"}
+    titles |= {"device_ms": "GPU:"} if run.device else {}
+    rows = [
+        [*_per_step(run, row, list(titles)), code(row["path"] or row["root"]), code(row["class"])]
+        for row in run.modules.head(limit).to_dicts()
+    ]
+    header = [*titles.values(), "module", "class"]
+    return table("Modules, ms per step, children included", header, rows)
+
+
+def _memory(run: Run) -> Block:
+    rows = [
+        [code(device), size(memory["peak_bytes"]), _where(memory["peak_at"] or {"file": None})]
+        for device, memory in (memory_json(run.memory) or {}).items()
+    ]
+    return table("Peak memory", ["device", "peak:", "line"], rows)
+
+
+def _groups(run: Run, by: Sequence[str], limit: int | None) -> Block:
+    groups = group(run, by)
+    times = [name for name in groups.columns if name.endswith("_ms") and groups[name].count()]
+    keys = [name for name, kind in groups.schema.items() if kind == pl.String]
+    rows = [
+        [
+            *_per_step(run, row, times),
+            *(_where(row) if key == "file" and "line" in row else code(row[key]) for key in keys),
+        ]
+        for row in groups.head(limit or groups.height).to_dicts()
+    ]
+    header = [*(f"{name.removesuffix('_ms').replace('_', ' ')}:" for name in times), *keys]
+    return table(f"By {' and '.join(by)}, ms per step", header, rows)
