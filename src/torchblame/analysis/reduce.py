@@ -12,6 +12,7 @@ from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.link.linker import open_process
 from torchblame.analysis.link.regions import sum_regions
+from torchblame.analysis.link.step_sample import steps_left_out
 from torchblame.analysis.model.intervals import at
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Outline, Part, Reduced
@@ -52,6 +53,7 @@ def reduce(
     steps = with_pace(process.steps, process.table("step_device"))
     in_stage = steps.filter(pl.col("stage") == process.stage)
     has_startup = meta.whole_run and steps.height
+    stubs = int((process.table("steps")["found_by"] == "stub").sum())
     return Reduced(
         meta=meta,
         worker_metas=[worker.meta for worker in outlines],
@@ -59,7 +61,7 @@ def reduce(
         stages=steps["stage"].unique(maintain_order=True).to_list(),
         startup_ns=max(steps["start_ns"][0] - meta.start_ns, 0) if has_startup else None,
         steps=in_stage,
-        empty_steps=int((process.table("steps")["found_by"] == "stub").sum()),
+        unlisted_steps=stubs + steps_left_out(in_stage) * meta.whole_run,
         stacks=stacks,
         modules=process.modules.drop_nulls("root"),
         costs=pl.concat(costs),

@@ -128,6 +128,12 @@ def test_the_terminal_shows_each_part_with_its_costliest_lines():
     ]
 
 
+def test_the_terminal_names_a_cost_that_has_no_line():
+    scene = training()
+    stretch(scene, StretchKind.UNPLACED, 40, 1000, {"9 torch/_dynamo/convert_frame.py:1:f": 960})
+    assert terminal.section(scene.run().budget, 80)[1].plain.endswith("(compiling)")
+
+
 def traced_loop(untraced_steps):
     """Lines 5 and 6 are a loop of 2 ms that tracing makes 20; 7 sleeps 8 ms; 8 is an operator."""
     scene = Scene(recorder="portable", lines="traced")

@@ -73,7 +73,7 @@ def _is_steady(steps: pl.DataFrame, stage: str) -> pl.Expr:
     first = own["warmup"].not_().arg_true().head(1).to_list()
     if not first:
         return pl.lit(False)
-    from_ns = own["end_ns"][first[0] - 1] if first[0] else own["start_ns"][0]
+    from_ns: int = own["end_ns"][first[0] - 1] if first[0] else own["start_ns"][0]
     warms_up = (pl.col("kind") == StretchKind.WARMUP) & (pl.col("stage") == stage)
     among_steps = pl.col("stage").is_not_null() | (pl.col("part") == BETWEEN)
     # A stretch takes in the moment before its first step, so it is judged by where it would end.

@@ -12,6 +12,7 @@ from torchblame.analysis.link.carried import CallPaths, Forwards
 from torchblame.analysis.link.compiled import Shares
 from torchblame.analysis.link.cuts import find_cuts, fits_one_window
 from torchblame.analysis.link.events import Events, ints, names_by_id
+from torchblame.analysis.link.step_sample import with_even_sample
 from torchblame.analysis.link.steps import choose_steps
 from torchblame.analysis.link.window import WindowReader
 from torchblame.analysis.link.window_linker import WindowLinker
@@ -43,7 +44,8 @@ class _Opened:
     """The `Linker` of one process."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options, self._process = source, options, source.outline
+        self._source, self._options = source, options
+        self._process = with_even_sample(source.outline, options.step)
         self._reader = WindowReader(source)
         self._paths = CallPaths(Stacks(self._process, options.include))
         self._shares = Shares()

@@ -278,7 +278,7 @@ class Reduced:
     stages: list[str]  # all that have steps
     startup_ns: int | None
     steps: pl.DataFrame  # `Outline.steps` of the stage, `with_pace`
-    empty_steps: int  # marked by a trace, but cut off before any work
+    unlisted_steps: int  # those that a trace cut off before any work, or a long run's sample lacks
     stacks: pl.DataFrame  # the columns of `Run.stacks`
     modules: pl.DataFrame  # root, path, class
     costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added

@@ -45,7 +45,7 @@ def summarise(processes: list[Reduced], steps: pl.DataFrame) -> Summary:
         if process.startup_ns is not None:
             startups[process.rank].append(process.startup_ns / 1e6)
     return Summary(
-        seen=round((steps.height + sum(process.empty_steps for process in processes)) / ranks),
+        seen=round((steps.height + sum(p.unlisted_steps for p in processes)) / ranks),
         recorded=round(int(steps["recorded"].sum()) / ranks),
         median_ms=_mean_over(by_rank, _median_ms),
         host_median_ms=_mean_over(by_rank, lambda steps: _median_ms(steps, "host_ms")),

@@ -8,6 +8,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchblame.record.pulse.frames import read_stacks
 from torchblame.record.pulse.samples import NO_STACK, Place, Taken
@@ -144,7 +145,7 @@ class ThreadSampler:
         listed, listed_ns = self._listed
         if stacks.keys() != listed or now_ns - listed_ns > _NAMES_HOLD_NS:
             self._listed = set(stacks), now_ns
-            known = getattr(sys.modules.get("threading"), "enumerate", list)()
+            known: list[Any] = getattr(sys.modules.get("threading"), "enumerate", list)()
             self._native_ids = {t.ident: t.native_id for t in known if t.native_id}
             self._native_ids |= self._first_thread
             self._native_ids.pop(_thread.get_ident(), None)

@@ -6,6 +6,7 @@ import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.budget.results import OWN_WORK, Budget
+from torchblame.analysis.time.costs import PROFILER, UNEXPLAINED
 from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
 from torchblame.report.terminal.text import Column, grid, ms, plain
@@ -33,23 +34,25 @@ def section(budget: Budget | None, width: int, limit: int | None = None) -> Sect
     rows: list[list[str | Text]] = []
     for name, total_ms in parts.iter_rows():
         head = [name, ms(total_ms), text.share(total_ms, budget.total_ms)]
-        for line in lines.filter(part=name).to_dicts() or [None]:
-            rows.append([*head, *_cells(line)])
+        for cells in [*map(_cells, lines.filter(part=name).to_dicts())] or [["", ""]]:
+            rows.append([*head, *cells])
             head = [""] * len(head)
     return [text.shorten(title, width), *grid(_COLUMNS, rows, width)]
 
 
 def _chosen_lines(budget: Budget, parts: list[str], limit: int | None) -> pl.DataFrame:
-    lines = budget.part_lines.filter(pl.col("part").is_in(parts)).drop_nulls("file")
+    lines = budget.part_lines.filter(pl.col("part").is_in(parts))
+    lines = lines.filter(~pl.col("function").is_in([UNEXPLAINED, PROFILER]))
     is_first = pl.col("part").is_first_distinct()
     least_ms = 0 if limit else _SMALLEST_MORE * budget.total_ms
     more = lines.filter(~is_first, pl.col("total_ms") >= least_ms).head(limit or _MORE_LINES)
     return pl.concat([lines.filter(is_first), more])
 
 
-def _cells(line: dict[str, Any] | None) -> list[str | Text]:
-    if line is None:
-        return ["", ""]
+def _cells(line: dict[str, Any]) -> list[str | Text]:
+    figure = "~" * line["rough"] + ms(line["total_ms"])
+    if line["file"] is None:
+        return [figure, line["function"]]
     where = plain(text.place(line["file"], line["line"]), "green")
     what = line["source"] or f"in {line['function']}"
-    return ["~" * line["rough"] + ms(line["total_ms"]), Text.assemble(where, plain(f"  {what}"))]
+    return [figure, Text.assemble(where, plain(f"  {what}"))]

@@ -1,4 +1,4 @@
-// Looks at every thread's stack some 75 times a second, for the whole run and without the GIL.
+// Looks at every thread's stack some 55 times a second, for the whole run and without the GIL.
 //
 // It has a catalog of its own, so it needs no open recording and never holds up an operator.
 #pragma once
@@ -113,8 +113,8 @@ class Pulse {
     ask_for_prompt_wakeups();
     std::minstd_rand random(static_cast<uint32_t>(ticks()));
     // Jitter keeps the samples from locking on to a loop's period.
-    std::uniform_int_distribution<int> microseconds(8'000, 18'000);
-    const int slowness = !settings_.with_stacks ? 40 : settings_.counts ? 1 : 8;
+    std::uniform_int_distribution<int> microseconds(11'000, 25'000);
+    const int slowness = !settings_.with_stacks ? 20 : settings_.counts ? 1 : 6;
     int64_t previous_ns = monotonic_ns(), next_beat_ns = previous_ns + kFirstBeatNs;
     std::unique_lock lock(lock_);
     while (!ending_.wait_for(lock, std::chrono::microseconds(slowness * microseconds(random)),
