@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from torchblame.errors import say
+from torchblame.errors import TorchblameError, say
 
 if TYPE_CHECKING:
     from torchblame.analysis.model.run import Run
@@ -17,6 +17,14 @@ run_option = click.option(
     metavar="N",
     help="One of a folder's runs, counted from 1.  [default: the newest]",
 )
+markdown_option = click.option(
+    "--markdown", is_flag=True, help="Print Markdown, for a pull request."
+)
+
+
+def refuse_two_formats(to_json: bool, markdown: bool) -> None:
+    if to_json and markdown:
+        raise TorchblameError("bad-option", "--json and --markdown both print to stdout. Give one.")
 
 
 def say_which_run(run: "Run", side: str = "") -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from torchblame.cli._options import say_which_run, split_commas
+from torchblame.cli._options import markdown_option, refuse_two_formats, say_which_run, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -37,6 +37,7 @@ def _runs_to_compare(numbers: tuple[int, ...], one_folder: bool) -> tuple[int | 
 @click.argument("before", type=click.Path(path_type=Path))
 @click.argument("after", type=click.Path(path_type=Path))
 @click.option("--json", "to_json", is_flag=True, help="Print one JSON object instead of tables.")
+@markdown_option
 @click.option(
     "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write a page to FILE."
 )
@@ -69,6 +70,7 @@ def command(
     before: Path,
     after: Path,
     to_json: bool,
+    markdown: bool,
     html: Path | None,
     limit: float | None,
     include: tuple[str, ...],
@@ -77,6 +79,7 @@ def command(
     stage: str | None,
 ) -> None:
     """Show what got slower or faster between two recordings or traces."""
+    refuse_two_formats(to_json, markdown)
     first, second = _runs_to_compare(run_numbers, before.resolve() == after.resolve())
     if html:
         check_file(html, Kind.PAGE, [before, after])
@@ -95,6 +98,11 @@ def command(
     diff = compare(old, new, (str(before), str(after)))
     if to_json:
         sys.stdout.buffer.write(view.as_json(diff))
+        sys.stdout.flush()
+    elif markdown:
+        from torchblame.report.markdown.diff import as_markdown
+
+        sys.stdout.buffer.write(as_markdown(diff).encode(errors="replace"))
         sys.stdout.flush()
     else:
         console.show(view.sections(diff, console.width_of(sys.stdout)), sys.stdout)

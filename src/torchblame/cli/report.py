@@ -9,7 +9,7 @@ from typing import Literal
 
 import click
 
-from torchblame.cli._options import run_option, split_commas
+from torchblame.cli._options import markdown_option, refuse_two_formats, run_option, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -44,6 +44,7 @@ def _uncollected() -> Iterator[None]:
 @click.command("report")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
 @click.option("--json", "to_json", is_flag=True, help="Print one JSON object instead of tables.")
+@markdown_option
 @click.option(
     "--by",
     multiple=True,
@@ -78,6 +79,7 @@ def _uncollected() -> Iterator[None]:
 def command(
     paths: tuple[Path, ...],
     to_json: bool,
+    markdown: bool,
     by: tuple[str, ...],
     top: int | None,
     html: Path | None,
@@ -95,6 +97,7 @@ def command(
     With no PATH, it is the newest recording in torchblame-runs.
     """
     keys = _keys(by)
+    refuse_two_formats(to_json, markdown)
     if html and not launch:  # `run` has looked, and its summary is wanted whatever has changed
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
@@ -102,6 +105,7 @@ def command(
         from torchblame.analysis.breakdowns.one_step import one_step
         from torchblame.analysis.model.stages import Options
         from torchblame.reading.loading import read_run
+        from torchblame.report.terminal.text import ALL_ROWS
 
     packages = split_commas(include)
     run = read_run(
@@ -110,15 +114,20 @@ def command(
     chosen = None
     if step is not None:
         run, chosen = one_step(run, step)
+    limit = ALL_ROWS if top == 0 else top
     if to_json:
         from torchblame.report.json_report import as_json
 
         sys.stdout.buffer.write(as_json(run, keys, chosen))
         sys.stdout.flush()
+    elif markdown:
+        from torchblame.report.markdown.report import as_markdown
+
+        sys.stdout.buffer.write(as_markdown(run, keys, limit).encode(errors="replace"))
+        sys.stdout.flush()
     else:
         from torchblame.report.terminal import console, screen
 
-        limit = screen.ALL_ROWS if top == 0 else top
         width = console.width_of(sys.stdout)
         console.show(screen.sections(run, keys, width, limit, chosen), sys.stdout)
     if html:

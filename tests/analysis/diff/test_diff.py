@@ -173,9 +173,9 @@ def test_a_slower_core_does_not_excuse_sleep():
     assert judge(diff_of(after, with_rival(COSTS, 0)), 0.05).fails
 
 
-@pytest.mark.parametrize("slow_steps", [6, 15, 24])
-def test_a_slowdown_in_part_of_the_run_fails(slow_steps):
-    speeds = iter([1] * (30 - slow_steps) + [13] * slow_steps)
+@pytest.mark.parametrize(("slow_steps", "factor"), [(6, 13), (15, 13), (24, 13), (20, 2), (12, 2)])
+def test_a_slowdown_in_part_of_the_run_fails(slow_steps, factor):
+    speeds = iter([1] * (30 - slow_steps) + [factor] * slow_steps)
     after = scene(COSTS, steps=30, speed=speeds.__next__)
     assert judge(diff_of(after, scene(COSTS, steps=30)), 0.05).fails
 

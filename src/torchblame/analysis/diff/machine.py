@@ -16,7 +16,7 @@ _SLOWEST = 2.0
 # Dense arithmetic loses more to a rival on its physical core than the probe does.
 _SENSITIVITY = 1.5
 _FASTEST = 0.1
-_UNSEEN_SPELL = 1.3  # what a machine may do with no other sign of it, as to a shared cache
+_SPELL_UNPROBED, _SPELL_PROBED = 1.3, 1.1  # probes miss a rival for the cache or for memory
 _NEARBY = 3  # steps on either side
 
 
@@ -41,6 +41,15 @@ def quickest_probe(*sides: Steps) -> float:
     return float(np.min([np.quantile(side.probe, 0.1) for side in sides]))
 
 
+def unseen_spell(quickest: float) -> float:
+    """The logarithm of what a machine may do to the time on a core with no sign of it."""
+    return math.log(_SPELL_UNPROBED if math.isnan(quickest) else _SPELL_PROBED)
+
+
+def share_on_a_core(steps: Steps) -> float:
+    return min(float(steps.running.sum() / steps.wall.sum()), 1.0)
+
+
 def slowed_median(steps: Steps, quickest: float) -> float:
     """The logarithm of the factor by which the machine may have slowed the median step.
 
@@ -53,7 +62,8 @@ def slowed_median(steps: Steps, quickest: float) -> float:
     at_best = usual / np.median(
         _at_full_speed(steps, np.quantile(slowness, _FASTEST, keepdims=True))
     )
-    spell = min(usual / fastest, max(by_probes / at_best, _UNSEEN_SPELL))
+    unseen = math.exp(unseen_spell(quickest) * share_on_a_core(steps))
+    spell = min(usual / fastest, max(by_probes / at_best, unseen))
     return math.log(np.median(steps.wall) / usual * spell * at_best)
 
 

@@ -11,6 +11,7 @@ Times = NDArray[np.float64]
 
 FEWEST_STEPS = 3
 _STRETCHES = 6
+_MEDIAN_GAP = 0.954  # between two normal values, in standard deviations
 _LONE_ERROR = 0.1  # of a figure from too few steps to have a spread
 # In standard errors. Of many rows, some would pass the bar that suits the one step time.
 STEP_BAR, ROW_BAR = 2.5, 3.5
@@ -50,6 +51,11 @@ def weighted_estimate(times: Times, weights: Times) -> Estimate:
 def stretches(times: Times, most: int, middle: Callable[[Times], Any] = np.median) -> Times:
     """A machine's speed wanders, so neighbouring steps are not independent. These nearly are."""
     return np.array([middle(part) for part in np.array_split(times, min(most, _STRETCHES))])
+
+
+def error_from_neighbours(values: Times) -> float:
+    """The standard error of their mean, which a jump or a drift in them doesn't inflate."""
+    return float(np.median(np.abs(np.diff(values)))) / _MEDIAN_GAP / math.sqrt(len(values))
 
 
 def standard_error(values: Times, trimmed: bool = True) -> float:

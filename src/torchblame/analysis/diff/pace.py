@@ -15,10 +15,19 @@ from torchblame.analysis.diff.machine import (
     Slowed,
     Steps,
     quickest_probe,
+    share_on_a_core,
     slowed_median,
     slowed_sum,
+    unseen_spell,
 )
-from torchblame.analysis.diff.noise import FEWEST_STEPS, STEP_BAR, Times, standard_error, stretches
+from torchblame.analysis.diff.noise import (
+    FEWEST_STEPS,
+    STEP_BAR,
+    Times,
+    error_from_neighbours,
+    standard_error,
+    stretches,
+)
 from torchblame.analysis.diff.results import Change
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.contention import steps_on_the_machine
@@ -55,15 +64,17 @@ def compare_pace(before: Run, after: Run) -> Pace:
 
     # Stretch against stretch, so that what both runs do at the same point is no noise.
     ratios = np.log(stretches(new.own, count) / stretches(old.own, count))
-    in_step = STEP_BAR * standard_error(ratios)
+    in_step = STEP_BAR * error_from_neighbours(ratios)
     # What moves the steps moves other work on the core too, but not sleep or I/O.
-    on_a_core = min(max(side.running.sum() / side.wall.sum() for side in (old_all, new_all)), 1)
+    on_a_core = max(share_on_a_core(old_all), share_on_a_core(new_all))
     like_steps = max(on_a_core, min(medians[0] / means[0], 1))
-    spread = max(standard_error(ratios), standard_error(ratios, trimmed=False)) * like_steps
-    in_total = STEP_BAR * math.hypot(spread, _stalls(old_all.own, new_all.own))
+    quickest = quickest_probe(old_all, new_all)
+    # A slow spell in a lesser part of a run moves only the total.
+    in_part = min(STEP_BAR * standard_error(ratios, trimmed=False), unseen_spell(quickest) / 2)
+    in_stretches = max(in_step * like_steps, in_part * on_a_core)
+    in_total = math.hypot(in_stretches, STEP_BAR * _stalls(old_all.own, new_all.own))
     in_total += abs(_recording_share(after) - _recording_share(before))
 
-    quickest = quickest_probe(old_all, new_all)
     apart = slowed_median(new, quickest) - slowed_median(old, quickest)
     load = max(apart, 0) if medians[1] >= medians[0] else min(apart, 0)
     slowed = slowed_sum(old_all, quickest), slowed_sum(new_all, quickest)

@@ -31,28 +31,34 @@ def find(facts: Facts) -> Iterator[Finding]:
     if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
         return
 
-    lines = loading.drop_nulls("file").group_by(LINE).agg(pl.sum("total_ms")).sort(LINE)
-    slowest = largest(lines, "total_ms")[:1]
     is_plain = not workers and _only_assembles(facts, wait_ms)
     if is_plain and not facts.matters(saving_ms, _LEAST_PLAIN_SHARE, _LEAST_PLAIN_MS):
         return
 
-    evidence = f"The loop waits {duration(wait_ms)} a step for its batch"
-    for row in slowest:
-        evidence += (
-            f", and this line is {facts.per_step(row['total_ms']) / load_ms:.0%} of the work"
-        )
-        evidence += " in the workers" if in_workers.height else ""
     busy_ms = max(facts.recorded_ms - usual_ms, 0) * facts.unrecorded_share
+    evidence = f"The loop waits {duration(wait_ms)} a step for its batch"
+    if workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
+        # No line of the workers' is at fault, so this is the line that waits.
+        file, line, _ = _costliest(run.costs.filter("loop", process="main", phase="data"))
+        yield Finding(f"{evidence}.", _keep_workers_fed(facts), file, line, saving_ms=saving_ms)
+        return
+    file, line, line_ms = _costliest(loading)
+    if file:
+        evidence += f", and this line is {facts.per_step(line_ms) / load_ms:.0%} of the work"
+        evidence += " in the workers" if in_workers.height else ""
     if is_plain:
         fix = "Fetch a batch at once: give the dataset a `__getitems__`, or slice the tensors."
-    elif workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
-        fix = _keep_workers_fed(facts)
     else:
         work_ms = load_ms if in_workers.height else wait_ms * max(workers or 0, 1)
         fix = _more_workers(facts, workers, work_ms / max(busy_ms, 1e-3))
-    file, line = (slowest[0]["file"], slowest[0]["line"]) if slowest else (None, None)
     yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms)
+
+
+def _costliest(costs: pl.DataFrame) -> tuple[str | None, int | None, float]:
+    lines = costs.drop_nulls("file").group_by(LINE).agg(pl.sum("total_ms")).sort(LINE)
+    for row in largest(lines, "total_ms")[:1]:
+        return row["file"], row["line"], row["total_ms"]
+    return None, None, 0.0
 
 
 def _workers(facts: Facts) -> int | None:

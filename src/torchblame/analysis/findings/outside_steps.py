@@ -7,6 +7,7 @@ import polars as pl
 from torchblame.analysis.findings.facts import Facts, Finding
 from torchblame.analysis.findings.remedies import for_occasional_work
 from torchblame.analysis.findings.whole_run import on_the_busiest_rank, outside_steps, stretch_lines
+from torchblame.analysis.link.steps import first_stage
 from torchblame.analysis.model.wording import duration
 
 ID = "outside-steps"
@@ -19,7 +20,8 @@ _IN_A_STAGE = "Run that stage less often or on fewer samples, or make this line 
 
 def find(facts: Facts) -> Iterator[Finding]:
     run = facts.run
-    if run.budget is None or not facts.has_steps:
+    # Seen from validation, training lies outside the steps, and is no fault.
+    if run.budget is None or not facts.has_steps or run.stage != first_stage(run.stages):
         return
     lines = stretch_lines(run, outside_steps(run))
     stages = on_the_busiest_rank(lines, "stage")

@@ -5,11 +5,11 @@ The front end's source is in web/, and web/src/payload.ts describes the data tha
 
 from __future__ import annotations
 
-import html
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchblame.analysis.model.run import Run
+from torchblame.report.frame import framed
 from torchblame.report.html.diff import diff_payload
 from torchblame.report.html.document import document, write_document
 from torchblame.report.html.payload import report_payload
@@ -29,10 +29,5 @@ def write_diff_html(diff: Diff, path: Path) -> None:
 
 
 def inline_html(run: Run) -> str:
-    """For a notebook. The sandbox keeps the page and the notebook from touching each other."""
-    page = html.escape(document(report_payload(run)))
-    # IPython warns about HTML that starts with an iframe.
-    return (
-        '<div><iframe title="torchblame report" sandbox="allow-scripts" '
-        f'style="width: 100%; height: 720px; border: 0" srcdoc="{page}"></iframe></div>'
-    )
+    """For a notebook."""
+    return framed(document(report_payload(run)))

@@ -17,7 +17,7 @@ from torchblame.report.terminal.text import Column, figure, grid, heading, plain
 
 Row = dict[str, Any]
 
-_MOST_LINES, _MOST_ROWS = 10, 6
+MOST_LINES, _MOST_ROWS = 10, 6
 _FIGURES = [Column("change"), Column("before"), Column("after")]
 
 
@@ -53,23 +53,23 @@ def sections(diff: Diff, width: int) -> list[Section]:
     ]
 
 
-def _signed(delta: float | None, clear: bool | None, show: Callable[[float], str]) -> Text:
+def signed(delta: float | None, clear: bool | None, show: Callable[[float], str]) -> Text:
     """What may be noise is in brackets, which shows without colour too."""
     if delta is None:
         return plain(text.UNKNOWN)
     size = show(abs(delta))
-    signed = (
+    with_sign = (
         size if not float(size.rstrip("%").split()[0]) else f"{'+' if delta > 0 else '−'}{size}"
     )
     if clear is False:
-        return plain(f"({signed})", "dim")
-    return plain(signed, "red" if delta > 0 else "green" if delta else "")
+        return plain(f"({with_sign})", "dim")
+    return plain(with_sign, "red" if delta > 0 else "green" if delta else "")
 
 
 def _figures(row: Row) -> list[str | Text]:
     status = row.get("status")
     return [
-        _signed(row["delta_ms"], row["significant"], figure),
+        signed(row["delta_ms"], row["significant"], figure),
         "" if status == "added" else figure(row["before_ms"]),
         "" if status == "removed" else figure(row["after_ms"]),
     ]
@@ -79,7 +79,7 @@ def _headline(title: str, change: Change) -> Text:
     return Text.assemble(
         (title, "bold"),
         f"  {text.ms(change.before_ms)} before, {text.ms(change.after_ms)} after  ",
-        _signed(change.change, change.significant, "{:.1%}".format),
+        signed(change.change, change.significant, "{:.1%}".format),
         plain("" if change.noise is None else f"  noise ±{change.noise:.1%}", "dim"),
     )
 
@@ -97,7 +97,7 @@ def _step(diff: Diff, width: int) -> Section:
     return [title, *grid([*_FIGURES, Column("ms per recorded step", left=True)], rows, width)]
 
 
-def _shown(changes: pl.DataFrame, most: int) -> tuple[list[Row], list[Text]]:
+def standing_out(changes: pl.DataFrame, most: int) -> tuple[list[Row], list[Text]]:
     """The rows that stand out from noise or were edited, and a note on the rest."""
     stands_out = pl.col("significant").fill_null(pl.col("delta_ms") != 0)
     is_large = pl.col("delta_ms").abs() >= pl.col("delta_ms").abs().max() / 100
@@ -112,7 +112,7 @@ def _shown(changes: pl.DataFrame, most: int) -> tuple[list[Row], list[Text]]:
 def _lines(lines: pl.DataFrame, unit: str, width: int) -> Section:
     if not lines["file"].count():
         return []
-    shown, note = _shown(lines, _MOST_LINES)
+    shown, note = standing_out(lines, MOST_LINES)
     rows: list[list[str | Text]] = []
     for row in shown:
         where = text.place(row["file"], row["line"]) if row["file"] else ""
@@ -143,7 +143,7 @@ def _named(
 ) -> Section:
     if changes is None or changes.is_empty():
         return []
-    shown, note = _shown(changes, _MOST_ROWS)
+    shown, note = standing_out(changes, _MOST_ROWS)
     rows = [[*_figures(row), "  ".join(filter(None, [row["status"], name(row)]))] for row in shown]
     table = grid([*_FIGURES, Column(left=True)], rows, width) if rows else []
     return [heading(title, unit), *table, *note]
@@ -151,7 +151,7 @@ def _named(
 
 def _memory(diff: Diff, width: int) -> Section:
     rows: list[list[str | Text]] = [
-        [_signed(delta, None, text.size), text.size(before), text.size(after), device]
+        [signed(delta, None, text.size), text.size(before), text.size(after), device]
         for device, before, after, delta in diff.memory.iter_rows()
     ]
     table = grid([*_FIGURES, Column(left=True)], rows, width)

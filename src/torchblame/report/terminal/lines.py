@@ -6,6 +6,7 @@ import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.breakdowns.lines import ranks_by_device
+from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
 from torchblame.report.file_names import short_names
@@ -47,10 +48,17 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
     `brief` leaves out trifles, and gives all but the first list half as many rows.
     """
     unit, in_worker = per_step(run), pl.col("process") == "worker"
-    lists = [("Lines by host time" if run.device else "Lines", unit, _ON_LOOP, _HOST)]
+    lists = [
+        (
+            "Lines by host time" if run.device or on_device(run.metas[0]) else "Lines",
+            unit,
+            _ON_LOOP,
+            _HOST,
+        )
+    ]
     if run.device:
-        on_device = "Lines by GPU time", unit, pl.lit(True), _DEVICE
-        lists.insert(0 if ranks_by_device(run) else 1, on_device)
+        by_kernels = "Lines by GPU time", unit, pl.lit(True), _DEVICE
+        lists.insert(0 if ranks_by_device(run) else 1, by_kernels)
     # A thread that idles can't be told from one that runs Python, and most of them idle.
     in_ops = (pl.col("total_ms") > pl.col("python_ms")) | (not brief)
     wait = run.phases.filter(name="data")["total_ms"].item() / run.summary.divisor

@@ -12,6 +12,7 @@ from torchblame.errors import printable
 FORWARD, BACKWARD, PYTHON = ("█", "cyan"), ("▓", "magenta"), ("░", "yellow")
 PLAIN = "█", "blue"
 UNKNOWN = "-"
+ALL_ROWS = 2**31 - 1  # as a limit
 
 
 class Column(NamedTuple):
