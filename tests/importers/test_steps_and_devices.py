@@ -36,13 +36,19 @@ def node(start):
 
 def test_the_optimizer_ends_steps_where_none_are_marked(read):
     loop = [e for at in (5000, 5100, 5200) for e in (node(at + 20), update(at + 90))]
-    process = read([op("aten::normal_", 0, 4000), *loop, op("aten::save", 5400, 900)])
+    process = read([op("aten::normal_", 0, 4000), *loop, op("aten::save", 5400, 1900)])
     assert rows(process, "steps", "start_ns", "end_ns", "found_by", "warmup", "recorded") == [
         (0, 5100, "optimizer", 1, 0),
         (5100, 5200, "optimizer", 0, 1),
         (5200, 5300, "optimizer", 0, 1),
-        (5300, 6300, "edge", 0, 0),
+        (5300, 7300, "edge", 0, 0),
     ]
+
+
+def test_with_no_start_up_to_speak_of_the_sums_cover_the_whole_trace(read):
+    loop = [e for at in (300, 400, 500) for e in (node(at + 20), update(at + 90))]
+    process = read([op("aten::normal_", 0, 200), *loop, op("aten::item", 600, 50)])
+    assert rows(process, "steps", "end_ns", "recorded") == [(400, 1), (500, 1), (600, 1), (650, 1)]
 
 
 @pytest.mark.parametrize("between", ["nothing", "a backward"])

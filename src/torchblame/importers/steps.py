@@ -14,8 +14,9 @@ from torchblame.store.schema import OpKind, SpanKind
 _START, _END = pl.col("start_ns"), pl.col("start_ns") + pl.col("dur_ns")
 # A last step with less than these shares of a usual one's calls and time is only a stub.
 _STUB_CALLS, _STUB_TIME = 0.1, 0.5
-# A first step that differs more than this from the others has start-up in it, or lacks its start.
-_ALIKE = 0.25
+# Time before or after the loop is left out of the sums where it would distort them: if it is this
+# share of the steps' time and this long, or else so many times the steps' time.
+_DISTORTING_SHARE, _DISTORTING_NS, _DISTORTING_TIMES = 0.25, 50_000_000, 5
 
 
 class _Stretch(NamedTuple):
@@ -46,14 +47,16 @@ def step_tables(
         if marks.height:
             stretches = _without_stub(_marked(marks, *window), frames)
         elif sum(map(len, updates)) > 1:
-            stretches = _between_updates(updates[index], *window)
+            stretches = _between_updates(updates[index], launches, *window)
         else:
             stretches = [_Stretch(*window, "run")]
         handed = with_handover(kernels, launches, window)
         first = stretches[0]
         if first.found_by not in ("edge", "run") and (handed["given_ns"] < first.start).any():
             # What was queued before the trace began is not the first step's work.
-            stretches.insert(0, _Stretch(first.start - 1, first.start, "edge", False, not updates))
+            stretches.insert(
+                0, _Stretch(first.start - 1, first.start, "edge", False, first.recorded)
+            )
         step_device += step_device_rows(handed, [stretch.end for stretch in stretches])
         for start, end, found_by, warmup, recorded in stretches:
             flags = 0, int(warmup), 1, int(recorded), device
@@ -88,10 +91,8 @@ def _without_stub(stretches: list[_Stretch], frames: dict[str, pl.DataFrame]) ->
 
     usual_calls = calls(others[0].start, last.start) / len(others)
     usual_ns = np.median([step.end - step.start for step in others])
-    # The profiler waits for the device as it stops.
-    waited = frames["launches"].filter(_START.is_between(last.start, last.end))["dur_ns"].sum()
     is_stub = calls(last.start, last.end) <= _STUB_CALLS * usual_calls
-    if is_stub and last.end - last.start - int(waited) < _STUB_TIME * usual_ns:
+    if is_stub and _own_ns(frames["launches"], last.start, last.end) < _STUB_TIME * usual_ns:
         stretches[stretches.index(last)] = last._replace(found_by="stub")
     return stretches
 
@@ -117,15 +118,29 @@ def _update_ends(
     return [int(end) for end in ends]
 
 
-def _between_updates(ends: list[int], start: int, end: int) -> list[_Stretch]:
-    """Start-up and what follows the loop are left out of the sums."""
+def _between_updates(
+    ends: list[int], launches: pl.DataFrame, start: int, end: int
+) -> list[_Stretch]:
+    """The first step has start-up in it, and counts as warm-up if that is long."""
     steps = [_Stretch(*when, "optimizer") for when in zip([start, *ends], ends, strict=False)]
-    if len(steps) > 1:
-        first, *others = (step.end - step.start for step in steps)
-        if abs(first / np.median(others) - 1) > _ALIKE:
-            steps[0] = steps[0]._replace(warmup=True, recorded=False)
+    lengths = [step.end - step.start for step in steps[1:] or steps]
+
+    def distorts(ns: float) -> bool:
+        least_ns = max(_DISTORTING_SHARE * sum(lengths), _DISTORTING_NS)
+        return ns > min(least_ns, _DISTORTING_TIMES * sum(lengths))
+
+    if steps and distorts(ends[0] - start - float(np.median(lengths))):
+        steps[0] = steps[0]._replace(warmup=True, recorded=False)
     reached = ends[-1] if ends else start
-    return steps + [_Stretch(reached, end, "edge", recorded=False)] * (end > reached)
+    if end > reached:
+        counts = not distorts(_own_ns(launches, reached, end))
+        steps.append(_Stretch(reached, end, "edge", recorded=counts))
+    return steps
+
+
+def _own_ns(launches: pl.DataFrame, start: int, end: int) -> int:
+    """Less the time in the device's calls: the profiler waits for it as it stops."""
+    return end - start - int(launches.filter(_START.is_between(start, end))["dur_ns"].sum())
 
 
 def loop_thread(marks: pl.DataFrame, *busy: pl.DataFrame) -> int:
