@@ -12,7 +12,7 @@ from pathlib import Path
 from torchblame.errors import say
 from torchblame.record.hooking.shield import pass_on
 from torchblame.record.observers.protocols import EventBuffer
-from torchblame.record.program.sources import package_of, source_text, widest_mode
+from torchblame.record.program.sources import package_of, shown_name, source_text, widest_mode
 from torchblame.record.rows import Rows
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import TABLES
@@ -49,7 +49,7 @@ class Sink:
         self._observer = observer
         self._rows = rows
         self._writer = ProcessWriter(self.folder)
-        self._files: set[str] = set()
+        self._shown_names: dict[str, str] = {}  # of the files so far
         self._thread_names: dict[int, str] = {}
         self._flushing = threading.Lock()
         self._closed = False
@@ -100,10 +100,15 @@ class Sink:
         rows["modules"] += self._rows.take("modules")
         files = {str(file) for file in columns["frames"][1]} if "frames" in columns else set()
         files.update(row[2] for row in rows["compiles"] if row[2])
-        for file in sorted(files - self._files):
+        shown = self._shown_names
+        for file in sorted(files - shown.keys()):
+            shown[file] = shown_name(file)
             self._writer.restrict(widest_mode(file, self._group()))
-            rows["sources"].append((file, source_text(file), package_of(file)))
-        self._files |= files
+            rows["sources"].append((shown[file], source_text(file), package_of(file)))
+        rows["compiles"] = [(*r[:2], shown.get(r[2], r[2]), *r[3:]) for r in rows["compiles"]]
+        if "frames" in columns:
+            ids, names, *rest = columns["frames"]
+            columns = {**columns, "frames": [ids, [shown[str(name)] for name in names], *rest]}
         for thread in threading.enumerate():
             if thread.native_id and self._thread_names.get(thread.native_id) != thread.name:
                 self._thread_names[thread.native_id] = thread.name

@@ -39,8 +39,8 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
         epoch_offset_ns=time.time_ns() - time.perf_counter_ns(),
         host=platform.node(),
         pid=os.getpid(),
-        argv=[_encodable(word) for word in sys.argv],
-        cwd=_encodable(os.getcwd()),
+        argv=[encodable(word) for word in sys.argv],
+        cwd=encodable(os.getcwd()),
         versions={
             "torchblame": __version__,
             "torch": str(torch.__version__),
@@ -55,7 +55,7 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
 
 def add_torch_state(meta: ProcessMeta) -> None:
     """Once the program has chosen: asking for the thread count early would fix it."""
-    meta.argv = [_encodable(word) for word in sys.argv]
+    meta.argv = [encodable(word) for word in sys.argv]
     meta.torch_threads = torch.get_num_threads()
     meta.torch_settings |= {
         "threads": meta.torch_threads,
@@ -105,7 +105,7 @@ def _add_once(listed: list[Facts], facts: Facts) -> None:
         listed.append(facts)
 
 
-def _encodable(text: object) -> str:
+def encodable(text: object) -> str:
     return str(text).encode("utf-8", "backslashreplace").decode()
 
 

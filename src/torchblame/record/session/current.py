@@ -1,11 +1,14 @@
 """The one session that a process may have open."""
 
+import atexit
 import functools
 import os
 import threading
 
 from torchblame.errors import TorchblameError
 from torchblame.record import regions
+from torchblame.record.hooking.shield import suppress
+from torchblame.record.session.forked_exit import skip_parents_destructors
 from torchblame.record.session.session import Session, WindowHandler
 from torchblame.record.settings import Settings
 from torchblame.record.steps.schedule import Plan
@@ -40,9 +43,8 @@ def open_for_program(settings: Settings, plan: Plan | None, on_window: WindowHan
         if _session:
             _session.finish(None, only_with_steps=True)
             _session = None
-        _session = Session(settings, plan=plan, on_window=on_window)
+        _session = Session(settings, plan=plan, on_window=on_window, adopt_older_tensors=True)
         _opened_by_program = _program_has_recorded = True
-        _session.adopt_older_tensors()
         return _session
 
 
@@ -75,8 +77,18 @@ def abandon(forked: bool = False) -> None:
     regions.stop_sending()
     if session:
         session.close(forked)
+    if forked:
+        skip_parents_destructors()
 
 
+def _note_script_end() -> None:
+    if _session:
+        _session.note_script_end()
+
+
+# Python calls this, waits for the program's threads, and then runs exit handlers, the latest first.
+with suppress(KeyError, RuntimeError):
+    vars(threading)["_register_atexit"](atexit.register, _note_script_end)
 at_worker_start.append(abandon)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=functools.partial(abandon, forked=True))

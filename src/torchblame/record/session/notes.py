@@ -1,7 +1,8 @@
 """What a recording notes about the loop beside its steps: fetches, tensors' roles, settings."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -16,6 +17,7 @@ from torchblame.record.rows import Rows
 from torchblame.record.steps.hooks.backward import BackwardPass
 from torchblame.record.steps.keeper import Capture, StepKeeper
 from torchblame.record.steps.loop import LoopNotes
+from torchblame.record.steps.places import split_phase
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, SpanKind
 
@@ -42,6 +44,12 @@ class RecordingNotes(LoopNotes):
         self._clock = clock
         self._between_steps = between_steps
         self._optimizers_seen = 0
+
+    def phases_named(self, phases: Iterable[str]) -> None:
+        for name, file, function in map(split_phase, phases):
+            # Python has the script's path as it was given, and an imported file's without links.
+            for path in {file, os.path.realpath(file)}:
+                self._rows["phase_functions"].append((name, describe.encodable(path), function))
 
     def new_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers_seen += 1

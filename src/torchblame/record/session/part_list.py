@@ -6,6 +6,7 @@ from torchblame.record.parts import Part, PartMaker
 from torchblame.record.program.sources import keep_sources
 from torchblame.record.program.thread_names import ThreadNames
 from torchblame.record.pulse.part import PulsePart
+from torchblame.record.pulse.thinning import StepThinning
 from torchblame.record.regions import RegionSwitch
 from torchblame.record.settings import Settings
 from torchblame.record.steps.cpu_levels import CpuLevels
@@ -31,4 +32,5 @@ PARTS: list[PartMaker] = [
     RegionSwitch,
     ThreadNames,
     lambda context: None if Settings.inherited() else _KeptSources(),
+    StepThinning,  # last, so that it sees the rows of the others
 ]

@@ -9,6 +9,7 @@ from typing import ParamSpec
 
 from torchblame.errors import say
 from torchblame.record.compile.watch import CompileWatch
+from torchblame.record.device.devices import cuda_is_awake
 from torchblame.record.hooking.shield import from_program, pass_on
 from torchblame.record.memory import failures
 from torchblame.record.memory.census import Census
@@ -19,6 +20,7 @@ from torchblame.record.parts import Clock, PartContext, PartMaker, Parts, tell
 from torchblame.record.program import describe, job
 from torchblame.record.rows import Rows
 from torchblame.record.session.capture import POLL_NS, CaptureWatch
+from torchblame.record.session.forked_exit import note_kineto_use
 from torchblame.record.session.notes import RecordingNotes
 from torchblame.record.session.part_list import PARTS
 from torchblame.record.session.upkeep import Upkeep
@@ -63,6 +65,7 @@ class Session:
         on_window: WindowHandler | None = None,
         keep_if_idle: bool = True,
         *,
+        adopt_older_tensors: bool = False,
         make_observer: Callable[[Settings, Rows, ProcessMeta], Observer] = open_observer,
         make_parts: Sequence[PartMaker] = PARTS,
         clock: Clock = perf_counter_ns,
@@ -79,61 +82,60 @@ class Session:
         self._keep_if_idle = keep_if_idle
         self._clock = clock
         self._busy = False  # in a call that changes the steps
-        self._rows = rows = Rows()
-        self._observer = observer = make_observer(settings, rows, meta)
-        self._parts = parts = Parts()
-        self.sink = Sink(settings.out, meta, observer, rows, parts.before_write)
-        lines = settings.compile_lines and settings.stacks
-        self._compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
-        self._steps = steps = StepKeeper(
-            observer,
-            rows,
-            parts,
-            clock,
-            settings.schedule,
-            plan,
-            self._compiles.poll,
-            warn_aloud=on_window is not None,  # no summary follows the program's own profiler
-        )
-        self._steps_seen = self._steps_polled = self._stopped_at = self._next_poll_ns = 0
-        self._captures = CaptureWatch(settings.out)
-        workers = WorkerLink(settings, meta)
-        tick = self.guarded(functools.partial(tell, parts.tick))
-        upkeep = Upkeep(settings, self.sink, observer, rows, steps, workers, clock, tick)
-        self._upkeep = upkeep
-        upkeep.worth_writing = keep_if_idle
-        optimizers = Optimizers()
-        self._census = census = Census(observer, rows, optimizers) if settings.memory else None
-        notes = RecordingNotes(meta, rows, observer, steps, census, clock, self._between_steps)
-        self.loop = Loop(steps, notes, optimizers, clock)
-        self._hooks = LoopHooks(self.loop, self._alone, self.guarded, settings.step_at)
-        context = PartContext(
-            settings,
-            meta,
-            self.sink.folder,
-            rows,
-            observer,
-            clock,
-            steps.request_window,
-            upkeep.flush_soon,
-            self._hooks.graph_replayed,
-            self.guarded,
-        )
+        self._steps_seen = self._steps_polled = self._next_poll_ns = 0
+        self._stopped_at = 0  # the step count when --stop-after last struck
+        self._script_end_ns = 0
+        self._rows = Rows()
+        self._parts = Parts()
+        self._observer = make_observer(settings, self._rows, meta)
+        self._undoings: list[Callable[[], None]] = []
         # Our own set-up, which may include a build, is not the program's start-up.
         meta.start_ns = clock() - startup_ns
         try:
-            parts.attach(workers)
-            parts.attach(upkeep)
-            for make in make_parts:
-                if part := make(context):
-                    parts.attach(part)
-            steps.switch_observer()
+            self._assemble(plan, make_parts)
+            self._steps.switch_observer()
+            if adopt_older_tensors and self._census:
+                self.guarded(self._census.adopt_older_tensors)()
         except BaseException:
             self.close()
             raise
-        steps.start_ns = clock()
-        meta.start_ns = steps.start_ns - startup_ns
-        self._plan_poll(steps.start_ns)
+        self._steps.start_ns = now_ns = clock()
+        meta.start_ns = now_ns - startup_ns
+        self._plan_poll(now_ns)
+
+    def _assemble(self, plan: Plan | None, make_parts: Sequence[PartMaker]) -> None:
+        settings, meta, rows, clock = self.settings, self.meta, self._rows, self._clock
+        observer, parts = self._observer, self._parts
+        self.sink = sink = Sink(settings.out, meta, observer, rows, parts.before_write)
+        self._captures = CaptureWatch(settings.out)
+        lines = settings.compile_lines and settings.stacks
+        compiles = CompileWatch(observer, rows, meta.epoch_offset_ns, lines)
+        self._undoings.append(compiles.remove)
+        no_summary_follows = self._on_window is not None
+        self._steps = steps = StepKeeper(
+            observer, rows, parts, clock, settings.schedule, plan, compiles.poll, no_summary_follows
+        )
+
+        workers = WorkerLink(settings, meta)
+        parts.attach(workers)
+        tick = self.guarded(functools.partial(tell, parts.tick))
+        self._upkeep = upkeep = Upkeep(settings, sink, observer, rows, steps, workers, clock, tick)
+        upkeep.worth_writing = self._keep_if_idle
+        parts.attach(upkeep)
+
+        optimizers = Optimizers()
+        self._census = census = Census(observer, rows, optimizers) if settings.memory else None
+        notes = RecordingNotes(meta, rows, observer, steps, census, clock, self._between_steps)
+        notes.phases_named(settings.phases or ())
+        self.loop = Loop(steps, notes, optimizers, clock)
+        hooks = LoopHooks(self.loop, self._alone, self.guarded, settings.step_at)
+        self._undoings.append(hooks.remove)
+
+        requests = steps.request_window, upkeep.flush_soon, hooks.graph_replayed, self.guarded
+        context = PartContext(settings, meta, sink.folder, rows, observer, clock, *requests)
+        for make in make_parts:
+            if part := make(context):
+                parts.attach(part)
 
     @property
     def steps_ended(self) -> int:
@@ -183,12 +185,12 @@ class Session:
         if not self.settings.step_at:
             self._alone(self.loop.begin_step)(stage)
 
-    def adopt_older_tensors(self) -> None:
-        if self._census:
-            self.guarded(self._census.adopt_older_tensors)()
-        self._steps.start_ns = self._clock()
-
     # Endings
+
+    def note_script_end(self) -> None:
+        """The program's threads are done. What follows is the interpreter's shutdown."""
+        self._script_end_ns = self._clock()
+        self.guarded(self._steps.may_end)(self._script_end_ns)
 
     def finish(self, error: BaseException | None, only_with_steps: bool = False) -> None:
         try:
@@ -202,21 +204,29 @@ class Session:
     def close(self, forked: bool = False) -> None:
         """Leave the program, without writing."""
         self.state = State.CLOSED
-        self._hooks.remove()
-        self._compiles.remove()
-        self._parts.detach(forked)
+        if self.meta.recorder == "portable" or cuda_is_awake():
+            note_kineto_use()
+        try:
+            while self._undoings:
+                self._undoings.pop()()
+            self._parts.detach(forked)
+        except BaseException:  # one that is cut short must not leave the others in place
+            self.close(forked)
+            raise
         self._observer.close()
 
     def _write_ending(self, error: BaseException | None) -> None:
         now_ns = self._clock()
+        # Unless an exit handler has gone on stepping.
+        end_ns = self._script_end_ns if self._script_end_ns > self._steps.start_ns else now_ns
         if error is not None:
             self.meta.error = failures.describe(error)
             if failures.is_out_of_memory(error):
                 whole = self.meta.ledger == "whole"
-                failures.note_out_of_memory(error, now_ns, self._observer, self._rows, whole)
-        self.loop.finish(now_ns, failed=error is not None)
+                failures.note_out_of_memory(error, end_ns, self._observer, self._rows, whole)
+        self.loop.finish(end_ns, failed=error is not None)
         if self._census and (error is not None or not self._steps.closed):
-            self._census.take(now_ns)
+            self._census.take(end_ns)
         if self.settings.step_at and not self._steps.closed:
             self._rows.note(
                 "step-at-unreached",
@@ -225,7 +235,7 @@ class Session:
             )
         self.meta.stepped = self._steps.closed > 0
         idle = not self._keep_if_idle and not self._steps.closed
-        self._steps.finish(now_ns, error)
+        self._steps.finish(end_ns, now_ns, error)
         self._observer.catch_up()
         self._note_rank()
         if not self.settings.records_rank(self.meta.rank):

@@ -85,7 +85,7 @@ class Upkeep(Part):
             self._rows.note(
                 "size-limit",
                 f"The recording reached its limit of {self._settings.max_bytes / 1e6:g} MB a rank. "
-                "From there on it has every step's time, and one short window each time the step "
+                "From there on it has the pulse, and one short window each time the step "
                 "count doubles. --max-size raises the limit.",
             )
             self._steps.thin()

@@ -225,7 +225,8 @@ class StepKeeper:
         """From any thread: the size limit is reached."""
         self._thinned = True
 
-    def finish(self, now_ns: int, error: BaseException | None) -> None:
+    def finish(self, end_ns: int, now_ns: int, error: BaseException | None) -> None:
+        """`end_ns` is when the program's own work ended."""
         if self.stage and not self.closed:
             if self._halted_ns:
                 seconds = (self._halted_ns - self.start_ns) / 1e9
@@ -234,9 +235,9 @@ class StepKeeper:
                     f"No steps were found, and only the first {seconds:.1f} s were recorded. "
                     "Mark steps with torchblame.profile's step(), or use --all-steps.",
                 )
-            self.close(self.stage, self._halted_ns or now_ns, "run")
+            self.close(self.stage, self._halted_ns or end_ns, "run")
         elif self.stage and error is not None:
-            self.close(self.stage, now_ns, "error")
+            self.close(self.stage, end_ns, "error")
         self._has_compiled(self.thread)
         self._note_unfinished_schedule()
         for stage in list(self._windows):

@@ -15,6 +15,8 @@ TABLES: dict[str, dict[str, str]] = {
         "prompt_tokens": "int64",
         "new_tokens": "int64",
     },
+    # From --phase: all time under this function belongs to this phase.
+    "phase_functions": {"phase": "string", "file": "string", "function": "string"},
     "notes": {"id": "string", "message": "string"},
     # Steps never overlap. Time between them (evaluation set-up, our own work) is in no step.
     "steps": {

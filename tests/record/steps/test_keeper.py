@@ -1,0 +1,111 @@
+"""The keeper of steps, with a fake observer and an injected clock."""
+
+import pytest
+from fake_recorder import MS, FakeClock, FakeObserver, Listener
+
+from torchblame.record.parts import Parts
+from torchblame.record.rows import Rows
+from torchblame.record.steps.keeper import Capture, StepKeeper
+
+
+class Rig:
+    def __init__(self, schedule="default"):
+        self.clock, self.rows, self.part, parts = FakeClock(), Rows(), Listener(), Parts()
+        self.observer = FakeObserver(self.clock)
+        parts.attach(self.part)
+        self.keeper = StepKeeper(self.observer, self.rows, parts, self.clock, schedule)
+        self.keeper.short_way_until_ns = 2**62
+        self.keeper.switch_observer()
+        self.short_ways = 0
+
+    def run(self, steps):
+        for _ in range(steps):
+            end_ns = self.clock.wait(10)
+            if self.keeper.close_unobserved(end_ns, "optimizer"):
+                self.short_ways += 1
+            else:
+                self.keeper.close("train", end_ns, "optimizer")
+                self.keeper.switch_observer()
+        return self
+
+    @property
+    def recorded(self):
+        return [step.number for step in self.part.steps if step.recorded]
+
+    @property
+    def notes(self):
+        return [id for id, _ in self.rows["notes"]]
+
+
+def test_the_observer_runs_only_for_the_schedules_windows():
+    rig = Rig().run(100)
+    assert rig.recorded == [2, 3, 4, 5, 6, 66, 67, 68]
+    assert rig.part.events == ["opened", "train", "closed", "opened", "closed"]
+    assert rig.short_ways == 100 - 10 - 1  # all but the observed, and the one before a window
+    assert list(rig.rows["steps"]) == rig.part.steps
+    assert {step.end_ns - step.start_ns for step in rig.part.steps} == {10 * MS}
+    assert rig.part.marks == [step.end_ns for step in rig.part.steps]
+    windows = [(window.end_ns - window.start_ns) // MS for window in rig.keeper.finished_windows]
+    assert windows == [50, 30]
+
+
+def test_an_extra_window_comes_after_the_open_step():
+    rig = Rig().run(20)
+    assert rig.keeper.request_window(2)
+    assert rig.run(20).recorded[5:] == [21, 22]
+
+
+def test_an_extra_window_is_refused_under_the_users_schedule_and_past_the_size_limit():
+    assert not Rig("wait=5,active=1").keeper.request_window()
+    rig = Rig().run(20)
+    rig.keeper.thin()
+    assert not rig.keeper.request_window()
+    assert rig.run(50).recorded[5:] == [32, 33, 34, 64, 65, 66]
+
+
+def test_steps_wait_in_order_for_the_events_that_come_late():
+    rig = Rig().run(3)
+    rig.part.waiting = True
+    rig.run(10)
+    assert (len(rig.rows["steps"]), len(rig.keeper.finished_windows)) == (3, 0)
+    rig.part.waiting = False
+    rig.run(1)
+    assert [row.number for row in rig.rows["steps"]] == list(range(14))
+    assert len(rig.keeper.finished_windows) == 1
+
+
+def test_steps_wait_for_an_observer_that_holds_their_events():
+    rig = Rig()
+    rig.observer.events_are_ready = False
+    assert len(rig.run(6).rows["steps"]) == 0
+    assert len(rig.run(1).rows["steps"]) == 7
+
+
+@pytest.mark.parametrize(("mishap", "note"), [("halt", "step-too-large"), ("loss", "events-lost")])
+def test_a_step_that_is_not_captured_whole_is_left_out_and_the_next_is_recorded(mishap, note):
+    rig = Rig().run(3)
+    if mishap == "halt":
+        rig.clock.wait(1)
+        rig.keeper.halt()
+        assert (rig.keeper.capture, rig.observer.on) == (Capture.HALTED, False)
+    else:
+        rig.observer.loses_events = True
+    assert rig.run(7).recorded == [2, 4, 5, 6]
+    assert rig.notes == [note]
+
+
+def test_a_run_with_no_steps_is_one_that_ends_with_the_programs_work():
+    rig = Rig()
+    end_ns = rig.clock.wait(30)
+    rig.keeper.finish(end_ns, rig.clock.wait(500), None)
+    [step] = rig.rows["steps"]
+    assert (step.found_by, step.recorded, step.end_ns - step.start_ns) == ("run", True, 30 * MS)
+    assert rig.part.events == ["opened", "ended", "closed"]
+
+
+def test_steps_never_overlap():
+    rig = Rig().run(3)
+    rig.keeper.reopen("validate", rig.clock() - 25 * MS)
+    rig.keeper.close("validate", rig.clock() - 5 * MS, "batch")
+    rig.keeper.close("validate", rig.clock.wait(4), "batch")
+    assert [(step.end_ns - step.start_ns) // MS for step in rig.part.steps] == [10, 10, 10, 4]
