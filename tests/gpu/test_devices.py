@@ -36,11 +36,12 @@ def test_data_parallel_has_both_devices_kernels_on_the_line_that_its_threads_ran
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.layer = nn.Linear(4096, 4096)
+                self.layer = nn.Linear(4096, 4096, bias=False)
 
             def forward(self, x):
                 torch.cuda._sleep(10**7 * (1 + x.device.index))  # extension
-                return self.layer(x).sum(1)  # product
+                y = self.layer(x)  # product
+                return y.sum(1)
 
         model = nn.DataParallel(Net().cuda())
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -51,8 +52,11 @@ def test_data_parallel_has_both_devices_kernels_on_the_line_that_its_threads_ran
         """
     )
     assert report.per_step("extension", "device_ms") == pytest.approx(10 + 20, rel=0.05)
-    for key in ("device_ms", "device_backward_ms"):
-        assert report.per_step("product", key) == pytest.approx(2 * PRODUCT_MS, rel=0.05)
+    assert report.per_step("product", "device_ms") == pytest.approx(2 * PRODUCT_MS, rel=0.05)
+    # Backward also copies each gradient, which the sum has left as a view.
+    copies_ms = sum(row["total_ms"] for row in report["kernels"] if "copy" in row["name"]) / 5
+    backward_ms = report.per_step("product", "device_backward_ms") - copies_ms
+    assert backward_ms == pytest.approx(2 * PRODUCT_MS, rel=0.05)
     assert report["steps"]["median_ms"] > 20 + 2 * PRODUCT_MS
     assert {"cuda:0", "cuda:1"} <= set(report["memory"])
 

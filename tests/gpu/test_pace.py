@@ -45,9 +45,7 @@ def test_the_wait_in_an_occasional_item_is_no_spike(report):
 
 def test_every_window_has_its_kernels_on_their_line(report):
     assert report["steps"]["recorded"] == 5 + 2 * 3
-    assert (
-        report.named("kernels", "at::cuda::(anonymous namespace)::spin_kernel(long)")["calls"] == 11
-    )
+    assert [row["calls"] for row in report["kernels"] if "spin_kernel" in row["name"]] == [11]
     assert report.per_step("kernel", "device_ms") == pytest.approx(15, rel=0.05)
 
 

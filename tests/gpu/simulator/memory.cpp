@@ -104,6 +104,11 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribut
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetGraphMemAttribute(int, cudaGraphMemAttributeType, void* value) {
+  *static_cast<uint64_t*>(value) = 0;
+  return cudaSuccess;
+}
+
 // For torch.cuda.memory.CUDAPluggableAllocator.
 
 void* simgpu_allocate(size_t bytes, int, cudaStream_t) {

@@ -19,7 +19,7 @@ class Device:
 
     def __init__(self, drift=0.0):
         self.now_ns, self.free_ns, self.rate = 1000 * MS, 0, 1 + drift
-        self.timeline = Timeline(lambda: self.now_ns)
+        self.timeline = Timeline(0, lambda: self.now_ns, release=lambda device, event: None)
         self.truth, self.found = [], []
 
     def step(self, host_ms, device_ms):
@@ -46,6 +46,15 @@ class Event:
         return (other.at_ns - self.at_ns) * self.device.rate / MS
 
 
+def test_an_anchor_makes_every_time_exact_though_the_device_is_never_idle():
+    device = Device()
+    device.timeline.set_anchor(Event(device, device.now_ns), device.now_ns)
+    for _ in range(50):
+        device.step(0.4, 15)
+    device.drain()
+    assert device.found == device.truth
+
+
 def test_once_the_device_has_been_seen_idle_every_time_is_exact():
     device = Device()
     device.step(100, 15)
@@ -55,7 +64,7 @@ def test_once_the_device_has_been_seen_idle_every_time_is_exact():
     assert device.found == device.truth
 
 
-def test_a_device_that_is_never_idle_has_its_pace_with_no_jump():
+def test_with_neither_the_pace_is_still_right_and_has_no_jump():
     device = Device()
     for step in range(200):
         device.step(0.4, 15)
@@ -96,6 +105,8 @@ def test_a_handle_that_is_used_again_is_the_thread_of_its_time():
     ids.unfollow()
     assert [ids(handle, time_ns) for handle, time_ns, _ in lives] == [life[2] for life in lives]
     assert ids(12345, 0) == 12345
+    ids.meet(handle := lives[-1][0], 99)  # autograd's, say
+    assert (ids(handle, lives[-1][1]), ids(handle, perf_counter_ns())) == (lives[-1][2], 99)
 
 
 def test_a_launch_gets_the_stack_of_its_own_threads_call_around_it():

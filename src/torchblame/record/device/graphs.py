@@ -1,6 +1,7 @@
 """Sees CUDA graphs being captured and replayed."""
 
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -21,6 +22,8 @@ _LAUNCHES_IF_UNKNOWN = 1000  # for one that is older than the recording
 
 # A query of an event, from any thread, spoils a capture. While this is held, none begins.
 no_new_capture = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=no_new_capture._at_fork_reinit)  # type: ignore[attr-defined]
 _capturing_since_ns: dict[int, int] = {}  # by the graph's address
 
 

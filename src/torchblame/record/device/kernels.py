@@ -101,6 +101,7 @@ class KernelCollector:
     def open_window(self) -> None:
         with graphs.no_new_capture:
             if self._fence:
+                self._fence.release()
                 self._fence, self._awaits_devices = None, True
                 self._edges.append(perf_counter_ns())
 
@@ -158,6 +159,8 @@ class KernelCollector:
         finally:
             _running.clear()
             self.threads.unfollow()
+            if self._fence:
+                self._fence.release()
             self._edges, self._fence = [], None
             # The program has asked for CUPTI to be detached, and attaching it again can crash.
             self._allowed &= os.environ.get("TEARDOWN_CUPTI") != "1"

@@ -8,13 +8,20 @@ from typing import Any
 
 from torchblame.record.device import graphs
 from torchblame.record.device.devices import gpus_in_use
-from torchblame.record.device.markers import LEAST_PATIENCE_NS, record_marker, wait_while_moving
+from torchblame.record.device.markers import (
+    LEAST_PATIENCE_NS,
+    record_anchor,
+    record_marker,
+    release_marker,
+    wait_while_moving,
+)
 from torchblame.record.hooking.shield import pass_on
 
 Row = tuple[int, int, int]
 
 _MOST_MARKERS = 4096
 _MOST_PATIENCE_NS = 30 * 10**9
+_ANCHOR_EVERY_NS, _ANCHOR_LASTS_NS = 10**9, 20 * 10**9
 # The two clocks drift by less than this. A faster correction would show as a slow step.
 _MOST_CORRECTION = 0.001
 
@@ -30,48 +37,62 @@ class Marker:
 
 
 class Timeline:
-    """One device's markers. Events give only the time between two, so the host's clock is fitted:
-    a marker was reached after it was last seen pending, and before it was first seen done."""
+    """One device's markers, put on the host's clock. Events give only the time between two.
 
-    def __init__(self, clock: Callable[[], int] = perf_counter_ns) -> None:
+    That is measured from an anchor, whose time is known. With none, it is measured from marker to
+    marker: each was reached after it was last seen pending, and before it was first seen done.
+    """
+
+    def __init__(
+        self,
+        device: int,
+        clock: Callable[[], int] = perf_counter_ns,
+        release: Callable[[int, Any], None] = release_marker,
+    ) -> None:
         self.pending: deque[Marker] = deque()
-        self.spare_events: list[Any] = []
         self.last_gap_ns = 0
+        self.anchor_due_ns = 0
+        self._device = device
         self._clock = clock
+        self._release = release
+        self._anchor: tuple[Any, int] | None = None
         self._last: Marker | None = None
+
+    def set_anchor(self, event: Any, time_ns: int) -> None:
+        spent, self._anchor = self._anchor, (event, time_ns)
+        if spent:
+            self._release(self._device, spent[0])
 
     def take_reached(self) -> list[Marker]:
         """With their `done_ns`."""
-        reached, gaps = [], []
-        previous = self._last
+        reached = []
         while self.pending:
             marker, asked_ns = self.pending[0], self._clock()
             if not marker.event.query():
                 marker.unreached_ns = asked_ns
                 break
-            gaps.append(round(previous.event.elapsed_time(marker.event) * 1e6) if previous else 0)
-            reached.append(previous := self.pending.popleft())
-        if reached:
-            self._place(reached, gaps)
+            marker.done_ns = max(self._time_of(marker), marker.recorded_ns)
+            spent, self._last = self._last, self.pending.popleft()
+            if spent:
+                self.last_gap_ns = marker.done_ns - (spent.done_ns or 0)
+                self._release(self._device, spent.event)
+            reached.append(marker)
         return reached
 
-    def _place(self, reached: list[Marker], gaps: list[int]) -> None:
-        seen_ns = self._clock()
+    def _time_of(self, marker: Marker) -> int:
+        if self._anchor and marker.recorded_ns - self._anchor[1] < _ANCHOR_LASTS_NS:
+            return self._anchor[1] + _between(self._anchor[0], marker.event)
         if self._last is None:
-            elapsed_ns = done_ns = 0
-            for marker, gap_ns in zip(reached, gaps, strict=True):
-                elapsed_ns += gap_ns
-                done_ns = max(done_ns, marker.unreached_ns - elapsed_ns)
-        else:
-            done_ns = self._last.done_ns or 0
-        for marker, gap_ns in zip(reached, gaps, strict=True):
-            done_ns += gap_ns
-            error_ns = min(max(done_ns, marker.unreached_ns), seen_ns) - done_ns
-            limit_ns = int(gap_ns * _MOST_CORRECTION)
-            done_ns = max(done_ns + min(max(error_ns, -limit_ns), limit_ns), marker.recorded_ns)
-            if self._last:
-                self.spare_events.append(self._last.event)
-            marker.done_ns, self._last, self.last_gap_ns = done_ns, marker, gap_ns
+            return marker.unreached_ns
+        gap_ns = _between(self._last.event, marker.event)
+        done_ns = (self._last.done_ns or 0) + gap_ns
+        error_ns = min(max(done_ns, marker.unreached_ns), self._clock()) - done_ns
+        limit_ns = int(gap_ns * _MOST_CORRECTION)
+        return done_ns + min(max(error_ns, -limit_ns), limit_ns)
+
+
+def _between(first: Any, second: Any) -> int:
+    return int(round(first.elapsed_time(second) * 1e6))
 
 
 class Pace:
@@ -126,13 +147,16 @@ class Pace:
     def _record(self, markers: list[Marker]) -> None:
         for device in gpus_in_use():
             if device not in self._timelines:
-                self._timelines[device] = Timeline()
+                self._timelines[device] = Timeline(device)
             timeline = self._timelines[device]
             if len(timeline.pending) < _MOST_MARKERS:
                 now_ns = perf_counter_ns()
-                spare = timeline.spare_events.pop() if timeline.spare_events else None
-                markers.append(Marker(device, record_marker(device, spare), now_ns, now_ns))
+                markers.append(Marker(device, record_marker(device), now_ns, now_ns))
                 timeline.pending.append(markers[-1])
+                if now_ns >= timeline.anchor_due_ns:
+                    timeline.anchor_due_ns = now_ns + _ANCHOR_EVERY_NS
+                    if anchor := record_anchor(device):
+                        timeline.set_anchor(*anchor)
 
     def _read(self) -> None:
         for timeline in self._timelines.values():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter_ns
 
 from torchblame.record.hooking.patches import Patches
+from torchblame.store.schema import NONE
 
 
 def _as_cupti_has_it(handle: int) -> int:
@@ -27,29 +28,42 @@ class ThreadIds:
         for thread in threading.enumerate():
             if thread.ident and thread.native_id:
                 self.meet(thread.ident, thread.native_id)
-        # A new thread calls this as it starts.
+        # A thread calls these as it starts and as it ends.
         if hasattr(threading.Thread, "_set_native_id"):
-            self._patches.replace(threading.Thread, "_set_native_id", self._wrap)
+            self._patches.replace(threading.Thread, "_set_native_id", self._wrap_start)
+            self._patches.replace(threading.Thread, "_delete", self._wrap_end)
 
     def unfollow(self) -> None:
         self._patches.undo()
 
     def meet(self, handle: int, thread: int) -> None:
-        """For one that Python may not have started."""
-        self._lives.setdefault(_as_cupti_has_it(handle), [(0, thread)])
+        """For a live one, which Python may not have started."""
+        lives = self._lives.setdefault(_as_cupti_has_it(handle), [(0, NONE)])
+        if lives[-1][1] == NONE:
+            lives[-1] = lives[-1][0], thread
 
     def __call__(self, known_as: int, time_ns: int) -> int:
         lives = self._lives.get(_as_cupti_has_it(known_as))
-        if not lives:
-            return known_as
-        return lives[max(bisect.bisect(lives, (time_ns, 0)) - 1, 0)][1]
+        thread = lives[bisect.bisect(lives, (time_ns + 1,)) - 1][1] if lives else NONE
+        return known_as if thread == NONE else thread
 
-    def _wrap(self, original: Callable[[threading.Thread], None]) -> Callable[..., None]:
+    def _wrap_start(self, original: Callable[[threading.Thread], None]) -> Callable[..., None]:
         @functools.wraps(original)
         def set_native_id(thread: threading.Thread) -> None:
             original(thread)
-            lives = self._lives.setdefault(_as_cupti_has_it(threading.get_ident()), [])
-            lives.append((perf_counter_ns(), threading.get_native_id()))
+            self._from_now_on(threading.get_native_id())
             self._on_new_thread()
 
         return set_native_id
+
+    def _wrap_end(self, original: Callable[[threading.Thread], None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def delete(thread: threading.Thread) -> None:
+            self._from_now_on(NONE)
+            original(thread)
+
+        return delete
+
+    def _from_now_on(self, thread: int) -> None:
+        lives = self._lives.setdefault(_as_cupti_has_it(threading.get_ident()), [(0, NONE)])
+        lives.append((perf_counter_ns(), thread))

@@ -76,6 +76,7 @@ class Gpu:
 
     def close(self) -> None:
         self._rivals.remove()
+        core.unwatch_c_calls()
         core.unfollow_device_memory()
         if os.getpid() == self._pid:
             self._kernels.stop_soon()

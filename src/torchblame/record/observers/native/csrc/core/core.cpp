@@ -230,11 +230,13 @@ PyObject* note_collection(PyObject*, PyObject* arguments) {
 
 void ignore_this_thread() { ignored_thread = syscall(SYS_gettid); }
 
-// Each thread's `pthread_t` and its id, since CUPTI may name a thread by the first.
+// Each live thread's `pthread_t` and its id, since CUPTI may name a thread by the first.
 PyObject* thread_handles(PyObject*, PyObject*) {
   Columns<int64_t, int64_t> known;
   std::unique_lock lock(threads_lock);
-  for (const Thread* thread : threads) known.add(static_cast<int64_t>(thread->handle), thread->id);
+  for (const Thread* thread : threads) {
+    if (!thread->exited) known.add(static_cast<int64_t>(thread->handle), thread->id);
+  }
   lock.unlock();
   return known.to_python();
 }
