@@ -13,4 +13,5 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
 # Python does not free everything at exit.
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:abort_on_error=1 PYTHONMALLOC=malloc
 .venv/bin/python -m pytest -n 2 --dist loadfile \
-    tests/record/observers/test_stress.py tests/record/observers/test_torchscript.py tests/record/observers/test_python_time.py "$@"
+    tests/record/observers/test_stress.py tests/record/observers/test_torchscript.py tests/record/observers/test_python_time.py \
+    tests/record/pulse/test_whole_run.py "$@"

@@ -13,6 +13,7 @@ clang=${MATRIX_CLANG:-clang++}
 if [ $# -eq 0 ]; then
     set -- tests/record/observers/test_lines.py tests/record/observers/test_autograd.py tests/record/observers/test_python_time.py \
         tests/record/observers/test_torchscript.py tests/record/memory/test_memory.py \
+        tests/record/pulse/test_whole_run.py tests/record/pulse/test_heartbeat.py \
         tests/record/launch/test_launcher.py::test_a_child_process_that_trains_is_recorded \
         tests/record/workers/test_workers.py::test_workers_do_nothing_between_windows_and_may_be_killed
 fi

@@ -11,7 +11,7 @@ from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
 from torchblame.report.terminal.text import Column, grid, ms, plain
 
-_SMALLEST_PART = 0.01  # of the run; smaller ones are only named
+_SMALLEST_PART, _SMALLEST_OWN_WORK = 0.01, 0.1  # of the run; smaller ones are only named
 # A part shows its costliest line. Of the others, the first screen has room for a few large ones.
 _MORE_LINES, _SMALLEST_MORE = 2, 0.1
 _COLUMNS = [Column(left=True), Column(), Column(), Column(), Column(left=True)]
@@ -21,13 +21,13 @@ def section(budget: Budget | None, width: int, limit: int | None = None) -> Sect
     """`limit` is how many lines to show beyond each part's first, however small."""
     if budget is None or not budget.total_ms:
         return []
-    is_shown = pl.col("total_ms") >= _SMALLEST_PART * budget.total_ms
-    is_shown &= pl.col("name") != OWN_WORK  # which has no lines
+    least = pl.when(name=OWN_WORK).then(_SMALLEST_OWN_WORK).otherwise(_SMALLEST_PART)
+    is_shown = pl.col("total_ms") >= least * budget.total_ms
     parts, trifles = budget.parts.filter(is_shown), budget.parts.filter(~is_shown)
     lines = _chosen_lines(budget, parts["name"].to_list(), limit)
-    notes = [f"{name} {ms(total)}" for name, total in trifles.iter_rows() if total >= 1]
-    if lines["rough"].any():
-        notes.append("~ is rough")
+    notes = ["~ is rough"] * lines["rough"].any()
+    trifles = trifles.filter(pl.col("total_ms") >= 1).sort("total_ms", descending=True)
+    notes += [f"{name} {ms(total_ms)}" for name, total_ms in trifles.iter_rows()]
     title = Text.assemble(("Whole run", "bold"), f"  {ms(budget.total_ms)}")
     if notes:
         title.append_text(plain("   " + " · ".join(notes), "dim"))
