@@ -9,6 +9,7 @@ from torchblame.analysis.device.waits import HOST_BOUND_SHARE
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Intervals, Ints, at, union
 from torchblame.analysis.model.stages import PHASES, Linked, Phase
+from torchblame.store.schema import NONE
 
 Shares = NDArray[np.float64]  # a row for each window, and a column for each phase
 
@@ -44,9 +45,11 @@ def paced_phases(
     bare = intersection(pieces, starved)
     phase = ints(linked.phases, "phase")[pieces.covering(bare.start)]
     exposed = by_phase(paced.covering(bare.start), phase, bare.length)
-    hidden = covered(starved, paced) <= HOST_BOUND_SHARE * paced.length
-    hidden &= windows["collected"].to_numpy()
-    own[hidden] = exposed[hidden]
+    # Judged together, so that the steps can be compared with each other.
+    collected = windows["collected"].to_numpy()
+    judged = paced.pick(collected & (ints(windows, "step") != NONE))
+    if covered(starved, judged).sum() <= HOST_BOUND_SHARE * judged.length.sum():
+        own[collected] = exposed[collected]
 
     ran = Intervals(ints(kernels, "end_ns") - ints(kernels, "busy_ns"), ints(kernels, "end_ns"))
     launch = kernels["launch_ns"].fill_null(0).to_numpy()
