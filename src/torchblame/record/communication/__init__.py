@@ -1,0 +1,1 @@
+"""What passes between ranks. Nothing here talks to another rank, or waits for one."""
