@@ -17,6 +17,8 @@ from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
 from torchblame.analysis.ranks import RANKS
+from torchblame.analysis.stalls.results import Place, Stall
+from torchblame.analysis.stalls.table import backward_line, stall_table
 from torchblame.analysis.time.costs import FIGURES, total
 from torchblame.analysis.time.lines import find_lines
 from torchblame.analysis.time.modules import find_modules
@@ -32,7 +34,12 @@ _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
 
-def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | None = None) -> Run:
+def merge(
+    reduced: list[Reduced],
+    read_again: Callable[[], Iterator[Outline]] | None = None,
+    find_stall: Callable[[Place | None], Stall | None] = lambda backward: None,
+) -> Run:
+    """`find_stall` takes the line that calls backward."""
     stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
     processes = _reported(reduced, stages)
     ranks = len({process.rank for process in processes})
@@ -43,6 +50,8 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | 
     summary = summarise(processes, steps)
     results = Results(Job(processes, costs), ANALYSES)
     device, comparison = results[DEVICE], results[RANKS]
+    budget, stall = results[BUDGET], find_stall(backward_line(stacks))
+    sources = (budget.sources if budget else {}) | sources
     warnings = [
         *_limits(processes, summary, costs),
         *(notice for process in processes for notice in process.warnings),
@@ -75,7 +84,9 @@ def merge(reduced: list[Reduced], read_again: Callable[[], Iterator[Outline]] | 
         results=results,
         device=device,
         memory=results[MEMORY],
-        budget=results[BUDGET],
+        budget=budget,
+        stall=stall,
+        stalls=stall_table(stall),
         rank_comparison=comparison,
         outlines=read_again or (lambda: iter(())),
     )
@@ -205,7 +216,7 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
             f"this combines {launches} starts of a job, rank by rank. To report on one start, "
             "give its processes' folders, or record each into its own --out.",
         )
-    if not any(process.steps.height for process in processes):
+    if not any(process.steps.height for process in processes) and all(m.complete for m in metas):
         yield Notice(
             "no-work",
             "the program ran no torch operator while it was watched. Check that it trains in this "

@@ -9,7 +9,7 @@ import click
 from torchblame._version import __version__
 from torchblame.errors import TorchblameError, say
 
-VERBS = ("run", "report", "diff", "try", "export", "capture", "demo", "doctor")
+VERBS = ("run", "report", "watch", "diff", "try", "export", "capture", "demo", "doctor")
 
 
 class _Verbs(click.Group):
@@ -35,7 +35,7 @@ def prepare_to_read() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["report"], ["diff"], ["export"]):
+    if sys.argv[1:2] in (["report"], ["watch"], ["diff"], ["export"]):
         prepare_to_read()
     try:
         _torchblame(prog_name="torchblame")

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchblame.errors import TorchblameError
-from torchblame.store.layout import META_FILE, RUNS_FOLDER, newest_recording, process_folders
+from torchblame.store.layout import (
+    HEARTBEAT_FILE,
+    META_FILE,
+    RUNS_FOLDER,
+    newest_recording,
+    process_folders,
+)
+from torchblame.store.live import meta_from_heartbeat
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.reader import read_meta
 from torchblame.store.runs import Member, RunGroup, newest_run, sort_into_runs
@@ -42,12 +49,27 @@ def folders_at(path: Path) -> list[Path]:
         )
     if path.name == META_FILE or os.path.isfile(path / META_FILE):
         return _with_workers((path if path.is_dir() else path.parent).absolute())
-    if folders := process_folders(path):
-        return folders
-    for depth in range(2, _SEARCH_DEPTH + 2):
-        if metas := sorted(path.glob("*/" * depth + META_FILE)):
-            return [meta.parent for meta in metas]
+    for depth in range(1, _SEARCH_DEPTH + 2):
+        written, beating = (
+            {file.parent for file in path.glob("*/" * depth + name)}
+            for name in (META_FILE, HEARTBEAT_FILE)
+        )
+        if folders := written | _worth_reading(beating - written, written):
+            return sorted(folders)
     return []
+
+
+def _worth_reading(unwritten: set[Path], written: set[Path]) -> set[Path]:
+    """Of the processes with only a heartbeat so far, all but those that may only start others."""
+    metas = {folder: meta for folder in unwritten if (meta := meta_from_heartbeat(folder))}
+    launches = {meta.run_id for meta in metas.values() if meta.rank is not None}
+    if any(meta.rank is None for meta in metas.values()):
+        launches |= {meta.run_id for meta in map(read_meta, written) if meta.role == "main"}
+    # A launcher is older than what it starts.
+    by_start = sorted(metas, key=lambda folder: metas[folder].epoch_offset_ns)
+    youngest = {metas[folder].run_id: folder for folder in by_start}
+    ranks = {folder for folder, meta in metas.items() if meta.rank is not None}
+    return ranks | {folder for launch, folder in youngest.items() if launch not in launches}
 
 
 def _with_workers(main: Path) -> list[Path]:
@@ -81,9 +103,14 @@ def select_families(
     launch: str | None,
     process: str | None,
     run: int | None = None,
+    member: str | None = None,
 ) -> list[Family]:
-    """Those of one run: the one with that number, else the newest (of `launch`, if given)."""
-    ids = {process} if process else _ids_of_run(_runs(families), run, launch)
+    """Those of one run: the one with that number, else the newest (of `launch`, or with the
+    process `member`, if given)."""
+    runs = [] if process else _runs(families)
+    if member:
+        runs = [one for one in runs if any(meta.id == member for meta in one.metas)]
+    ids = {process} if process else _ids_of_run(runs, run, launch)
     families = [family for family in families if family.meta.id in ids]
     if not families:
         raise TorchblameError(

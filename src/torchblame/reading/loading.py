@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from torchblame.analysis.merge import merge
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import Notice, Options, Outline
 from torchblame.analysis.reduce import reduce
+from torchblame.analysis.stalls.detection import find_stall
 from torchblame.errors import TorchblameError
 from torchblame.reading.finding import (
     folders_at,
@@ -20,6 +22,7 @@ from torchblame.reading.finding import (
     other_runs,
     select_families,
 )
+from torchblame.reading.live import live_processes
 from torchblame.store.reader import Stored
 
 PathLike = str | os.PathLike[str]
@@ -99,7 +102,10 @@ def read_run(
                 for folder in (family.folder, *family.workers):
                     yield open_process(Stored(folder), replace(options, stage=merged.stage))
 
-    merged = merge(reduced, read_again)
+    # Even for one rank's report, a stall is judged from all. Heartbeats are read last, to be fresh.
+    whole = select_families(everyone, None, run_id, process, run) if rank is not None else families
+    live = [] if process else live_processes(whole)
+    merged = merge(reduced, read_again, functools.partial(find_stall, live, time.time_ns()))
     return merged
 
 

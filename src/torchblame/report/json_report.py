@@ -44,6 +44,7 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "kernels": as_rows(run.kernels)
         or (None if "device-not-captured" in run.warnings["id"] else []),
         "ranks": as_rows(run.ranks),
+        "stalls": as_rows(run.stalls),
         "findings": as_rows(run.findings),
         "warnings": as_rows(run.warnings),
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 RUNS_FOLDER = "torchblame-runs"
 META_FILE = "process.json"
+HEARTBEAT_FILE = "heartbeat.json"
 WRITES_FILE = "writes.jsonl"
 TABLE_SUFFIX = ".arrows"
 # Begins `ProcessMeta.job` where the ranks are dealt out anew at each restart.
@@ -20,8 +21,12 @@ def process_folders(recording: Path) -> list[Path]:
 
 
 def newest_recording(runs: Path = Path(RUNS_FOLDER)) -> Path | None:
-    metas = list(runs.glob(f"*/*/{META_FILE}"))
-    return max(metas, key=lambda meta: meta.stat().st_mtime_ns).parent.parent if metas else None
+    changed = []
+    for name in (META_FILE, HEARTBEAT_FILE):
+        for path in runs.glob(f"*/*/{name}"):
+            with contextlib.suppress(FileNotFoundError):  # its process has just ended
+                changed.append((path.stat().st_mtime_ns, path))
+    return max(changed)[1].parent.parent if changed else None
 
 
 def unique_name() -> str:

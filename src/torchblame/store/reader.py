@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torchblame.errors import TorchblameError
 from torchblame.store.credentials import masked_meta, masked_rows
 from torchblame.store.layout import META_FILE, TABLE_SUFFIX, WRITES_FILE
+from torchblame.store.live import meta_from_heartbeat
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.migration import FORMAT_VERSION, upgraded
 from torchblame.store.pieces import TableFile, opened
@@ -36,6 +37,8 @@ class _Versioned(msgspec.Struct):
 
 def read_meta(folder: Path) -> ProcessMeta:
     path = folder / META_FILE
+    if not os.path.lexists(path) and (early := meta_from_heartbeat(folder)):
+        return early
     try:
         description = msgspec.json.decode(path.read_bytes())
         version = msgspec.convert(description, _Versioned).format

@@ -27,8 +27,10 @@ from torchblame.analysis.findings import (
     recompiles,
     slow_backward,
     slowing_down,
+    stalled,
     step_spikes,
     straggler,
+    thread_wait,
     unfused_optimizer,
 )
 from torchblame.analysis.findings.facts import Facts, Finding
@@ -45,7 +47,9 @@ class Rule(Protocol):
 
 # A rule sees what those before it found, so that one cause is not reported twice.
 RULES: tuple[Rule, ...] = (
+    stalled,
     straggler,
+    thread_wait,
     data_starved,
     recompiles,
     memory_leak,
@@ -61,7 +65,7 @@ RULES: tuple[Rule, ...] = (
     step_spikes,
 )
 # Their fixes only make the host faster, which gains no more than a GPU waits for it.
-_ON_THE_HOST = (data_starved, python_hot_line, many_small_ops, host_sync, launch_bound)
+_ON_THE_HOST = (thread_wait, data_starved, python_hot_line, many_small_ops, host_sync, launch_bound)
 # What these find is in few steps or between them, so it may save more than a usual step takes.
 _BEYOND_THE_STEP = (data_starved, recompiles, outside_steps, slowing_down, step_spikes)
 _MOST_OF_A_KIND = 3
@@ -70,14 +74,14 @@ _LEAK_HORIZON = 5
 
 
 def find_findings(run: Run) -> pl.DataFrame:
-    """Ranked by their share of the run."""
+    """A stall first; the rest by their share of the run."""
     facts = Facts(run)
     for rule in RULES:
         found = islice(rule.find(facts), _MOST_OF_A_KIND)
         facts.found[rule.ID] = [_within_reach(finding, rule, facts) for finding in found]
     ranked = sorted(
         ((id, finding) for id, findings in facts.found.items() for finding in findings),
-        key=lambda pair: -_worth(pair[1], facts),
+        key=lambda pair: (pair[0] != stalled.ID, -_worth(pair[1], facts)),
     )
     rows = [
         {

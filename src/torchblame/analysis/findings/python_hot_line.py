@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.findings import slowing_down, straggler
-from torchblame.analysis.findings.facts import Facts, Finding, Row
+from torchblame.analysis.findings.facts import LINE, Facts, Finding, Row
 from torchblame.analysis.findings.loops import Loop
 from torchblame.analysis.findings.whole_run import source_line, waits_for_ranks
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.wording import duration
 from torchblame.analysis.time.tree import ancestors
+from torchblame.analysis.waits.threads import is_waiting
 
 ID = "python-hot-line"
 
@@ -34,8 +35,12 @@ _USUAL_FIX = "Compute it once before the loop, do it with tensor operators, or r
 
 def find(facts: Facts) -> Iterator[Finding]:
     is_work = pl.col("in_torch").is_null() | pl.col("in_torch").str.contains(_TORCH_WORK)
-    lines = facts.by_line(facts.costs.filter(pl.col("phase") != "data", is_work))
+    costs = facts.costs.filter(~is_waiting(facts.run, facts.costs["stack"]))
+    lines = facts.by_line(costs.filter(pl.col("phase") != "data", is_work))
+    for_ranks = facts.run.rank_comparison.wait_lines.cast({"line": lines["line"].dtype})
+    lines = lines.join(for_ranks, on=LINE, how="left", maintain_order="left")
     hot_ms = pl.col("python_ms") - pl.col("stray_ms") - _DISPATCH_MS * pl.col("ops")
+    hot_ms -= pl.col("wait_ms").fill_null(0)
     lines = lines.with_columns(hot_ms=hot_ms).filter(pl.col("hot_ms") > 0)
     least = _LEAST_SHARE_TRACED if not facts.run.whole_run else _LEAST_SHARE
     if not facts.matters(float(lines["hot_ms"].sum()), least, _LEAST_MS):

@@ -12,6 +12,8 @@ from torchblame.analysis.findings.whole_run import (
 )
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.wording import duration, place
+from torchblame.analysis.stalls.wording import headline
+from torchblame.analysis.waits.verdict import straggler_verdict, wait_verdict, working_lines
 
 _PHASES = {
     "data": "Waiting for data",
@@ -26,6 +28,8 @@ _LONG_START_UP = 1 / 3  # of the run
 
 
 def verdict(run: Run) -> str:
+    if run.stall:
+        return headline(run.stall)
     parts = [(_share_of_usual_steps(run), _step(run)), _elsewhere(run)]
     ranked = sorted(filter(None, parts), key=lambda part: -part[0])
     return " ".join(filter(None, [*(sentence for _, sentence in ranked), _start_up(run)]))
@@ -74,20 +78,21 @@ def _start_up(run: Run) -> str | None:
 
 
 def _step(run: Run) -> str:
-    if sentence := device_verdict(run):
-        return sentence
+    if on_device := device_verdict(run):
+        return " ".join(filter(None, [straggler_verdict(run), on_device]))
+    if waiting := wait_verdict(run):
+        return waiting
     whole = run.summary.recorded_ms
     if not whole:
         return "No step was recorded."
     phase = run.phases.sort("total_ms", descending=True, maintain_order=True).row(0, named=True)
     span = "the step" if run.summary.recorded else "the trace"
     sentence = f"{_PHASES[phase['name']]} takes {phase['total_ms'] / whole:.0%} of {span}"
-    lines = run.lines.filter("loop").drop_nulls("file")
-    in_workers = lines.filter(process="worker")
+    in_workers = run.lines.filter("loop", process="worker").drop_nulls("file")
     if phase["name"] == "data" and in_workers.height:
         slowest = place(*in_workers["file", "line"].row(0))
         return f"{sentence}; the workers' costliest line is {slowest}."
-    lines = lines.filter(process="main")
+    lines = working_lines(run)
     if lines.is_empty():
         return f"{sentence}."
     share = lines["total_ms"][0] / whole

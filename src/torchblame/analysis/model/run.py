@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchblame.analysis.device import Device
     from torchblame.analysis.memory import Memory
     from torchblame.analysis.ranks import Ranks
+    from torchblame.analysis.stalls.results import Stall
 
 FINDINGS = pl.Schema(
     {
@@ -82,6 +83,7 @@ class Run:
     ranks: pl.DataFrame
     findings: pl.DataFrame
     warnings: pl.DataFrame
+    stalls: pl.DataFrame  # each rank and worker of a job that has stopped making steps; else empty
 
     # Every step of the stage: rank, step, start_ms (since the program's start), total_ms, warmup,
     # observed, recorded, weight, and the host_ms and behind_ms of `device.pace.step_times`.
@@ -126,6 +128,7 @@ class Run:
     outlines: Callable[[], Iterator[Outline]]
 
     budget: Budget | None = None
+    stall: Stall | None = None  # what `stalls` is made from
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
 

@@ -11,6 +11,7 @@ from torchblame.analysis.model.stages import PHASES, Linked, Notice, Outline, Pa
 from torchblame.analysis.ranks.collectives import (
     Collectives,
     clock_offsets,
+    connected_ranks,
     find_collectives,
     joined,
     match,
@@ -44,6 +45,8 @@ class Ranks:
     # rank, name, total_ms, and the part of that in which the host stood waiting for others:
     # wait_ms. Both per step.
     phases: pl.DataFrame
+    # file, line, wait_ms: where hosts stand waiting for others, per step and as a mean over ranks.
+    wait_lines: pl.DataFrame
     straggler: Straggler | None
     # By `ProcessMeta.id`: add to a main process's times to get Unix time on the first rank's clock.
     clock_offsets_ns: dict[str, int]
@@ -84,12 +87,18 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
     table = _table(processes, details, steps, waits)
     per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
     step_ms = table.select(pl.median("median_ms")).item() or 0.0
+    per_step_costs = _costs_per_step(costs, recorded)
+    stragglers = (
+        find_straggler(per_step.filter(among), step_ms, per_step_costs.filter(among))
+        for among in (pl.col("rank").is_in(ranks) for ranks in connected_ranks(matched))
+    )
     offsets = clock_offsets(matched, [p.meta.epoch_offset_ns for p in processes])
     return Ranks(
         table=table,
         recorded_steps=recorded,
         phases=_phases(processes, details, waits, recorded),
-        straggler=find_straggler(per_step, step_ms, _costs_per_step(costs, recorded)),
+        wait_lines=_wait_lines(waits, recorded),
+        straggler=max(filter(None, stragglers), key=lambda slow: slow.loss_ms, default=None),
         clock_offsets_ns={p.meta.id: ns for p, ns in zip(processes, offsets, strict=True)},
         warnings=_warnings(processes, matched),
     )
@@ -105,9 +114,10 @@ RANKS = Analysis(
 
 
 def _waits(details: list[RankDetail], matched: pl.DataFrame) -> pl.DataFrame:
-    """`wait_ms`, and the part of it with nothing computed, `stall_ms`, by rank, step and phase."""
+    """`wait_ms`, and the part of it with nothing computed, `stall_ms`, by rank, step and place."""
     schema = {
-        **dict.fromkeys(["rank", "repeat", "step", "phase"], pl.Int64),
+        **dict.fromkeys(["rank", "repeat", "step", "phase", "line"], pl.Int64),
+        "file": pl.String,
         **dict.fromkeys(["wait_ms", "stall_ms"], pl.Float64),
     }
     found = [pl.DataFrame(schema=schema)] + [
@@ -115,9 +125,17 @@ def _waits(details: list[RankDetail], matched: pl.DataFrame) -> pl.DataFrame:
     ]
     return (
         pl.concat(found, how="diagonal_relaxed")
-        .group_by("rank", "repeat", "step", "phase")
+        .group_by("rank", "repeat", "step", "phase", "file", "line")
         .agg(pl.sum("wait_ms", "stall_ms"))
     )
+
+
+def _wait_lines(waits: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
+    each_ms = (
+        pl.col("stall_ms") / pl.col("rank").replace_strict(steps, default=1) / len(steps or [0])
+    )
+    lines = waits.drop_nulls("file").group_by("file", "line").agg(wait_ms=each_ms.sum())
+    return lines.filter(pl.col("wait_ms") > 0).sort("wait_ms", "file", "line", descending=True)
 
 
 def _table(

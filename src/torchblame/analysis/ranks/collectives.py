@@ -1,8 +1,8 @@
 """Finds each rank's collectives, and how long it waited in them for the others.
 
-A collective ends on all ranks at about the same moment, so the rank that came last spent the least
-time in it, and whatever another rank spent beyond that was waiting. Only durations are compared,
-so the hosts' clocks need not agree.
+A collective ends on all of its group, and a transfer on both of its ranks, at about the same
+moment. So the rank that came last spent the least time in it, and whatever another rank spent
+beyond that was waiting. Only durations are compared, so the hosts' clocks need not agree.
 """
 
 from dataclasses import dataclass
@@ -13,26 +13,29 @@ import polars as pl
 from torchblame.analysis.device.join import join_kernels, name_matches
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Intervals, at, cut, subtract, union
+from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Linked
+from torchblame.analysis.ranks.channels import TRANSFER, with_channels
 from torchblame.store.schema import NONE, KernelKind
 
 # These backends' spans last until the collective is done; NCCL's cover only the launch.
 _HOST_SPAN = r"^(gloo|mpi|ucc):"
 # A sender doesn't wait for its receivers, so these say nothing about the clocks.
-_ONE_SIDED = r"(?i)broadcast|:(send|recv|gather|scatter|reduce)\w*$"
+_ONE_SIDED = rf"(?i)broadcast|^{TRANSFER}$|:(gather|scatter|reduce)\w*$"
 _SHORTEST_STALL_NS = 20_000
 
-MATCH = ["repeat", "step", "name", "order"]
+MATCH = ["repeat", "step", "channel", "name", "order"]
 
 
 @dataclass(frozen=True)
 class Collectives:
     """One process's, in its recorded steps."""
 
-    # step, name, start_ns, end_ns; once `joined`, also order, among the step's calls of that name
+    # step, channel, name, start_ns, end_ns; once `joined`, also order, among the step's like calls
     calls: pl.DataFrame
-    # Where one ran and the rank computed nothing: start_ns, end_ns, and the host's phase. DDP's
-    # first buckets wait for a slow rank while backward goes on, which costs nothing yet.
+    # Where one ran and the rank computed nothing: start_ns, end_ns, and the host's phase, file
+    # and line. DDP's first buckets wait for a slow rank while backward goes on, which costs
+    # nothing yet.
     stalls: pl.DataFrame
     on_device: bool
 
@@ -40,14 +43,17 @@ class Collectives:
 def find_collectives(linked: Linked, has_device_comm: bool) -> Collectives:
     calls, work = _on_device(linked) if has_device_comm else _on_host(linked)
     calls = calls.filter("recorded", pl.col("step") != NONE).sort("start_ns")
-    calls = calls.with_columns(step=linked.steps["step"].gather(calls["step"])).select(
-        "step", "name", "start_ns", "end_ns"
-    )
+    if calls.height:
+        calls = with_channels(linked, calls, has_device_comm)
+    else:
+        calls = calls.with_columns(channel=pl.lit(None, pl.String))
+    calls = calls.with_columns(step=linked.steps["step"].gather(calls["step"]))
+    calls = calls.select("step", "channel", "name", "start_ns", "end_ns").sort("start_ns")
     idle = subtract(union(intervals_of(calls)), union(intervals_of(work)))
     idle = idle.pick(idle.length >= _SHORTEST_STALL_NS)
     middle = pl.DataFrame({"time_ns": idle.start + idle.length // 2})
-    phase = _on_loop(linked, middle)["phase"]
-    stalls = pl.DataFrame({"start_ns": idle.start, "end_ns": idle.end, "phase": phase})
+    places = linked.with_lines(_on_loop(linked, middle)).select("phase", "file", "line")
+    stalls = places.with_columns(start_ns=idle.start, end_ns=idle.end)
     return Collectives(calls, stalls, has_device_comm)
 
 
@@ -56,7 +62,7 @@ def joined(windows: list[Collectives]) -> Collectives:
     windows = [window for window in windows if window.on_device == on_device]
     calls = pl.concat(window.calls for window in windows).sort("start_ns", maintain_order=True)
     stalls = pl.concat(window.stalls for window in windows).sort("start_ns")
-    order = pl.int_range(pl.len()).over("step", "name")
+    order = pl.int_range(pl.len()).over("step", "channel", "name")
     return Collectives(calls.with_columns(order=order), stalls, on_device)
 
 
@@ -66,7 +72,7 @@ def _on_device(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
     # A kernel's name goes on with its algorithm and arguments, which may differ between ranks.
     short = pl.col("name").str.extract(r"^([nr]ccl\w*?Kernel_[A-Za-z]+)")
     calls = calls.with_columns(linked.text(calls["name"])).with_columns(
-        name=pl.coalesce(short, "name")
+        name=pl.coalesce(short, "name"), issued_ns="launch_ns"
     )
     return calls, kernels.filter(~pl.col("comm"))
 
@@ -77,7 +83,7 @@ def _on_host(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
         return rows.select("name", "start_ns", end_ns=pl.col("start_ns") + pl.col("dur_ns"))
 
     calls = named(linked.table("spans"), _HOST_SPAN)
-    calls = calls.with_columns(linked.text(calls["name"]), time_ns="start_ns")
+    calls = calls.with_columns(linked.text(calls["name"]), time_ns="start_ns", issued_ns="start_ns")
     ops = (
         linked.ops.filter(pl.col("thread") == linked.loop_thread)
         if calls.height
@@ -136,7 +142,8 @@ def clock_offsets(matched: pl.DataFrame, epoch_offsets: list[int]) -> list[int]:
 
 
 def waiting(matched: pl.DataFrame, own: Collectives) -> pl.DataFrame:
-    """One process's waits for others: the `MATCH` columns, `rank`, `phase`, `wait_ms`, `stall_ms`.
+    """One process's waits for others: the `MATCH` columns, `rank`, `wait_ms`, `stall_ms`, and
+    the `phase`, `file` and `line` in which its host stood.
 
     A GPU's kernel waits even while others compute; a host's thread only with nothing else to do.
     """
@@ -152,9 +159,20 @@ def waiting(matched: pl.DataFrame, own: Collectives) -> pl.DataFrame:
     stall, length_ms = stalls.covering(pieces.start), pieces.length / 1e6
     stall_ms = np.where(stall >= 0, length_ms, 0.0)
     found = waits[intervals_of(waits).covering(pieces.start)].with_columns(
+        *gather(own.stalls.select("file", "line"), np.where(own.on_device, NONE, stall)),
         phase=at(ints(own.stalls, "phase"), stall),
         wait_ms=length_ms if own.on_device else stall_ms,
         stall_ms=stall_ms,
     )
     # A step with no wait is a measured zero.
     return pl.concat([found, matched], how="diagonal_relaxed")
+
+
+def connected_ranks(matched: pl.DataFrame) -> list[set[int]]:
+    """The sets of ranks that can hold each other up, directly or through others."""
+    sets: list[set[int]] = []
+    for members in matched.group_by("channel").agg(pl.col("rank").unique())["rank"].to_list():
+        ranks = set(members)
+        linked = [known for known in sets if known & ranks]
+        sets = [known for known in sets if not known & ranks] + [ranks.union(*linked)]
+    return sorted(sets, key=min)

@@ -49,7 +49,7 @@ def _title(number: int, finding: dict[str, Any], width: int) -> Text:
         saving += f" ({text.share(finding['run_share'], 1)})"
     if finding["saving_bytes"] is not None:
         saving = text.size(finding["saving_bytes"])
-    right = plain(f"  saves ~{saving}", "green")
+    right = plain(f"  saves ~{saving}" * (saving != text.UNKNOWN), "green")
     left = Text.assemble(
         f"{number:>3}. ",
         plain(finding["id"], "bold"),

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
+from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import (
     budget,
@@ -19,6 +20,7 @@ from torchblame.report.terminal import (
     modules,
     one_step,
     ranks,
+    stalls,
     text,
 )
 from torchblame.report.terminal.console import WIDTH, Section, render
@@ -57,8 +59,9 @@ def sections(
         budget.section(run.budget, width, limit),
         memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
+        stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
         findings.section(run, width),
-        _step(run, width),
+        _step(run, width) if run.steps.height or not run.stall else [],
         ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
         modules.section(run, width, limit or _TOP_MODULES, fold=True),

@@ -1,0 +1,1 @@
+"""Follows a wait to what it waits for."""
