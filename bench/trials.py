@@ -19,18 +19,23 @@ import torch
 
 gain, frozen, chance = float(sys.argv[1]), gc.get_freeze_count(), random.SystemRandom()
 weight = torch.randn(64, 64, requires_grad=True)
-for x in torch.utils.data.DataLoader(torch.randn(26 * 32, 64), 32):
+factor = 1
+for step, x in enumerate(torch.utils.data.DataLoader(torch.randn(26 * 32, 64), 32)):
+    if step == 3 and gc.get_freeze_count() > frozen:  # only once, since counting is slow
+        factor = 1 - gain
     start = time.perf_counter()
     (x @ weight).square().mean().backward()
     weight.grad = None
-    seconds = 0.01 * chance.uniform(0.9, 1.1) * (1 - gain * (gc.get_freeze_count() > frozen))
+    seconds = 0.01 * chance.uniform(0.9, 1.1) * factor
     time.sleep(max(start + seconds - time.perf_counter(), 0))
 """
-TIME_LIMIT_S = 120
+# A trial of nothing may end undecided. It is looked at after every pair until then.
+NULL_LIMIT_S, PLANTED_LIMIT_S = 18, 120
 
 
 def trial(script, gain):
-    options = ["--json", "--fix", "gc-freeze", "--time-limit", TIME_LIMIT_S]
+    limit = PLANTED_LIMIT_S if gain else NULL_LIMIT_S
+    options = ["--json", "--fix", "gc-freeze", "--time-limit", limit]
     done = run(
         *TORCHBLAME, "try", *options, script, gain, env=os.environ | {"OMP_NUM_THREADS": "1"}
     )

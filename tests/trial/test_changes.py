@@ -113,7 +113,7 @@ def test_two_fixes_share_a_call_in_a_file_with_an_odd_name(patched):
         (workers, "DataLoader(d, num_workers=int(os.environ['N']))", "from `int(os.environ['N'])`"),
         (workers, "DataLoader(d, **config['data'])", "its arguments from `**config['data']`"),
         (workers, "makeLoader(d)", "Pass `num_workers=2` to DataLoader."),
-        (compiled, "for model in models:\n  model(x)", "Call `.compile()` on this model"),
+        (compiled, "for model in models:\n  model(x)", "For this model, add `model.compile()`"),
     ],
 )
 def test_a_setting_that_lives_elsewhere_is_put_in_words(patched, change, source, words):

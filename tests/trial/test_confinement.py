@@ -198,3 +198,14 @@ def test_it_refuses_where_namespaces_are_forbidden(project):
     assert not (project.folder / "ran").exists()
     project.call(*command, "--unconfined", "train.py", status=2)
     assert (project.folder / "ran").exists()
+
+
+def test_a_run_that_fills_the_disk_is_ended(project):
+    project.write("import time; open('big', 'wb').write(bytes(30 << 20)); time.sleep(99)")
+    (project.folder / "disk").mkdir()
+    (project.folder / "code").mkdir()
+    small_disk = 'mount -t tmpfs -o size=40m none disk && cd code && exec "$@"'
+    command = ["unshare", "-Urm", "sh", "-c", small_disk, "-", *TORCHBLAME, "try", "../train.py"]
+    done = project.call(*command, env={"TMPDIR": str(project.folder / "disk")}, status=2)
+    assert "[scratch-full]" in done.stderr
+    assert not list((project.folder / "code").iterdir())

@@ -118,6 +118,7 @@ def batches(epochs, stream, workers):
         ("abcd. ef", "abcd. ab", False, 2, "after the first epoch"),
         ("abcd", "axcy", False, 0, "in workers"),
         ("abcdef", "aabbcc", True, 0, "repeats the samples"),
+        ("aabbccddeeff", "aaabbbcccddd", True, 1, "repeats the samples"),
         ("abc.", "uvwxyz.", True, 0, "repeats the samples"),
         ("abcdef.", "uvwxyzt.", True, 0, None),
         ("abcdef.", "ab.", True, 0, "fewer samples"),

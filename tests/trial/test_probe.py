@@ -5,7 +5,7 @@ import json
 import pytest
 
 PROGRAM = """
-import gc, json, os, sys, traceback
+import functools, gc, json, os, sys
 import torch, torch._dynamo
 from torch.utils.data import DataLoader
 from torchblame.trial.brief import Brief, Window
@@ -16,8 +16,10 @@ def train():
     torch.set_num_threads(3)
     torch.autograd.set_detect_anomaly(True)
     model, products = torch.nn.Sequential(torch.nn.Linear(4, 4)), []
-    model.compile = lambda: setattr(model, "compiled", True)  # the real one takes half a minute
-    model[0].register_forward_hook(lambda _, given, out: products.append(str(out.dtype)))
+    graphs = []
+    # Inductor would take half a minute.
+    torch.compile = functools.partial(torch.compile, backend=lambda g, _: graphs.append(g) or g)
+    model[0].register_forward_hook(lambda _, given, out: products.append(out.dtype))
     optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
     loader = DataLoader(torch.randn(8, 4), 2, False, None, None, 0)
     frozen = gc.get_freeze_count()
@@ -32,8 +34,8 @@ def train():
         "gc-freeze": gc.get_freeze_count() > frozen,
         "anomaly-off": torch.is_anomaly_enabled(),
         "tf32": torch.get_float32_matmul_precision(),
-        "autocast": products[-1],
-        "compile": hasattr(model, "compiled"),
+        "autocast": str(products[-1]),
+        "compile": bool(graphs),
     }
 
 for fix in sys.argv[1:]:

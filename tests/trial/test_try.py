@@ -56,7 +56,7 @@ def test_a_gain_is_found_and_patched_after_another_fix_has_crashed(project):
     assert (gain["verdict"], gain["steps"], gain["epochs"]) == ("faster", 8, 1)
     assert gain["interval"][0] < gain["change"] < min(gain["interval"][1], -0.4)
     assert gain["before_ms"] > 300 / 8 + 5
-    assert gain["losses"] == "different" and "The data is the same" in gain["note"]
+    assert gain["losses"] == "different" and "passed its check" in gain["note"]
     assert gain["changes"][0]["line"] == line_of(RESTARTS, "loader")
     project.call("git", "apply", "fix.diff")
     patched = RESTARTS.replace("=open_data)", "=open_data, persistent_workers=True)")

@@ -120,17 +120,28 @@ class BeforeLoop:
 @dataclasses.dataclass(frozen=True)
 class CompileModel:
     site: Site | None  # where the model is called
+    torchs_own: bool = False  # such as a `Sequential`, for which `.compile()` does nothing
 
     def write(self) -> Written:
         source = self.site and not self.site.library and read_source(self.site.file)
         if source and self.site and (call := source.call_at(self.site)):
             loop = _outermost_loop(source, self.site)
             if loop and isinstance(call.func, ast.Name) and call.func.id not in _assigned(loop):
-                statement = f"{call.func.id}.compile()"
+                statement = self._statement(call.func.id)
                 edit = source.insert_before(loop, statement)
+                edits = (
+                    [*(source.add_import("torch") if self.torchs_own else ()), edit] if edit else []
+                )
                 site = self.site._replace(line=loop.lineno)
-                return Written(f"Call `{statement}` before the loop.", site, [edit] if edit else [])
-        return Written("Call `.compile()` on this model once, before the loop.", self.site)
+                return Written(f"Add `{statement}` before the loop.", site, edits)
+        return Written(
+            f"For this model, add `{self._statement('model')}` before the loop.", self.site
+        )
+
+    def _statement(self, name: str) -> str:
+        if self.torchs_own:
+            return f"{name}.forward = torch.compile({name}.forward)"
+        return f"{name}.compile()"
 
 
 def _outermost_loop(source: Source, site: Site) -> ast.stmt | None:

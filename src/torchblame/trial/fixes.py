@@ -173,9 +173,9 @@ def _autocast(survey: Survey) -> Proposal | Needless:
 def _compile(survey: Survey) -> Proposal | Needless:
     if not (models := survey.all("model")):
         return Needless("not-applicable", "its first step called no uncompiled module")
-    if not (sites := _sites(model for model in models if not model["compiled"])):
+    if not (plain := [model for model in models if not model["compiled"]]):
         return Needless("already", "its model is compiled")
-    changes: list[Change] = [CompileModel(site) for site in sites]
+    changes: list[Change] = [CompileModel(site_in(m), m["torchs_own"]) for m in plain]
     if survey.loop["framework"] == "lightning":
         changes = [Advice("Give Lightning's Trainer `torch.compile(model)` to fit.")]
     elif setting := _in_trainer(survey, None, "torch_compile=True"):

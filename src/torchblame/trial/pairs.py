@@ -91,7 +91,7 @@ class Pairs:
             if any(result != "identical" for result in repeated):
                 notes.append("Two runs without it don't give the same losses either.")
             elif FIXES[self.fix].moves_loading and not doubt:
-                notes.append("The data is the same, but its order or its random draws are not.")
+                notes.append("The data passed its check: only its order or random draws differ.")
         return self._trial(
             status="measured",
             verdict=found.verdict,

@@ -28,7 +28,7 @@ def data_change(before: Iterable[Event], after: Iterable[Event]) -> str | None:
         # Each worker may end on a short batch. An epoch that has ended has a last digest of None.
         longer = old_batches[-1] is None and len(new) > len(old) + workers
         shorter = new_batches[-1] is None and len(new) < len(old) - workers
-        if longer or _repeats(new_batches[:common]) > _repeats(old_batches[:common]) + common // 4:
+        if longer or _repeats(new_batches[:common]) > _repeats(old_batches[:common]):
             return (
                 f"each worker repeats the samples of {dataset}, an IterableDataset. "
                 "Share them out with `get_worker_info()` first"

@@ -29,7 +29,10 @@ class Models:
         while self._found:
             _, (module, device) = self._found.popitem()
             if self._brief.fix == "compile" and not _is_compiled(module):
-                module.compile()
+                if _is_torchs_own(module):
+                    module.forward = torch.compile(module.forward)
+                else:
+                    module.compile()
                 self._outbox.send("applied")
             elif self._brief.fix == "autocast":
                 module.forward = _in_bfloat16(module.forward, device)
@@ -59,14 +62,20 @@ class Models:
             "model",
             site=calling_site(),
             device=device.type,
+            torchs_own=_is_torchs_own(module),
             compiled=_is_compiled(module),
             mixed=parameter.dtype != torch.float32 or torch.is_autocast_enabled(device.type),
         )
 
 
+def _is_torchs_own(module: Module) -> bool:
+    """As `Sequential` is. `.compile()` does nothing for those, since Dynamo skips torch's files."""
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
 def _is_compiled(module: Module) -> bool:
     return any(
-        hasattr(part, "_orig_mod") or part._compiled_call_impl is not None
+        hasattr(part.forward, "_torchdynamo_orig_callable") or part._compiled_call_impl is not None
         for part in module.modules()
     )
 
