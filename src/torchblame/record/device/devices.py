@@ -50,11 +50,12 @@ def product_names(places: Iterable[str]) -> dict[str, str]:
     """For each device in use, such as "cuda:1". `places` are where the program has tensors."""
     names = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in gpus_in_use()}
     for place in places:
-        device = torch.device(place)
-        if device.type == "xpu" and torch.xpu.is_initialized():
-            names[f"xpu:{device.index or 0}"] = torch.xpu.get_device_name(device.index or 0)
-        elif device.type not in ("cpu", "cuda", "meta"):
-            names[f"{device.type}:{device.index or 0}"] = device.type.upper()
+        kind, _, number = place.partition(":")  # the program's TorchFunctionMode sees torch.device
+        index = int(number or 0)
+        if kind == "xpu" and torch.xpu.is_initialized():
+            names[f"xpu:{index}"] = torch.xpu.get_device_name(index)
+        elif kind not in ("cpu", "cuda", "meta"):
+            names[f"{kind}:{index}"] = kind.upper()
     return names
 
 

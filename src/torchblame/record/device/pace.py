@@ -92,7 +92,8 @@ class Timeline:
 
 
 def _between(first: Any, second: Any) -> int:
-    return int(round(first.elapsed_time(second) * 1e6))
+    milliseconds: float = first.elapsed_time(second)
+    return round(milliseconds * 1e6)
 
 
 class Pace:

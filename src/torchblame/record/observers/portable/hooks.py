@@ -1,5 +1,6 @@
 """Feeds the tracer: through `sys.monitoring`, or through `sys.settrace` on Python 3.11."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from torchblame.record.hooking.compat import never_compile, outside_compiler
+from torchblame.record.hooking.shield import from_program, raise_later
 from torchblame.record.observers.portable.tracer import Tracer
 
 _TOOL_IDS = (4, 3, 5)  # the others are kept for debuggers, coverage and cProfile
@@ -60,10 +62,16 @@ class SettraceHooks:
         enter, line, leave = tracer.enter, tracer.line, tracer.leave
 
         @never_compile
-        def on_error(error: Exception) -> None:
+        def on_error(frame: FrameType, error: Exception) -> None:
             self._raised = True
+            if frame.f_code.co_flags & inspect.CO_GENERATOR and from_program(error):
+                # Python may be closing it, and would then ignore the exception. No further call
+                # of ours may get it either.
+                sys.settrace(None)
+                return raise_later(error)
             on_fault(error)  # raises it again if it is the program's
             self._raised = False
+            return None
 
         @never_compile
         def on_call(frame: FrameType, _event: str, _argument: object) -> Any:
@@ -74,7 +82,7 @@ class SettraceHooks:
             try:
                 site = enter(frame)
             except Exception as error:
-                on_error(error)
+                on_error(frame, error)
                 return None
             if site.opaque and frame.f_globals.get("__name__") != "__main__":
                 frame.f_trace_lines = False
@@ -97,7 +105,7 @@ class SettraceHooks:
                     frame.f_trace_lines = True  # a generator may go on under a debugger
                     leave(frame)
             except Exception as error:
-                on_error(error)
+                on_error(frame, error)
             return None
 
         @never_compile
