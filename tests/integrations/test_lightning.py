@@ -1,3 +1,4 @@
+import csv
 import re
 import sys
 
@@ -71,6 +72,10 @@ one.fit(model, DataLoader(Rows(8)), DataLoader(Rows(1, slow=True)))
 for run in (one.validate, one.test, one.predict):
     run(model, DataLoader(Rows(3)))
 profiler.teardown("predict"), profiler.teardown("predict")
+
+scene("logged")
+logger = pl.loggers.CSVLogger("logged")
+trainer(recorder_only("logged", log=True), logger=logger).fit(Model(), DataLoader(Rows(8)))
 
 scene("manual")
 class Manual(Model):
@@ -260,3 +265,11 @@ def test_an_unchanged_ddp_script_under_the_launcher(project):
     assert report.rows("slow fetch") == []
     validation = project.report("--stage", "validate")
     assert validation.per_step("slow fetch", "total_ms") > SLOW_MS / 2
+
+
+def test_the_headline_figures_reach_the_trainers_logger(ran):
+    [file] = (ran.folder / "logged").rglob("metrics.csv")
+    [logged] = csv.DictReader(file.read_text().splitlines())
+    run = ran.load("logged")
+    assert float(logged["torchblame/step_ms"]) == pytest.approx(run.summary.median_ms)
+    assert float(logged["torchblame/peak_bytes_cpu"]) > 0

@@ -11,6 +11,7 @@ from framework_parts import (
     run_scenes,
 )
 from harness import Project
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchblame
 
@@ -55,6 +56,11 @@ trainer(
     [blame("steps")], evaluation=Rows(2, slow=True), gradient_accumulation_steps=4,
     eval_strategy="steps", eval_steps=1, save_strategy="steps", save_steps=1, logging_steps=1,
 ).train()
+
+scene("logged")
+from transformers.integrations import TensorBoardCallback
+callbacks = [TensorBoardCallback(), BlameCallback("logged", schedule="all", log=True)]
+trainer(callbacks).train()
 
 scene("epochs")
 trainer(
@@ -145,3 +151,9 @@ def test_under_accelerate_launch_steps_count_once_with_or_without_the_callback(p
     run = torchblame.load(project.out)
     assert (run.summary.seen, calls(run, "aten::tanh"), cost(run, "slow fetch")) == (7, 11, 0)
     check_training(torchblame.load(project.folder / "own"), steps=3, batches=3)
+
+
+def test_the_headline_figures_reach_the_trainers_logger(ran):
+    [file] = ran.folder.rglob("events.out.tfevents.*")
+    [logged] = EventAccumulator(str(file)).Reload().Scalars("train/torchblame/step_ms")
+    assert logged.value == pytest.approx(ran.load("logged").summary.median_ms)

@@ -1,6 +1,7 @@
 """No file that torchblame writes holds a credential of the program's."""
 
 import gzip
+import json
 import stat
 
 import pyarrow as pa
@@ -72,6 +73,8 @@ def test_an_unmasked_recording_is_masked_when_read(tmp_path, monkeypatch):
     scene = training(argv=["train.py", f"--password={SECRET}"], error=f"api_key={SECRET}")
     scene.texts["train.py"] = f"run(token='{SECRET}')\n" * 20
     folder = scene.save(tmp_path)
+    [meta] = folder.rglob("process.json")
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"masked": False}))
     assert sum(SECRET in text_of(file) for file in files_in(folder)) == 2
     run = torchblame.load(folder)
     assert SECRET not in repr((run.sources, run.metas))

@@ -8,5 +8,6 @@ def framed(page: str) -> str:
     # IPython warns about HTML that starts with an iframe.
     return (
         '<div><iframe title="torchblame report" sandbox="allow-scripts" '
-        f'style="width: 100%; height: 720px; border: 0" srcdoc="{html.escape(page)}"></iframe></div>'
+        'style="width: 100%; height: 720px; border: 0" '
+        f'srcdoc="{html.escape(page)}"></iframe></div>'
     )

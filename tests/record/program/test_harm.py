@@ -4,7 +4,7 @@ PROGRAM = """
 import gc, queue, threading, time
 import torch, torchblame
 
-calls = []
+calls, done = [], False
 
 class Counted(torch.nn.Parameter):
     @classmethod
@@ -14,12 +14,12 @@ class Counted(torch.nn.Parameter):
             return function(*args, **(kwargs or {}))
 
 def sample():
-    time.sleep(0)
+    time.sleep(0.0002)
     return torch.ones(8)
 
 def prefetch(batches):
     try:
-        while True:
+        while not done:
             batches.put(tuple(sample() for _ in range(13)))  # resized while it is built
     except BaseException as error:
         batches.put(error)
@@ -36,9 +36,15 @@ def train(profiler):
             optimizer.step()
     return list(calls)
 
-batches = queue.Queue(1000)
-threading.Thread(target=prefetch, args=[batches], daemon=True).start()
-assert train(torch.enable_grad()) == train(torchblame.profile("out"))
+batches = queue.Queue()
+thread = threading.Thread(target=prefetch, args=[batches])
+thread.start()
+try:
+    assert train(torch.enable_grad()) == train(torchblame.profile("out"))
+finally:
+    done = True
+thread.join()
+assert not any(isinstance(batch, BaseException) for batch in batches.queue)
 """
 
 
