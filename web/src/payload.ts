@@ -31,6 +31,8 @@ export interface Report {
   steps: { seen: number; recorded: number; median_ms: Measure; mean_ms: Measure };
   phases: { name: string; ms: Measure; device_ms: Measure }[];
   budget: Budget | null;
+  /** Empty unless the job has stopped making steps. */
+  stalls: Stalled[];
   history: History;
   files: SourceFile[];
   /** Costliest first. */
@@ -81,6 +83,17 @@ export interface LongStep {
   usual_ms: Measure;
   line: LineId;
   line_ms: Measure;
+}
+
+export interface Stalled {
+  name: string;
+  awaited: boolean;
+  step: number | null;
+  at: string | null;
+  source: string | null;
+  doing: string;
+  /** Outermost first. */
+  stack: string[];
 }
 
 /** Every step of the run, or in a long run the extremes of each stretch of steps. */

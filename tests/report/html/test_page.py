@@ -1,5 +1,6 @@
 """The page in a real browser. Every test also fails on a console error or a request."""
 
+import dataclasses
 import re
 import textwrap
 
@@ -11,6 +12,7 @@ from playwright.sync_api import expect
 from scenes import Scene, training
 
 import torchblame
+from torchblame.analysis.stalls.results import Place, Stall, Stalled
 from torchblame.store.schema import SpanKind
 
 VIEWS = [
@@ -232,7 +234,7 @@ def test_users_text_stays_text(show, tmp_path):
     page = show(torchblame.load(scene.save(tmp_path / "run"), include="<"))
     for title in VIEWS:
         view = open_view(page, title)
-        if title in VIEWS[:4]:
+        if title in ("Overview", "Blame", "Modules", "Operators"):
             expect(view).to_contain_text(HOSTILE)
         assert page.locator("img").count() == 0
     open_view(page, "Timeline")
@@ -249,7 +251,13 @@ def test_views_without_data_say_how_to_get_it(show):
     scene.step(0, 10, observed=0, recorded=0)
     page = show(scene.run(), "nonsense?line=x&zoom=%")
     expect(page.get_by_role("main", name="Overview")).to_be_visible()
-    hints = ["--no-stacks"] * 2 + ["--all-steps"] * 3 + ["--no-memory", "torchrun"]
+    hints = [
+        "torchblame run",
+        *["--no-stacks"] * 2,
+        *["--all-steps"] * 3,
+        "--no-memory",
+        "torchrun",
+    ]
     for title, hint in zip(VIEWS[1:], hints, strict=True):
         expect(open_view(page, title).locator(".empty")).to_contain_text(hint)
 
@@ -265,7 +273,7 @@ def test_ranks_mark_their_straggler(show, corpus):
 
 def test_a_gpu_trace_shows_kernels_on_their_lines(show, corpus):
     page = show(torchblame.load(corpus / "rocm_mi300_train_stack"))
-    for title in reversed(VIEWS[1:]):
+    for title in reversed(VIEWS[2:]):
         open_view(page, title)
     expect(page.get_by_role("region", name="Kernels")).to_contain_text("nccl")
     expect(page.locator(".source thead")).to_contain_text("only each function's first line")
@@ -295,3 +303,19 @@ def test_a_line_of_the_whole_run_leads_to_its_source(show):
     top.get_by_role("link", name="train.py:31").click()
     expect(page.locator(".source .selected")).to_contain_text("line_31()")
     expect(page.get_by_role("complementary")).to_contain_text("In the whole run")
+
+
+def test_a_stalled_job_lists_what_holds_it_up_first(show):
+    def rank(number, line, **more):
+        at = Place("train.py", line, HOSTILE)
+        return Stalled(
+            number, "main", "host", 1, "standing", 7, 20_000, place=at, stack=[at], **more
+        )
+
+    members = [rank(0, 12, wait="ranks"), rank(1, 30, awaited=True)]
+    stall = Stall(20_000, None, started=True, ongoing=True, circular=False, members=members)
+    page = show(dataclasses.replace(training().run(), stall=stall))
+    first = page.locator(".card", has_text="Stalled").locator("tbody tr").first
+    assert cells(first)[:4] == ["rank 1 holds the job up", "7", "train.py:30", "line_30()"]
+    first.locator("summary").click()
+    expect(first.get_by_text(f"train.py:30 in {HOSTILE}")).to_be_visible()

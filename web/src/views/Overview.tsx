@@ -10,6 +10,7 @@ import type { Line, Measure, Named } from "../payload";
 import { about, perStep, placeOf, useReport } from "../report";
 import { MemoryHistory, StepHistory } from "./History";
 import { Failure } from "./Memory";
+import { Stalls } from "./Stalls";
 import { WholeRunSummary } from "./WholeRun";
 
 const TOP = 12;
@@ -158,6 +159,7 @@ export function Overview() {
       {report.memory.map((memory) => (
         <Failure memory={memory} />
       ))}
+      <Stalls />
       <Warnings warnings={report.warnings} />
       <WholeRunSummary />
       {report.findings.length > 0 && (

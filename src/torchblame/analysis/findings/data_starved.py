@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from torchblame.analysis.findings import thread_wait
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
 from torchblame.analysis.model.wording import duration
+from torchblame.analysis.waits.threads import longest_thread_wait
 
 ID = "data-starved"
 
@@ -22,6 +24,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     if not facts.has_steps or not mean_ms:
         return
     run = facts.run
+    if facts.found[thread_wait.ID] and (wait := longest_thread_wait(run)) and wait.in_data_phase:
+        return  # a prefetching thread, which that finding names
     in_workers = run.costs.filter(process="worker")
     loading = in_workers if in_workers.height else run.costs.filter("loop", phase="data")
     load_ms = facts.per_step(float(loading["total_ms"].sum()))

@@ -126,9 +126,12 @@ def _in_recorded_steps(facts: Facts, least_ms: float) -> _Growth | None:
     ):
         return None
     in_backward = top["backward_ms_late"] - top["backward_ms"] > _IN_BACKWARD * top["growth"]
-    place = top["file"], top["line"]
+    file, line = top["file"], top["line"]
+    if in_backward:
+        file, line = _maker_of_nodes(facts, file, line)
     return _Growth(
-        *(_maker_of_nodes(facts, *place) if in_backward else place),
+        file,
+        line,
         (top["total_ms"], top["total_ms_late"]),
         (top["calls"], top["calls_late"]),
         in_backward,

@@ -3,7 +3,7 @@
 import polars as pl
 
 from torchblame.analysis.budget.results import START_UP
-from torchblame.analysis.device.limits import device_verdict
+from torchblame.analysis.device.limits import device_verdict, is_device_bound
 from torchblame.analysis.findings.whole_run import (
     on_the_busiest_rank,
     outside_steps,
@@ -36,7 +36,8 @@ def verdict(run: Run) -> str:
 
 
 def _is_unusual(run: Run) -> pl.Expr:
-    return outside_steps(run) | (pl.col("kind") == "long")
+    # Where a GPU limits the step, one that is long on the host has only waited for earlier ones.
+    return outside_steps(run) | ((pl.col("kind") == "long") & (not is_device_bound(run)))
 
 
 def _share_of_usual_steps(run: Run) -> float:

@@ -9,7 +9,7 @@ from torchblame.analysis.model.run import Run
 
 LINE = ["file", "line"]
 
-_WAITS_FOR_RANK = re.compile(r"\.wait\(|barrier\(")
+_WAITS_FOR_RANK = re.compile(r"\.wait\(|barrier\(|\b(send|recv)\(")
 
 
 def steady_time(run: Run) -> tuple[float, float]:

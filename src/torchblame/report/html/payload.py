@@ -25,6 +25,7 @@ from torchblame.report.html.document import Payload, encode
 from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
 from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import memory_lines, memory_views
+from torchblame.report.html.stalls import stall_rows
 from torchblame.report.terminal.text import ms, plural
 from torchblame.report.title import title_of
 from torchblame.store.schema import FrameKind
@@ -97,6 +98,7 @@ def _payload(
         },
         "phases": rows(phases_per_step(run)),
         "budget": budget_view(run, index),
+        "stalls": stall_rows(run),
         "history": graphs.history(run),
         "files": index.files(limits["source"]),
         "lines": index.lines(details),

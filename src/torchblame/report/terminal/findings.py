@@ -12,29 +12,30 @@ from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
 from torchblame.report.terminal.text import heading, plain
 
-_SHOWN = 5
+_IN_FULL = 3  # the others get a line each
 _BUSY = 0.2
 _INDENT = " " * 5
 
 
-def section(run: Run, width: int) -> Section:
+def section(run: Run, width: int, limit: int | None = None) -> Section:
     if run.findings.is_empty():
         return []
     out = [heading("Findings", "with the estimated saving a step, and its share of the run")]
     if (queued := queued_share(run)) >= _BUSY:
         note = f"The machine was busy: {queued:.0%} of the loop's time is waiting for a core."
         out.append(plain(f"  {note}", "dim"))
-    for number, finding in enumerate(run.findings[:_SHOWN].iter_rows(named=True), 1):
+    for number, finding in enumerate(run.findings.iter_rows(named=True), 1):
         out.append(_title(number, finding, width))
+        if number > (limit or _IN_FULL):
+            continue
         if source := source_line(run, finding["file"], finding["line"]):
             out.append(text.shorten(plain(_INDENT + source, "cyan"), width))
         out += [
             _paragraph("", finding["evidence"], width),
             _paragraph("Fix: ", finding["fix"], width),
         ]
-    if run.findings.height > _SHOWN:
-        rest = ", ".join(dict.fromkeys(run.findings["id"][_SHOWN:]))
-        out.append(_paragraph("", f"More in --json and --html: {rest}", width, "dim"))
+    if run.findings.height > (limit or _IN_FULL):
+        out.append(_paragraph("", "All in full: --top 0", width, "dim"))
     return out
 
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
+from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import (
@@ -24,11 +25,20 @@ from torchblame.report.terminal import (
     text,
 )
 from torchblame.report.terminal.console import WIDTH, Section, render
-from torchblame.report.terminal.text import Column, figure, grid, heading, ms, plain, plural
+from torchblame.report.terminal.text import (
+    ALL_ROWS,
+    Column,
+    figure,
+    grid,
+    heading,
+    ms,
+    plain,
+    plural,
+)
 
-ALL_ROWS = 2**31 - 1
-_TOP_LINES, _TOP_MODULES = 8, 12
+_TOP_LINES, _TOP_MODULES = 6, 8
 _NOTABLE_CHANGE, _NOTABLE_GAP = 0.05, 0.1
+_USUAL_WAYS = (None, "optimizer", "run")  # of finding steps, which need no mention
 _PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
 
 
@@ -60,7 +70,7 @@ def sections(
         memory.out_of_memory_section(run, width),
         [plain(run.verdict, "bold")],
         stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
-        findings.section(run, width),
+        findings.section(run, width, limit),
         _step(run, width) if run.steps.height or not run.stall else [],
         ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
@@ -95,6 +105,8 @@ def _title(run: Run, width: int, step: OneStep | None) -> Section:
         program = meta.argv[0].replace("\\", "/").rpartition("/")[2] if meta.argv else ""
         steps = f"{summary.recorded:,} of {plural(summary.seen, f'{run.stage} step')} recorded"
         facts = [program, steps, f"{run.recorder} recorder" * (meta.lines == "traced")]
+        if summary.found_by not in _USUAL_WAYS:
+            facts.insert(2, f"found by {summary.found_by}")
     if step:
         facts[1] = f"{run.stage} step {step.step} alone"
     if run.ranks.height > 1:
@@ -153,8 +165,10 @@ def _step(run: Run, width: int) -> Section:
             out.append(plain("  The cost of tracing is taken out of these figures.", "dim"))
     elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
         outside = around_steps_ms(run)
-        note = f"These add up to {ms(mean)}, the mean recorded step."
-        if outside >= _NOTABLE_CHANGE * mean:
+        note = f"These add up to {ms(mean)}, the mean step as recorded."
+        if on_device(run.metas[0]) and not run.device:
+            note = f"These add up to {ms(mean)}, the host's part of a recorded step."
+        elif outside >= _NOTABLE_CHANGE * mean:
             note = f"These add up to {ms(mean)}, of which {ms(outside)} is from outside the steps."
         out.append(plain(f"  {note}", "dim"))
     return out
