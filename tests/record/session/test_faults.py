@@ -145,7 +145,7 @@ def test_a_fault_of_ours_ends_the_recording_and_not_the_training(project):
 from torchblame.record.memory.census import Census
 for number in range(20):
     if number == 5:
-        Census.take = None
+        Census.take_in_step = None
     step()
 print("trained")
 """

@@ -6,6 +6,7 @@ import numpy as np
 
 from torchblame.analysis.link.backward import Backward
 from torchblame.analysis.link.events import REGION_NAME, Events
+from torchblame.analysis.link.function_phases import function_phases
 from torchblame.analysis.link.steps import Steps
 from torchblame.analysis.model.intervals import (
     Flags,
@@ -50,12 +51,14 @@ def find_phases(
     if events.meta.role == "worker":
         return Phases(np.zeros(1, dtype=np.int64), np.array([int(Phase.DATA)]))
     ops, spans, top = events.ops, events.spans, events.parent < 0
+    by_function = _by_function(events, backward, steps, python, python_stack)
     data = spans.when.pick(events.spans_of(SpanKind.FETCH))
     optimizer = concat(
         spans.when.pick(events.named(spans, *_OPTIMIZER_SPANS)), _compiled_optimizers(events)
     )
     apart = ops.when.pick(events.op_kind == NONE)
-    marks = np.concatenate([data.edges(), optimizer.edges()])
+    functions = [when for _, when in by_function]
+    marks = np.concatenate([when.edges() for when in (data, optimizer, *functions)])
 
     in_pass = (backward.task >= 0) | backward.on_engine | events.named(ops, *_BACKWARD_OPS)
     in_pass |= at(events.in_backward_call, ops.stack, False)
@@ -68,8 +71,9 @@ def find_phases(
     between = [ops.when.start[top & ~in_pass], python.start[~waits & (python_stack >= 0)]]
     passes = union(_runs(events, steps, passes, np.concatenate([marks, *between])))
 
+    taken = union(data, optimizer, *functions)
     forward = concat(
-        ops.when.pick(_forward_ops(events, backward, steps, union(data, optimizer)) & ~in_pass),
+        ops.when.pick(_forward_ops(events, backward, steps, taken) & ~in_pass),
         python.pick((at(events.module_depth, python_stack) > 0) & ~waits),
         events.calls.when,
     )
@@ -85,6 +89,7 @@ def find_phases(
         (Phase.BACKWARD, passes),
         (Phase.OPTIMIZER, optimizer.pick(~has_closure)),
         (Phase.DATA, data),
+        *by_function,
         (Phase.OTHER, apart),
     ]
     edges = np.unique(np.concatenate([layer.edges() for _, layer in layers]))
@@ -92,6 +97,22 @@ def find_phases(
     for value, layer in layers:
         phase[union(layer).covering(edges) >= 0] = value
     return Phases(edges, phase)
+
+
+def _by_function(
+    events: Events, backward: Backward, steps: Steps, python: Intervals, python_stack: Ints
+) -> list[tuple[Phase, Intervals]]:
+    """The time under functions that have a phase of their own."""
+    phases = function_phases(events, events.ops.stack[backward.builds_graph])
+    top = (events.parent < 0) & (events.op_kind != NONE)
+    seen = concat(events.ops.when.pick(top), python)
+    stack = np.r_[events.ops.stack[top], python_stack]
+    phase = at(phases, stack)
+    found = []
+    for value in np.unique(phase[phase >= 0]).tolist():
+        others = seen.start[(phase != value) & (stack >= 0)]
+        found.append((Phase(value), _runs(events, steps, seen.pick(phase == value), others)))
+    return found
 
 
 def _compiled_optimizers(events: Events) -> Intervals:

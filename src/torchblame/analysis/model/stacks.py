@@ -32,15 +32,16 @@ class Stacks:
         sources = tables["sources"].to_pydict()
         packages = dict(zip(sources["file"], sources["package"], strict=True))
         self._texts = dict(zip(sources["file"], sources["text"], strict=True))
-        self._frames: list[Frame] = []
+        self.phase_functions = pl.DataFrame(tables["phase_functions"]).rows()
+        self.frames: list[Frame] = []
         frame_ids: dict[int, int] = {}
         distinct: dict[tuple[str, str, int, int], int] = {}
         for stored, file, function, line, kind in pl.DataFrame(tables["frames"]).iter_rows():
             frame_ids[stored] = distinct.setdefault((file, function, line, kind), len(distinct))
-            if len(distinct) > len(self._frames):
+            if len(distinct) > len(self.frames):
                 package = packages.get(file, "")
-                self._frames.append(describe(file, function, line, kind, package, include))
-        self._checkpoint_frames = [i for i, frame in enumerate(self._frames) if frame.checkpoints]
+                self.frames.append(describe(file, function, line, kind, package, include))
+        self._checkpoint_frames = [i for i, frame in enumerate(self.frames) if frame.checkpoints]
 
         rows = pl.DataFrame(tables["stacks"]).filter(pl.col("id") >= 0).sort("id")
         size = rows["id"][-1] + 1 if len(rows) else 0
@@ -53,7 +54,7 @@ class Stacks:
         for stack, parent, stored, module in rows.iter_rows():
             if stored not in frame_ids or not NONE <= parent < stack:
                 continue  # a damaged recording
-            frame = self._frames[frame_ids[stored]]
+            frame = self.frames[frame_ids[stored]]
             launched = parent >= 0 and own[parent] and frame.function == "<module>"
             above = NONE if parent < 0 or launched or frame.starts_worker else same[parent]
             if frame.resumes and above >= 0 and self.frame(above).file == frame.file:
@@ -75,13 +76,13 @@ class Stacks:
         return self._own.take(stored.clip(NONE, len(self._own) - 1))
 
     def frame(self, stack: int) -> Frame:
-        return self._frames[self.frame_id[stack]]
+        return self.frames[self.frame_id[stack]]
 
     def frames_where(self, flag: str) -> np.ndarray:
         """For each stack, whether its innermost frame has this flag of `Frame`, or is `user`."""
         flags = [
             frame.author is Author.USER if flag == "user" else getattr(frame, flag)
-            for frame in self._frames
+            for frame in self.frames
         ]
         return at(np.array(flags, dtype=bool), np.array(self.frame_id, dtype=np.int64), False)
 
@@ -116,6 +117,9 @@ class Stacks:
             for first, last in ends.select("first", "last").unique().iter_rows()
             for stack in set(self.path(stack_at[first])) & set(self.path(stack_at[last]))
         }
+
+    def text(self, file: str) -> str:
+        return str(self._texts.get(file) or "")
 
     def source(self, stack: int) -> str:
         frame = self.frame(stack)
@@ -209,7 +213,7 @@ class Stacks:
         return caller
 
     def _frame_table(self) -> pl.DataFrame:
-        rows = [(f.file, f.line, f.function, f.kind, f.author is Author.USER) for f in self._frames]
+        rows = [(f.file, f.line, f.function, f.kind, f.author is Author.USER) for f in self.frames]
         return pl.DataFrame(rows, _FRAME_SCHEMA, orient="row")
 
     def _model_forwards(self) -> set[tuple[str, str]]:
