@@ -36,7 +36,8 @@ class StallNotice(Part):
         self._over = False
 
     def step_ended(self, step: Step) -> None:
-        self._longest_pause_ns = max(self._longest_pause_ns, step.end_ns - step.start_ns)
+        if step.number:  # the first one's includes start-up
+            self._longest_pause_ns = max(self._longest_pause_ns, step.end_ns - self._last_step_ns)
         self._last_step_ns, self._looks = step.end_ns, 0
 
     def tick(self, now_ns: int) -> None:

@@ -6,7 +6,10 @@ from click.testing import CliRunner
 from hanging import hung, ranks
 from harness import line_of
 
+from torchblame.analysis.stalls import detection
 from torchblame.cli.watch import command as watch
+from torchblame.store.layout import process_folders
+from torchblame.store.reader import read_process
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -45,6 +48,13 @@ ctypes.PyDLL(None).sleep(1000)  # stuck
 """
 
 
+def collectives_of(folder):
+    tables = read_process(folder).tables
+    names = dict(zip(*tables["names"].to_pydict().values(), strict=True))
+    rows = tables["collectives"].sort_by("time_ns").to_pylist()
+    return [(names[row["name"]], row["bytes"], row["sequence"]) for row in rows]
+
+
 def test_uneven_batches_are_named_while_they_hang_and_after_the_job_is_killed(project):
     if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
         pytest.skip("this torch has no flight recorder for gloo")
@@ -68,6 +78,11 @@ def test_uneven_batches_are_named_while_they_hang_and_after_the_job_is_killed(pr
     assert "ranks 0 and 1 wait for each other" in live["verdict"]
     assert "in barrier #1, for rank 1" in screen
 
+    # DDP's own collectives, which no Python issues, are in the tables under the same numbers.
+    first, second = (collectives_of(folder) for folder in process_folders(project.out))
+    assert first == second
+    assert [size for name, size, _ in first[-5:] if name == "allreduce"] == [4 * 64 * 65] * 5
+
 
 def test_a_worker_that_is_stuck_before_the_first_step(either):
     with hung(either, FIRST_BATCH) as job:
@@ -79,6 +94,16 @@ def test_a_worker_that_is_stuck_before_the_first_step(either):
     assert (stuck["awaited"], idle["awaited"], idle["doing"]) == (True, False, "idle")
     assert report["findings"][0]["line"] == stuck["line"]
     assert report["verdict"].startswith("No step yet")
+
+    # The same, had it hung before it wrote any table.
+    for path in either.out.glob("*/*"):
+        if not path.name.startswith("heartbeat"):
+            path.unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(detection, "LEAST_SLOW_PAUSE_NS", 10**9)
+        bare = either.report()
+    assert [member["line"] for member in bare["stalls"]] == [m["line"] for m in report["stalls"]]
+    assert bare.ids("findings") == ["stalled"]
 
 
 def test_a_thread_that_holds_the_gil(project):

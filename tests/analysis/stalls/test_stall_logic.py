@@ -89,7 +89,7 @@ def test_a_lock_is_named_and_reads_the_same_a_year_later():
     )
     later = find_stall(job, NOW + 365 * 86400 * S)
     assert (later.since_ms, later.ongoing) == (pytest.approx(14_200), False)
-    assert headline(later).startswith("When the job was last seen: no step for 14 s")
+    assert headline(later).startswith("No step for 14 s when the job was last seen: ")
 
 
 @pytest.mark.parametrize(
@@ -235,6 +235,15 @@ def test_a_receive_waits_for_its_sender():
     stall = find_stall(job, NOW)
     assert awaited(stall) == [(0, "main", 4)]
     assert "recv #31 of group 0 has not finished; rank 0 never sent it" in details(stall)[0]
+
+
+def test_a_finished_receive_is_not_blamed_on_a_sender_that_has_ended():
+    done = [group(0, receives=[Transfers(0, [Call(name="recv", sequence=30)])])]
+    assert awaited(find_stall([ended(0), live(stack(6, 20), done, rank=1)], NOW)) == [
+        (1, "main", 6)
+    ]
+    receiving = live(stack(9, 20, ALL_REDUCE), done, rank=1)
+    assert awaited(find_stall([ended(0), receiving], NOW)) == [(0, "main", None)]
 
 
 def test_a_rank_that_is_not_recorded_is_not_blamed_on_the_recorded_one():

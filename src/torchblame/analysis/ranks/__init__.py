@@ -215,7 +215,7 @@ def _warnings(processes: list[Reduced], matched: pl.DataFrame) -> list[Notice]:
             "To compare them all, record every rank and pass every host's folder."
         )
         notices.append(Notice("ranks-missing", message))
-    if len(present) > 1 and matched.is_empty():
+    if len(present) > 1 and matched.is_empty() and any(p.steps.height for p in processes):
         message = (
             "the ranks share no collective in a recorded step, so their waiting is unknown. "
             "Record the same steps on every rank and, on GPUs, with device activity."

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchblame.analysis.stalls.places import Stack
-from torchblame.analysis.stalls.results import Place, Stall, Stalled, State
+from torchblame.analysis.stalls.results import Place, Stall, Stalled, State, Wait
 from torchblame.analysis.stalls.unfinished import Ledger
 from torchblame.store.heartbeat import Heartbeat
 from torchblame.store.live import Live
@@ -20,6 +20,7 @@ LEAST_PAUSE_NS = 12 * _SECOND_NS
 LEAST_SLOW_PAUSE_NS = 60 * _SECOND_NS
 _TIMES_LONGEST_PAUSE = 2
 SILENCE_NS = 8 * _SECOND_NS  # five missed heartbeats
+_TRANSFERS: dict[str, Wait] = {"send": "send", "recv": "recv"}
 
 
 def current_processes(processes: Sequence[Live]) -> list[Live]:
@@ -51,9 +52,10 @@ def find_stall(
     if not all(rank.has_stalled(longest_ns) for rank in heard):
         return None
 
-    ledger = Ledger({live.rank or 0: live.groups for live in processes})
+    known = [live for live in processes if live.beat or live.meta.complete]
+    ledger = Ledger({live.rank or 0: live.groups for live in known})
     members = [member for rank in ranks for member in rank.describe(ledger, backward)]
-    members += [_ended(live) for live in processes if not live.beat and live.meta.complete]
+    members += [_ended(live) for live in known if not live.beat]
     members.sort(key=lambda member: member.rank or 0)
     circular = _mark_awaited(members)
     return Stall(
@@ -116,13 +118,12 @@ class Rank:
         if self.loop.wait == "worker":
             busy = [self._worker_still_ns(worker) for worker in self._busy_workers()]
             return bool(busy) and max(busy) < allowed_ns
-        if self.loop.wait not in ("thread", "backward"):
-            return False
-        return any(
-            stack.compiles and (stack.still_ns or 0) < max(allowed_ns, LEAST_SLOW_PAUSE_NS)
-            if self.loop.wait == "backward"
-            else stack.wait != "thread" and (stack.still_ns or 0) < _SECOND_NS
-            for _, stack in self._other_threads()
+        others = [(stack, stack.still_ns or 0) for _, stack in self._other_threads()]
+        if self.loop.wait == "backward":  # which autograd's own thread may be compiling
+            return any(stack.compiles and ns < LEAST_SLOW_PAUSE_NS for stack, ns in others)
+        return self.loop.wait == "thread" and any(
+            stack.does_the_programs_work and stack.wait != "thread" and ns < allowed_ns
+            for stack, ns in others
         )
 
     def _other_threads(self) -> list[tuple[int, Stack]]:
@@ -180,13 +181,13 @@ class Rank:
         return [replace(member, rank=main.rank) for member in found]
 
     def _add_unfinished(self, main: Stalled, ledger: Ledger, backward: Place | None) -> None:
-        first = ledger.first_unfinished(self.live.rank or 0, self.beat.process.stdlib)
+        first = ledger.first_unfinished(
+            self.live.rank or 0, self.beat.process.stdlib, seen_waiting=main.wait == "ranks"
+        )
         if first is None:
             return
-        main.wait = "send" if first.name == "send" else "collective"
-        if first.name == "recv":
-            main.wait = "recv"
-        elif first.place is None and first.name and main.wait == "collective":
+        main.wait = _TRANSFERS.get(first.name or "", "collective")
+        if first.place is None and first.name and main.wait == "collective":
             first = replace(first, place=main.place if self.loop.wait == "backward" else backward)
         main.unfinished = first
 

@@ -11,6 +11,7 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _TORCH = re.compile(r"/torch/(?!.*/torch/)(.*\.py)$")
 _WAITING_MODULES = re.compile(r"/(threading|queue|selectors)\.py$|/(concurrent|multiprocessing)/")
 _COMPILER = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "_inductor/async_compile.py")
+_POOLS = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
 _LOADER = "utils/data/dataloader.py"
 _LOADER_WAITS = ("_try_get_data", "_get_data", "_shutdown_workers")
 _RANK_WAITS = tuple(
@@ -43,6 +44,12 @@ class Stack:
     @property
     def has_own_code(self) -> bool:
         return any(map(self._is_users, self._frames))
+
+    @property
+    def does_the_programs_work(self) -> bool:
+        """Unlike a logger's or a progress bar's thread."""
+        in_a_pool = any(_path(frame).endswith(_POOLS) for frame in self._frames)
+        return self.has_own_code or in_a_pool
 
     @property
     def place(self) -> Place | None:

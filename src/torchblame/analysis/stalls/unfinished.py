@@ -22,7 +22,7 @@ class Ledger:
                 self._views[group.name, group.backend][rank] = group
         self._compared: dict[tuple[object, ...], tuple[tuple[int, ...], ...]] = {}
 
-    def first_unfinished(self, rank: int, stdlib: str) -> Unfinished | None:
+    def first_unfinished(self, rank: int, stdlib: str, seen_waiting: bool) -> Unfinished | None:
         """One that lacks a member comes before one that is only queued behind another."""
         state = self._states.get(rank)
         if not state or not state.at_rest:
@@ -31,6 +31,8 @@ class Ledger:
             one
             for group in state.groups
             for one in (*self._collective(group, stdlib), *self._transfers(rank, group, stdlib))
+            # A peer that has ended leaves no count, so only the stack shows a wait for it.
+            if seen_waiting or one.name not in ("send", "recv") or self._states[one.absent[0]]
         ]
         return min(found, key=lambda one: (not one.awaited, one.name == "send"), default=None)
 

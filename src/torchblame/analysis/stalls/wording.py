@@ -39,9 +39,11 @@ def name(member: Stalled) -> str:
 def headline(stall: Stall) -> str:
     """The verdict: how long, and who holds the job up where."""
     length = span(stall.since_ms)
-    silence = f"No step for {length}" if stall.started else f"No step yet, and still for {length}"
+    silence = (
+        f"No step for {length}" if stall.started else f"No step yet and no movement for {length}"
+    )
     if not stall.ongoing:
-        silence = f"When the job was last seen: {silence[0].lower()}{silence[1:]}"
+        silence = f"{silence} when the job was last seen"
     awaited = stall.awaited
     if stall.circular:
         return f"{silence}: {_ranks([m.rank or 0 for m in awaited])} wait for each other."

@@ -17,7 +17,7 @@ _MOST_RANKS = 8
 
 def section(run: Run, width: int) -> list[Text]:
     ranks: Ranks = run.rank_comparison
-    if ranks.table.height < 2:
+    if ranks.table.height < 2 or run.steps.is_empty():
         return []
     straggler = ranks.straggler
     table = ranks_per_step(run)

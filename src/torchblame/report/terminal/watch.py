@@ -3,8 +3,9 @@
 import io
 import os
 import statistics
-from typing import TextIO
+from typing import Any, TextIO
 
+import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.budget.results import OWN_WORK
@@ -17,6 +18,7 @@ from torchblame.report.terminal.text import Column, grid, heading, ms, plain, pl
 from torchblame.store.live import Live
 
 _MOST_RANKS, _MOST_PARTS = 8, 6
+_SMALLEST_PART = 0.01  # of the run
 _NOTABLE_PAUSE_MS = 3000
 
 
@@ -151,25 +153,21 @@ def _budget(moment: Moment, width: int) -> Section:
     if glance is None or glance.parts is None:
         return []
     whole_ms = float(glance.parts["total_ms"].sum())
-    rows: list[list[str | Text]] = [
-        [
-            row["part"],
-            ms(row["total_ms"]),
-            text.share(row["total_ms"], whole_ms),
-            ms(row["line_ms"]) if row["file"] else "",
-            Text.assemble(
-                plain(text.place(row["file"], row["line"]), "green"),
-                plain(f"  {row['source'] or ''}"),
-            )
-            if row["file"]
-            else "",
-        ]
-        for row in glance.parts.head(_MOST_PARTS).iter_rows(named=True)
-        if row["part"] != OWN_WORK
+    parts = glance.parts.filter(pl.col("total_ms") >= _SMALLEST_PART * whole_ms)
+    rows = [
+        [row["part"], ms(row["total_ms"]), text.share(row["total_ms"], whole_ms), *_line(row)]
+        for row in parts.head(_MOST_PARTS).iter_rows(named=True)
     ]
     columns = [Column(left=True), Column(), Column(), Column(), Column(left=True)]
     note = f"{_of_rank(moment, glance)}the {ms(whole_ms)} written" + " so far" * moment.running
     return [heading("Whole run", note), *grid(columns, rows, width)]
+
+
+def _line(row: dict[str, Any]) -> list[str | Text]:
+    if row["file"] is None or row["part"] == OWN_WORK:
+        return ["", ""]
+    where = plain(text.place(row["file"], row["line"]), "green")
+    return [ms(row["line_ms"]), Text.assemble(where, plain(f"  {row['source'] or ''}"))]
 
 
 def _memory(moment: Moment, width: int) -> Section:
