@@ -70,15 +70,16 @@ def test_all_kernel_time_has_a_line(report):
     assert "host-sync" not in report.ids("findings")
 
 
-def test_copies_have_sizes_and_waits_have_streams(report):
+def test_copies_have_sizes_and_waits_have_streams(report, recorder):
     [folder] = report.project.out.glob("**/main-*")
     process = read_process(folder)
     kernels, waits = (process.tables[name].to_pylist() for name in ("kernels", "waits"))
     copies = [row for row in kernels if row["kind"] == KernelKind.COPY and row["bytes"] == 4 << 20]
     [side] = {row["stream"] for row in copies}
     for_copies = [row["kind"] for row in waits if row["event_stream"] == side]
-    assert len(copies) == 6  # the first window, less the step in which the device was first used
-    assert for_copies == [WaitKind.STREAM_FOR_EVENT] * 6
+    # The native recorder begins only after the step in which the device is first used.
+    assert len(copies) == {"native": 6, "portable": 7}[recorder]
+    assert for_copies == [WaitKind.STREAM_FOR_EVENT] * len(copies)
     assert list(process.meta.devices) == ["cuda:0"]
 
 
