@@ -80,7 +80,7 @@ class EnteredRanges:
     def __init__(self) -> None:
         self._entered: dict[int, weakref.ref[record_function]] = {}
         self._prune_at = _FEWEST_PRUNED
-        record_function.record = self  # type: ignore[misc]
+        record_function.record = self
 
     @never_compile
     def __set__(self, entered: record_function, record: object) -> None:
@@ -100,7 +100,7 @@ class EnteredRanges:
 
     def remove(self) -> None:
         if vars(record_function).get("record") is self:
-            del record_function.record
+            del record_function.record  # type: ignore[misc]
 
 
 def _end_for_torch(ranges: Iterable[record_function]) -> None:
