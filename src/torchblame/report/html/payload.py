@@ -17,6 +17,7 @@ from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import PHASES
 from torchblame.analysis.time.call_tree import CallTree, call_tree
+from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.timeline import Timeline, step_timeline
 from torchblame.errors import TorchblameError
 from torchblame.report.html import graphs
@@ -26,7 +27,7 @@ from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
 from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import memory_lines, memory_views
 from torchblame.report.html.stalls import stall_rows
-from torchblame.report.terminal.text import ms, plural
+from torchblame.report.terminal.text import figure, ms, plural
 from torchblame.report.title import title_of
 from torchblame.store.schema import FrameKind
 
@@ -141,6 +142,10 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"The program ended with {error[:LONGEST_NAME].rstrip('.')}."
     if run.device and run.device.verdict not in run.verdict:
         yield run.device.verdict
+    if speed := run.results[GENERATION]:
+        decode = "" if speed.decode_ms is None else f", decode {ms(speed.decode_ms)} a token"
+        rate = f"{figure(speed.tokens_per_s)} tokens a second"
+        yield f"{rate}: prefill {ms(speed.prefill_ms)}{decode}."
     apart = {
         "start-up": None if run.budget else summary.startup_ms,
         plural(summary.warmup, "warm-up step"): summary.warmup_ms,

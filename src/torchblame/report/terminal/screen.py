@@ -7,14 +7,13 @@ import polars as pl
 from rich.text import Text
 
 from torchblame.analysis.breakdowns.one_step import OneStep
-from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
-from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import (
     budget,
     device,
     findings,
+    generation,
     groups,
     lines,
     memory,
@@ -24,22 +23,17 @@ from torchblame.report.terminal import (
     stalls,
     text,
 )
+from torchblame.report.terminal import step as step_view
 from torchblame.report.terminal.console import WIDTH, Section, render
 from torchblame.report.terminal.text import (
     ALL_ROWS,
-    Column,
-    figure,
-    grid,
     heading,
-    ms,
     plain,
     plural,
 )
 
 _TOP_LINES, _TOP_MODULES = 6, 8
-_NOTABLE_CHANGE, _NOTABLE_GAP = 0.05, 0.1
 _USUAL_WAYS = (None, "optimizer", "run")  # of finding steps, which need no mention
-_PHASE_SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
 
 
 def as_text(run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None) -> str:
@@ -61,7 +55,7 @@ def sections(
     if by:
         return [
             _title(run, width, step),
-            *_view(run, by, width, limit),
+            *_view(run, by, width, limit, step),
             warning_section(run.warnings, width),
         ]
     return [
@@ -71,7 +65,8 @@ def sections(
         [plain(run.verdict, "bold")],
         stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
         findings.section(run, width, limit),
-        _step(run, width) if run.steps.height or not run.stall else [],
+        generation.section(run),
+        step_view.section(run, width, step) if run.steps.height or not run.stall else [],
         ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
         modules.section(run, width, limit or _TOP_MODULES, fold=True),
@@ -82,14 +77,16 @@ def sections(
     ]
 
 
-def _view(run: Run, by: Sequence[str], width: int, limit: int | None) -> Sequence[Section]:
+def _view(
+    run: Run, by: Sequence[str], width: int, limit: int | None, step: OneStep | None
+) -> Sequence[Section]:
     match list(by):
         case ["line"] if any(found := lines.sections(run, width, limit or ALL_ROWS)):
             return found
         case ["module"] if run.modules.height:
             return [modules.section(run, width, limit or ALL_ROWS)]
         case ["phase"]:
-            return [_step(run, width)]
+            return [step_view.section(run, width, step)]
         case ["kernel"] if run.device:
             return device.kernel_sections(run, width, limit)
         case ["region"]:
@@ -117,61 +114,6 @@ def _title(run: Run, width: int, step: OneStep | None) -> Section:
     if others := [stage for stage in run.stages if stage != run.stage]:
         title.append(plain("Also recorded: " + ", ".join(f"--stage {s}" for s in others), "dim"))
     return title
-
-
-def _step(run: Run, width: int) -> Section:
-    summary = run.summary
-    title = Text.assemble(("Step", "bold"), f"  {ms(summary.median_ms)} median")
-    if summary.median_ms is not None:
-        others = {"mean": summary.mean_ms, "on the host": summary.host_median_ms}
-        for name, value in others.items():
-            if (
-                value is not None
-                and abs(value - summary.median_ms) > _NOTABLE_GAP * summary.median_ms
-            ):
-                title.append(f", {ms(value)} {name}")
-    else:
-        title = Text.assemble(("Span", "bold"), f"  {ms(summary.recorded_ms)}")
-    apart = {
-        "start-up": None if run.budget else summary.startup_ms,
-        plural(summary.warmup, "warm-up step"): summary.warmup_ms,
-        "compiling": summary.compile_ms,
-    }
-    facts = " · ".join(f"{name} {ms(value)}" for name, value in apart.items() if value)
-    out = [Text.assemble(title, plain(f"   {facts}", "dim")) if facts else title]
-    if out[0].cell_len > width:
-        out = [title, plain(f"  {facts}", "dim")]
-    if not summary.recorded_ms:
-        return out
-
-    phases, mean = phases_per_step(run), phases_ms(run)
-    largest = max(phases["ms"])
-    rows = [
-        [
-            name,
-            f"{figure(took)} ms",
-            text.share(took, mean),
-            *([f"GPU {figure(device_ms):>5} ms"] if device_ms is not None else []),
-            text.bar([(took, _PHASE_SHADES.get(name, text.PLAIN))], largest, width // 2 - 4),
-        ]
-        for name, device_ms, took in phases.iter_rows()
-    ]
-    columns = [Column(left=True), *[Column()] * (len(rows[0]) - 2), Column(left=True)]
-    out += grid(columns, rows, width)
-    if (summary.overhead or 0) >= _NOTABLE_CHANGE:
-        slower = f"{summary.overhead:.0%} slower than the unrecorded ones nearby"
-        out.append(plain(f"  Recorded steps ran {slower}.", "dim"))
-        if run.whole_run and run.metas[0].lines == "traced":
-            out.append(plain("  The cost of tracing is taken out of these figures.", "dim"))
-    elif summary.median_ms and abs(mean / summary.median_ms - 1) >= _NOTABLE_CHANGE:
-        outside = around_steps_ms(run)
-        note = f"These add up to {ms(mean)}, the mean step as recorded."
-        if on_device(run.metas[0]) and not run.device:
-            note = f"These add up to {ms(mean)}, the host's part of a recorded step."
-        elif outside >= _NOTABLE_CHANGE * mean:
-            note = f"These add up to {ms(mean)}, of which {ms(outside)} is from outside the steps."
-        out.append(plain(f"  {note}", "dim"))
-    return out
 
 
 def _operators_for_want_of_lines(run: Run, width: int, limit: int) -> Section:
