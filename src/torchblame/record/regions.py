@@ -104,18 +104,13 @@ class Span:
     @never_compile
     def __init__(self, name: str) -> None:
         self._name = name
-        self._unstopped = [] if is_dynamo_compiling() else [_begin(name)]
+        self._unstopped = {} if is_dynamo_compiling() else {name: _begin(name)}
 
     @never_compile
     def stop(self) -> None:
         """Only the first call counts."""
-        if is_dynamo_compiling():
-            return
-        try:
-            beginning = self._unstopped.pop()
-        except IndexError:
-            return
-        _end(self._name, beginning)
+        if not is_dynamo_compiling() and (beginning := self._unstopped.pop(self._name, None)):
+            _end(self._name, beginning)
 
 
 # Per thread and per asyncio task, so one `Region` may be entered from many at once.

@@ -140,10 +140,11 @@ class Housekeeper:
 
     def wake(self, ask: bool = True) -> None:
         self._asked |= ask
-        try:  # noqa: SIM105 - this is on the step's path
-            self._bell.release()
-        except RuntimeError:
-            pass
+        try:
+            if self._bell.locked():
+                self._bell.release()
+        except RuntimeError as error:  # another thread has rung meanwhile
+            pass_on(error)
 
     def end(self) -> None:
         self._ended = True

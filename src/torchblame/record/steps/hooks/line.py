@@ -96,7 +96,7 @@ class _Tracing:
         self._statement = statement
         self._thread = threading.get_ident()
         self._set, self._get = sys.settrace, sys.gettrace
-        self._other: Trace | None = sys.gettrace()
+        self._other: Any = sys.gettrace()
         self._patches = Patches()
         self._patches.replace(sys, "settrace", lambda _: self._settrace)
         self._patches.replace(sys, "gettrace", lambda _: self._gettrace)
