@@ -14,6 +14,7 @@ from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.groups import group
 
 SCHEMA = 1
@@ -34,6 +35,7 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "verdict": run.verdict,
         "budget": run.budget and _budget(run.budget),
         "steps": asdict(run.summary),
+        "generation": (found := run.results[GENERATION]) and asdict(found),
         "phases": as_rows(run.phases.sort("total_ms", descending=True, maintain_order=True)),
         "memory": memory_json(run.memory),
         "device": device_json(run.device),

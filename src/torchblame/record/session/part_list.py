@@ -1,5 +1,6 @@
 """The parts that follow every recording. They hear of each event in this order."""
 
+from torchblame.record.communication.part import make_communication
 from torchblame.record.device.part import DevicePart
 from torchblame.record.memory.levels import StepMemory
 from torchblame.record.parts import Part, PartMaker
@@ -9,6 +10,7 @@ from torchblame.record.pulse.part import PulsePart
 from torchblame.record.pulse.thinning import StepThinning
 from torchblame.record.regions import RegionSwitch
 from torchblame.record.settings import Settings
+from torchblame.record.stall_notice import StallNotice
 from torchblame.record.steps.cpu_levels import CpuLevels
 from torchblame.record.steps.speed_probes import SpeedProbes
 
@@ -31,6 +33,8 @@ PARTS: list[PartMaker] = [
     lambda context: StepMemory(context) if context.settings.memory else None,
     RegionSwitch,
     ThreadNames,
+    make_communication,
+    StallNotice,
     lambda context: None if Settings.inherited() else _KeptSources(),
     StepThinning,  # last, so that it sees the rows of the others
 ]
