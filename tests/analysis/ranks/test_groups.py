@@ -12,6 +12,7 @@ from torchblame.store.tables import process_from_rows
 
 MS = 10**6
 STEPS, STEP_MS = 5, 100
+WAIT = 8  # in place of a line of work: a functional collective's wait
 
 
 def run_of(timelines, groups, device=False, described=True):
@@ -45,7 +46,8 @@ def _process(rank, events, world, groups, device, described):
                 rows["kernels"].append((0, 7, KernelKind.KERNEL, kernel, *when, correlation, NONE))
                 when = issued - 1, 3
             if is_work:
-                op = 1, name("aten::mm"), OpKind.OPERATOR, *when, what[0], NONE, 0
+                text = "_c10d_functional::wait_tensor" if what[0] == WAIT else "aten::mm"
+                op = 1, name(text), OpKind.OPERATOR, *when, what[0], NONE, 0
                 rows["ops"].append((*op, *[NONE] * 4))
                 continue
             kind, group, peer = what
@@ -88,6 +90,11 @@ def test_a_collective_is_compared_only_within_its_group(device):
     straggler = run.rank_comparison.straggler
     assert (straggler.rank, straggler.loss_ms) == (3, pytest.approx(40))
     assert run.verdict.startswith("Waiting for rank 3 takes 40% of the others' step")
+
+
+def test_a_wait_inside_an_operator_is_no_work():
+    inside = [(1, 0, 55), ("all_reduce", "b", NONE, 10, 52), (WAIT, 10, 52)]
+    assert waits(run_of([*TWO_PAIRS[:2], inside, TWO_PAIRS[3]], PAIRS))[2] == pytest.approx(40)
 
 
 def test_collectives_of_unknown_groups_give_no_figure():

@@ -89,8 +89,10 @@ def _on_host(linked: Linked) -> tuple[pl.DataFrame, pl.DataFrame]:
         if calls.height
         else linked.ops.clear()
     )
-    # Backward's nodes and c10d's operators are not work, as they can wait themselves.
-    return _on_loop(linked, calls), named(ops, "^aten::")
+    # Backward's nodes and c10d's operators are not work, as they can wait themselves. An
+    # operator on a DTensor may have such a wait inside it.
+    work = subtract(*(union(intervals_of(named(ops, kind))) for kind in ("^aten::", "c10d")))
+    return _on_loop(linked, calls), pl.DataFrame({"start_ns": work.start, "end_ns": work.end})
 
 
 def _on_loop(linked: Linked, times: pl.DataFrame) -> pl.DataFrame:
