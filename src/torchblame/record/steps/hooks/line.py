@@ -54,6 +54,8 @@ class _Statement:
             self._running.discard(id(frame))
             try:
                 self._on_done()
+            except SystemExit:  # at once, so that nothing after the last step runs
+                raise
             except BaseException as error:  # the program's. Python drops a tracer that raises.
                 raise_later(error)
 
