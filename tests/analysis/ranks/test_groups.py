@@ -15,7 +15,7 @@ STEPS, STEP_MS = 5, 100
 WAIT = 8  # in place of a line of work: a functional collective's wait
 
 
-def run_of(timelines, groups, device=False, described=True):
+def run_of(timelines, groups, device=False, described=range(STEPS)):
     """Each rank's step is a list of work (line, start, end) and calls (name, group, peer, start,
     end), in milliseconds."""
     return merge(
@@ -54,7 +54,7 @@ def _process(rank, events, world, groups, device, described):
             if not device:
                 span = SpanKind.ANNOTATION, name(f"gloo:{kind}"), *when, NONE, NONE
                 rows["spans"].append((2, *span))
-            if described:
+            if step in described:
                 row = name(kind.replace("_", "")), name(group), step, peer, 4
                 rows["collectives"].append((1, issued, *row))
         end_ns = origin + STEP_MS * MS
@@ -98,7 +98,11 @@ def test_a_wait_inside_an_operator_is_no_work():
 
 
 def test_collectives_of_unknown_groups_give_no_figure():
-    assert waits(run_of(TWO_PAIRS, PAIRS, described=False)) == [None] * 4
+    assert waits(run_of(TWO_PAIRS, PAIRS, described=())) == [None] * 4
+
+
+def test_the_steps_whose_groups_are_known_stand_for_the_rest():
+    assert waits(run_of(TWO_PAIRS, PAIRS, described=(3, 4))) == pytest.approx([0, 0, 40, 0])
 
 
 @pytest.mark.parametrize("device", [False, True])

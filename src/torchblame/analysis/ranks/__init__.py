@@ -15,6 +15,7 @@ from torchblame.analysis.ranks.collectives import (
     find_collectives,
     joined,
     match,
+    seen_steps,
     waiting,
 )
 from torchblame.analysis.ranks.straggler import Straggler, find_straggler
@@ -81,11 +82,13 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
         [detail.collectives.calls.with_columns(process=i) for i, detail in enumerate(details)]
     )
     numbered = steps.select("process", "step", "rank", "repeat").unique(["process", "step"])
-    matched = match(collectives.join(numbered, on=["process", "step"]))
+    seen, weight = seen_steps(collectives.join(numbered, on=["process", "step"]))
+    matched = match(seen)
     waits = _waits(details, matched)
+    per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
+    waits = waits.with_columns(pl.col("wait_ms", "stall_ms") * weight)
 
     table = _table(processes, details, steps, waits)
-    per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
     step_ms = table.select(pl.median("median_ms")).item() or 0.0
     per_step_costs = _costs_per_step(costs, recorded)
     stragglers = (

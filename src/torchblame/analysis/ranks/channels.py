@@ -19,7 +19,7 @@ _IS_TRANSFER = r"^(send|recv)"
 def with_channels(linked: Linked, calls: pl.DataFrame, on_device: bool) -> pl.DataFrame:
     """`calls` are in order, with `step`, `name`, `start_ns`, `end_ns` and `issued_ns`, on the host.
 
-    Those whose channel can't be known are left out, since a wrong partner gives a wrong wait.
+    The channel is null where it can't be known, since a wrong partner gives a wrong wait.
     """
     calls = calls.select("step", "name", "start_ns", "end_ns", "issued_ns")
     smaller = _smaller_groups(linked)
@@ -34,7 +34,7 @@ def with_channels(linked: Linked, calls: pl.DataFrame, on_device: bool) -> pl.Da
     return found.with_columns(
         channel=pl.coalesce("channel", assumed.cast(pl.String)),
         name=pl.when(is_transfer).then(pl.lit(TRANSFER)).otherwise("name"),
-    ).drop_nulls("channel")
+    )
 
 
 def _smaller_groups(linked: Linked) -> list[str]:

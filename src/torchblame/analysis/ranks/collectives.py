@@ -103,6 +103,16 @@ def intervals_of(rows: pl.DataFrame) -> Intervals:
     return Intervals(ints(rows, "start_ns"), ints(rows, "end_ns"))
 
 
+def seen_steps(collectives: pl.DataFrame) -> tuple[pl.DataFrame, float]:
+    """The calls with a channel, in the steps where every rank knows most of its channels; and how
+    many steps each of those stands for. The flight recorder may have lost the others' groups."""
+    step = ["repeat", "step"]
+    blind = pl.col("channel").is_null().mean().over("process", *step) > 0.5
+    seen = collectives.with_columns(blind=blind).filter(~pl.col("blind").any().over(step))
+    all_steps, known_steps = (rows.select(step).unique().height for rows in (collectives, seen))
+    return seen.drop_nulls("channel").drop("blind"), all_steps / max(known_steps, 1)
+
+
 def match(collectives: pl.DataFrame) -> pl.DataFrame:
     """Keep the collectives that several processes share, and add `wait_ns`.
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchblame.record.device import devices, graphs
+from torchblame.record.hooking.shield import pass_on
 from torchblame.store.heartbeat import Frame
 
 _ITEM_BYTES = {
@@ -41,6 +42,14 @@ class Entry(NamedTuple):
 
 def read_entries(with_stacks: bool) -> list[Entry] | None:
     """Oldest first in each group. None during a graph's capture, which a reading would spoil."""
+    try:
+        return _read(with_stacks)
+    except Exception as error:  # it is private to torch, and the rest of a recording can do without
+        pass_on(error)
+        return []
+
+
+def _read(with_stacks: bool) -> list[Entry] | None:
     c10d: Any = torch._C._distributed_c10d
     dumps = []
     if hasattr(c10d, "_dump_fr_trace"):

@@ -12,6 +12,7 @@ from torchblame.record.communication.groups import list_groups, members_by_group
 from torchblame.record.communication.transfers import Channel, TransferWatch
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.parts import Part, PartContext, Step
+from torchblame.record.program.job import rank_from_process_group
 from torchblame.store.group_state import GROUPS_FILE, Call, Group, GroupState
 from torchblame.store.heartbeat import write_heartbeat
 from torchblame.store.schema import NONE
@@ -33,6 +34,7 @@ class Communication(Part):
         self._observing = self._closed = False
         self._writing = threading.Lock()
         self._transfers = TransferWatch(context.guarded, self._transferred, context.settings.stacks)
+        self._groups_seen: list[int] = []
         self._listed: set[tuple[str, str]] = set()
         # The observed steps that have no rows yet: start and end in Unix time, and that offset.
         self._waiting: deque[tuple[int, int, int]] = deque(maxlen=_MOST_STEPS_WAITING)
@@ -42,7 +44,11 @@ class Communication(Part):
         self._rest_due_ns = _AT_REST_NS
 
     def step_ended(self, step: Step) -> None:
-        if step.observed and members_by_group():
+        if step.observed and (groups := members_by_group()):
+            # Now, since the program may have destroyed them by the next write.
+            if (identities := [*map(id, list(groups))]) != self._groups_seen:
+                self._groups_seen = identities
+                self._list(list_groups())
             offset_ns = time.time_ns() - self._context.clock()
             self._waiting.append((step.start_ns + offset_ns, step.end_ns + offset_ns, offset_ns))
 
@@ -55,11 +61,11 @@ class Communication(Part):
     def tick(self, now_ns: int) -> None:
         if now_ns - self._looked_ns >= _LEAST_GAP_NS and members_by_group():
             self._looked_ns = now_ns
+            self._note_rank()
             self._update_state(now_ns)
 
     def before_write(self) -> None:
         if self._waiting:
-            self._list(list_groups())
             run_ns = self._context.clock() - self._began_ns
             affordable = self._reading_ns < _FREE_READING_NS + _READING_SHARE_OF_RUN * run_ns
             # Inside a window, it would be taken for the program's time.
@@ -119,6 +125,13 @@ class Communication(Part):
         self._context.rows["collectives"].append(row)
 
     # The group state
+
+    def _note_rank(self) -> None:
+        """One from `mp.spawn` has no variable that says it, and may hang before its first step."""
+        meta = self._context.meta
+        with suppress(RuntimeError, ValueError):  # the group is being destroyed
+            if meta.rank is None and (place := rank_from_process_group()):
+                meta.rank, meta.world_size = place
 
     def _update_state(self, now_ns: int) -> None:
         """The counts cost nothing to read. The details are read when those have stopped."""

@@ -10,13 +10,14 @@ from torch.compiler import is_dynamo_compiling
 
 from torchblame.record.communication.groups import members_by_group
 from torchblame.record.hooking.compat import never_compile, outside_compiler
-from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.hooking.patches import hide_frame
 from torchblame.record.hooking.wrapping import Function, Guard
 from torchblame.record.program.objects import is_a, tensor_property
 from torchblame.record.steps.hooks.sites import caller_outside_torch
 from torchblame.store.group_state import Call, Transfers
 from torchblame.store.heartbeat import Frame
 
+_METHODS = ("send", "recv", "recv_anysource")
 _KEPT = 32  # for each peer; a host runs ahead of its device, so the stuck one may not be the last
 
 
@@ -32,12 +33,19 @@ class TransferWatch:
         self._with_stacks = stacks
         self._recent: dict[Channel, deque[Call]] = {}
         self._note = outside_compiler(guard(self._count))
-        self._patches = Patches()
-        for method in ("send", "recv", "recv_anysource"):
-            self._patches.replace(torch.distributed.ProcessGroup, method, self._wrap)
+        # Not with `Patches`: what the class gives for a pybind11 method would not bind if put back.
+        owner = torch.distributed.ProcessGroup
+        self._originals = {name: vars(owner)[name] for name in _METHODS if name in vars(owner)}
+        self._wrappers = {name: self._wrap(name, getattr(owner, name)) for name in self._originals}
+        for name, wrapper in self._wrappers.items():
+            setattr(owner, name, wrapper)
 
     def remove(self) -> None:
-        self._patches.undo()
+        """If something has since wrapped ours, ours stays under it and only passes calls on."""
+        owner = torch.distributed.ProcessGroup
+        for name, wrapper in self._wrappers.items():
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, self._originals[name])
 
     def of(self, group: str, name: str) -> list[Transfers]:
         return [
@@ -46,8 +54,8 @@ class TransferWatch:
             if recent and channel[:2] == (group, name)
         ]
 
-    def _wrap(self, original: Function) -> Function:
-        method, note = original.__name__, self._note
+    def _wrap(self, method: str, original: Function) -> Function:
+        note = self._note
 
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling():
