@@ -26,6 +26,9 @@ class FakeObserver:
         self.starts = 0
         self._clock, self._start_cost_ms = clock, start_cost_ms
 
+    def want_shapes(self, wanted):
+        self.shapes = wanted
+
     def start(self, device):
         self.starts += not self.on
         self._clock.wait(self._start_cost_ms * (not self.on))

@@ -6,9 +6,10 @@ from typing import Any
 import polars as pl
 
 from torchblame.importers.events import Args, Header
-from torchblame.importers.inputs import ELEMENT_BYTES, dtype_of, lookup
+from torchblame.importers.inputs import lookup
 from torchblame.importers.numbers import natural, wholes
 from torchblame.importers.vocabulary import Vocabulary
+from torchblame.store.dtypes import ELEMENT_BYTES, dtype_of
 from torchblame.store.schema import NONE
 
 # torch records these like collectives, but nothing passes between the ranks.

@@ -114,11 +114,12 @@ def call_flops(name: str, shapes: str | None, values: str | None) -> int | None:
     return flops if isinstance(flops, int) and 0 <= flops < _LARGEST else None
 
 
-def op_flops(ops: pl.DataFrame) -> pl.Series:
+def op_flops(ops: pl.DataFrame, without_shapes: int | None = None) -> pl.Series:
     """The count of each row of `ops`, so that any sum of rows counts no work twice.
 
     `ops` has `thread`, `start_ns` and `dur_ns`, and `name`, `shapes` and `values` as text. Where
     operators with a formula nest, the outermost carries the count and the others are null.
+    A call whose inputs were not recorded counts as `without_shapes`.
     """
     inputs = ["name", "shapes", "values"]
     calls = (
@@ -128,6 +129,7 @@ def op_flops(ops: pl.DataFrame) -> pl.Series:
     )
     distinct = calls.select(inputs).unique()
     counts = pl.Series("flops", [call_flops(*row) for row in distinct.iter_rows()], pl.Int64)
+    counts = counts.set(distinct["shapes"].is_null(), without_shapes)
     start, end, flops = pl.col("start_ns"), pl.col("end_ns"), pl.col("flops")
     nests = (
         calls.join(distinct.with_columns(counts), on=inputs, nulls_equal=True)

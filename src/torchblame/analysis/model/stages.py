@@ -264,8 +264,12 @@ class Part(Generic[T]):
 
 # `device_ns`, `alloc_bytes` and `flops` are sums over the recorded steps; `growth_bytes` is per
 # step; `peak_bytes` is a share of the peak, so ranks merge it by their maximum. `flop_device_ns`
-# is the kernels' time again, on the operator that has their FLOPs.
-CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "flop_device_ns")
+# is the kernels' time again, on the operator that has their FLOPs, and `device_flops` is those
+# FLOPs, scaled as that time is.
+CHARGES = (
+    *("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes"),
+    *("flops", "flop_device_ns", "device_flops"),
+)
 
 
 @dataclass

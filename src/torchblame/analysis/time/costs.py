@@ -13,6 +13,7 @@ from torchblame.analysis.model.flops import op_flops
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import CHARGES, PHASES, Kind, Linked, Outline, Phase
+from torchblame.analysis.time.shapes import with_all_shapes
 from torchblame.store.schema import NONE
 
 UNEXPLAINED, UNATTRIBUTED = "(unexplained)", "(unattributed)"
@@ -70,7 +71,8 @@ class Costs:
     def table(self) -> pl.DataFrame:
         """`Reduced.costs`."""
         measured = [column for column in CHARGES if column in self._sums.columns]
-        return _in_words(self._process, _figures(self._process, self._sums, measured))
+        sums = with_all_shapes(_with_flop_time(self._process, self._sums, measured), _KEYS)
+        return _in_words(self._process, _figures(self._process, sums, measured))
 
     def _by_keys(self, charged: pl.DataFrame) -> pl.DataFrame:
         figures = [column for column in CHARGES if column in charged.columns]
@@ -94,7 +96,7 @@ class Costs:
         collected = self._process.steps.filter("recorded", "device")["weight"].to_numpy()
         for_device = weight / collected.mean() if len(collected) else weight
         return costs.with_columns(
-            pl.col(name) * (for_device if name.endswith("device_ns") else weight)
+            pl.col(name) * (for_device if "device" in name else weight)
             for name in sums
             if name not in ("peak_bytes", "growth_bytes")
         )
@@ -152,10 +154,10 @@ def _op_costs(linked: Linked, extra_keys: list[str]) -> pl.DataFrame:
         ops=pl.col("outermost") & (_KIND == Kind.FORWARD),
     )
     sums = [pl.sum("blamed_ns", "self_ns", "total_ns", "calls", "ops")]
-    if linked.meta.shapes:
-        texts = (linked.text(ops[column]) for column in ("name", "shapes", "values"))
-        rows = rows.with_columns(op_flops(ops.select("thread", "start_ns", "dur_ns", *texts)))
-        sums.append(total(["flops"]))
+    texts = (linked.text(ops[column]) for column in ("name", "shapes", "values"))
+    calls = ops.select("thread", "start_ns", "dur_ns", *texts)
+    rows = rows.with_columns(op_flops(calls, without_shapes=0))  # for `with_all_shapes` to fill in
+    sums.append(total(["flops"]))
     keys = [key for key in _KEYS if key != "module"]
     grouped = rows.filter("recorded").group_by(*keys, *extra_keys).agg(sums)
     return grouped.with_columns(module=NONE).collect()
@@ -194,6 +196,20 @@ def _charged(linked: Outline, rows: pl.DataFrame) -> pl.DataFrame:
     return rows
 
 
+def _with_flop_time(process: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
+    """Add `flop_ns`, the time that a row's `flops` took."""
+    if "flops" not in measured:
+        costs = costs.with_columns(flops=pl.lit(None, pl.Float64))
+    flop_ns: pl.Expr = pl.when(pl.col("flops").is_not_null()).then("total_ns")
+    # On a device, an operator's time on the host is only that of launching its work.
+    if "device_flops" in measured:
+        timed = pl.when(pl.col("device_flops") > 0).then("device_flops")
+        flop_ns = pl.col("flop_device_ns") * pl.col("flops") / timed
+    elif on_device(process.meta) or "device_ns" in measured:
+        flop_ns = pl.lit(None, pl.Float64)
+    return costs.with_columns(flop_ns=flop_ns).drop("flop_device_ns", "device_flops", strict=False)
+
+
 def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
     def figure(column: str, covered: pl.Expr | bool = True) -> pl.Expr:
         if column not in measured:
@@ -204,10 +220,6 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
         return nanoseconds * pl.when(condition).then(1e-6).otherwise(0)
 
     host = pl.col("blamed_ns").fill_null(0)
-    # On a device, an operator's time on the host is only that of launching its work.
-    flop_ns: pl.Expr = pl.when(pl.col("flops").is_not_null()).then("total_ns")
-    if on_device(linked.meta) or "device_ns" in measured or "flops" not in measured:
-        flop_ns = figure("flop_device_ns")
     in_ledger = (pl.col("owner") == linked.loop_thread) | (linked.meta.memory_threads == "all")
     return costs.select(
         *_KEYS,
@@ -223,8 +235,8 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
         device_backward_ms=ms(_IS_BACKWARD, figure("device_ns")),
         self_ms=ms(True, pl.col("self_ns").fill_null(0)),
         op_total_ms=ms(True, pl.col("total_ns").fill_null(0)),
-        flops=pl.col("flops") if "flops" in measured else figure("flops"),
-        flop_ms=ms(True, flop_ns),
+        flops=pl.col("flops"),
+        flop_ms=ms(True, pl.col("flop_ns")),
     )
 
 

@@ -18,6 +18,9 @@ COMPILER_ENTRIES = (
 class WindowControl(Protocol):
     """Turns the capture of operators and Python time on and off, on the loop's thread."""
 
+    def want_shapes(self, wanted: bool) -> None:
+        """Whether to record operators' inputs from the next step on, even without `--shapes`."""
+
     def start(self, device: bool) -> bool:
         """Begin a window, or go on with it. Returns whether device activity is being collected."""
 

@@ -31,6 +31,11 @@ class StepPlan:
         self.idle_until = 0  # nothing need be decided before this step
         self.plan_step()
 
+    @property
+    def in_first_window(self) -> bool:
+        """Or before it. Where every step is recorded, it is as long as the default one."""
+        return not self.windows_done and (self._schedule != "all" or self._first_window_left > 0)
+
     def capture(self, steps: range) -> None:
         self._capture = steps
         self.plan_step()
@@ -62,6 +67,8 @@ class StepPlan:
                 if default:
                     action = Action.WARMUP
             if default and action is not Action.WARMUP:
+                self._first_window_left -= 1
+            if self._schedule == "all" and not warmup and self._first_window_left:
                 self._first_window_left -= 1
             self.windows_done += action is Action.RECORD_AND_SAVE
         self.step += 1

@@ -39,7 +39,6 @@ class NativeObserver:
         call_code = Module._call_impl.__code__
         self._follows_memory = core.open(
             settings.stacks,
-            settings.shapes,
             settings.memory,
             samples_through_pipe(),
             call_code,
@@ -47,6 +46,7 @@ class NativeObserver:
             torch._C._get_tracing_state,
             outside_compiler(self._name_module),
         )
+        self.want_shapes(False)
         if meta.role == "main":
             core.fold_imports(_IMPORT_CODE)
         gc.callbacks.append(core.note_collection)
@@ -62,6 +62,12 @@ class NativeObserver:
                 "This process has replaced torch's CPU allocator, so CPU tensors are not followed. "
                 "--recorder portable follows them.",
             )
+
+    def want_shapes(self, wanted: bool) -> None:
+        if wanted or self._settings.shapes:
+            core.record_inputs()
+        else:
+            core.skip_inputs()
 
     def start(self, device: bool) -> bool:
         core.start()

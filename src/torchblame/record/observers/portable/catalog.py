@@ -51,6 +51,10 @@ class Catalog:
         self._modules[stack] = self.innermost_module(parent) if module == NONE else module
         return stack
 
+    def functions(self) -> set[str]:
+        """The last part of the name of each function that has been seen to run."""
+        return {function.rpartition(".")[2] for _, function, _, _ in list(self._frames)}
+
     def innermost_module(self, stack: int) -> int:
         return self._modules.get(stack, NONE)
 

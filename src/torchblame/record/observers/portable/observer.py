@@ -19,6 +19,7 @@ from torchblame.record.observers.portable.coverage import Coverage
 from torchblame.record.observers.portable.lines import Lines
 from torchblame.record.observers.portable.profilers import HAS_LEGACY, KinetoRun
 from torchblame.record.observers.portable.runs import Kind, Runs, kind_of
+from torchblame.record.observers.portable.shape_risks import ShapeRisks
 from torchblame.record.observers.portable.threads import Lane, Lanes, inside_operator
 from torchblame.record.observers.portable.tracer import Tracer
 from torchblame.record.program.module_names import ModuleNames
@@ -53,9 +54,14 @@ class PortableObserver:
         self._tracer = Tracer(catalog, self._runs.ranges, self.module_id, lanes.own, self._attend)
         self._lines = Lines(self._tracer, lanes, self._coverage, self._attend, self._fail)
         self._rivals = Rivals(self._make_way)
+        self._shape_risks = ShapeRisks(catalog, self._release_tensors)
         self._observing = self._wants_device = self._failed = self._displaced = False
         self._harvested = False  # since the last step's end
         meta.recorder = "portable"
+
+    def want_shapes(self, wanted: bool) -> None:
+        by_default = wanted and self._settings.stacks and not self._shape_risks.seen()
+        self._runs.shapes = self._settings.shapes or by_default
 
     def start(self, device: bool) -> bool:
         self._loop = lane = self._lanes.own()
@@ -100,7 +106,9 @@ class PortableObserver:
         lane.blocked = False
         if more_to_come:
             with_device = lane.run and kind_of(lane.run) is Kind.KINETO_WITH_DEVICE
-            self._settle(lane, restart=not with_device or self._piece_is_full(lane, 1))
+            lacks_shapes = bool(self._runs.shapes and lane.run and not lane.run.shapes)
+            goes_on = with_device and not lacks_shapes and not self._piece_is_full(lane, 1)
+            self._settle(lane, restart=not goes_on)
         harvested, self._harvested = self._harvested, False
         return more_to_come and (harvested or not lane.run)
 
@@ -153,6 +161,7 @@ class PortableObserver:
         self._observing = False
         self._lines.hooks.close()
         self._rivals.remove()
+        self._shape_risks.remove()
         self._runs.entered_ranges.remove()
         self._runs.lose_sight()
         for lane in list(self._lanes.values()):
@@ -209,6 +218,17 @@ class PortableObserver:
                     end_stray_trace()
         except Exception as error:
             self._fail(error)
+
+    def _release_tensors(self) -> None:
+        """Go on without shapes for the rest of the step, and let go of the tensors seen so far."""
+        self._runs.shapes = False
+        lane = self._lanes.own()
+        if isinstance(lane.run, KinetoRun) and lane.run.shapes and os.getpid() == self._pid:
+            try:
+                self._kernels.wait()
+                self._settle(lane, restart=True)
+            except Exception as error:
+                self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         if from_program(error):  # the step may have lost a line or a call

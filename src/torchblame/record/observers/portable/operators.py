@@ -1,6 +1,7 @@
 """Makes rows of the events that torch's profilers give."""
 
 import bisect
+import functools
 import json
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch._C._profiler import RecordScope
 
 from torchblame.record.device.kineto.columns import Columns
 from torchblame.record.observers.portable.catalog import Catalog
+from torchblame.store.dtypes import tensor_dtype
 from torchblame.store.schema import NONE, OpKind, SpanKind
 
 BACKWARD_SCOPE = int(RecordScope.BACKWARD_FUNCTION.value)
@@ -37,6 +39,7 @@ class Event:
     seq_thread: int  # of a backward node, its forward's; else its own
     shapes: Sequence[Sequence[int]] | None = None
     values: Sequence[Any] | None = None
+    types: Sequence[str] | None = None  # as Kineto spells them
     script: ScriptPlace | None = None
     seq_count: int = 0
     stack: int = NONE
@@ -54,7 +57,7 @@ def add_events(
             if name not in followed_ranges:
                 spans.append((thread, SpanKind.ANNOTATION, names[name], *when, NONE, NONE))
             continue
-        shapes = values = NONE
+        shapes = values = dtypes = NONE
         if scope == BACKWARD_SCOPE:
             kind = OpKind.BACKWARD_NODE
         elif scope == SCRIPT_SCOPE:
@@ -67,15 +70,22 @@ def add_events(
                 shapes = names[_json(event.shapes)]
             if event.values is not None:
                 values = names[_json([_value(value) for value in event.values])]
+            if event.types is not None:
+                dtypes = names[_dtypes(tuple(event.types))]
         numbered = event.seq_count or (scope == BACKWARD_SCOPE and event.seq >= 0)
         link = (event.seq, event.seq_count, event.seq_thread) if numbered else (NONE, 0, NONE)
-        ops.append((thread, names[name], kind, *when, event.stack, *link, shapes, values))
+        ops.append((thread, names[name], kind, *when, event.stack, *link, shapes, values, dtypes))
     columns.add_rows("ops", ops)
     columns.add_rows("spans", spans)
 
 
 def _json(items: Sequence[Any]) -> str:
     return json.dumps(items, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _dtypes(types: tuple[str, ...]) -> str:
+    return _json([tensor_dtype(spelled) for spelled in types])
 
 
 def _value(value: Any) -> Any:

@@ -57,7 +57,7 @@ class Harvest:
 
 class LegacyRun:
     def __init__(self, shapes: bool) -> None:
-        self._shapes = shapes
+        self.shapes = shapes
         self.start_ns = perf_counter_ns()
         control.autograd._enable_profiler_legacy(control.configure(ProfilerState.CPU, shapes))
         self._readings = send_probes()
@@ -90,7 +90,7 @@ class LegacyRun:
         scope = mark.scope()
         numbering = mark.fwd_thread_id() if scope == BACKWARD_SCOPE else mark.thread_id()
         event = Event(mark.name(), scope, thread, start_ns, end_ns, mark.sequence_nr(), numbering)
-        event.shapes = mark.shapes() if self._shapes else None
+        event.shapes = mark.shapes() if self.shapes else None
         return event
 
 
@@ -98,7 +98,7 @@ class KinetoRun:
     def __init__(self, shapes: bool, memory: bool, script_frames: bool, with_device: bool) -> None:
         self.with_device = with_device
         self.script_frames = script_frames
-        self._shapes, self._memory = shapes, memory
+        self.shapes, self._memory = shapes, memory
         self.start_ns = perf_counter_ns()
         hook = sys.getprofile()
         config = control.configure(ProfilerState.KINETO, shapes, memory, script_frames, with_device)
@@ -155,8 +155,9 @@ class KinetoRun:
         when = clock(start_ns), clock(start_ns + given.duration_ns())
         numbering = given.fwd_thread_id() if scope == BACKWARD_SCOPE else given.start_thread_id()
         event = Event(given.name(), scope, thread, *when, given.sequence_nr(), numbering)
-        if self._shapes:
+        if self.shapes:
             event.shapes, event.values = given.shapes(), given.concrete_inputs()
+            event.types = given.dtypes()
         return event
 
 

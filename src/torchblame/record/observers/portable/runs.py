@@ -52,6 +52,7 @@ class Runs:
         self.ranges = Ranges(rows, name)
         self.entered_ranges = EnteredRanges()
         self.older = OlderStorages(rows, catalog.names["cpu"])
+        self.shapes = settings.shapes  # for the runs that begin from now on
         self._settings = settings
         self._catalog = catalog
         self._columns = columns
@@ -76,7 +77,7 @@ class Runs:
     def begin(self, lane: Lane, kind: Kind) -> None:
         lane.calls_seen = 0
         if kind is Kind.LEGACY:
-            lane.run = LegacyRun(self._settings.shapes)
+            lane.run = LegacyRun(self.shapes)
             return
         older_block = None if self._kineto_runs else torch.UntypedStorage(1, device="cpu")
         lane.run = self._begin_kineto(kind is Kind.KINETO_WITH_DEVICE)
@@ -90,7 +91,7 @@ class Runs:
     def _begin_kineto(self, with_device: bool) -> KinetoRun:
         settings = self._settings
         frames = settings.stacks and self._has_seen_script and self._script_frames_work
-        start = functools.partial(KinetoRun, settings.shapes, settings.memory, frames)
+        start = functools.partial(KinetoRun, self.shapes, settings.memory, frames)
         run = self.kernels.begin(lambda: start(with_device=True)) if with_device else None
         return run or start(with_device=False)
 

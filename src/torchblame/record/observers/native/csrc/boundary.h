@@ -11,7 +11,7 @@
 
 namespace torchblame {
 
-constexpr int kBoundaryVersion = 1;  // raise it with any change to this file
+constexpr int kBoundaryVersion = 2;  // raise it with any change to this file
 constexpr int32_t kNone = -1;
 
 struct Text {
@@ -31,7 +31,7 @@ struct OpStart {
 
 // Ids of names.
 struct Inputs {
-  int32_t shapes = kNone, values = kNone;
+  int32_t shapes = kNone, values = kNone, dtypes = kNone;
 };
 
 // With no file, it enters the module that `function` describes as `name(Type)::method`.

@@ -24,9 +24,9 @@ void need_bridge() {
 CompilerEntries& compiler_entries = *new CompilerEntries;
 
 PyObject* open(PyObject*, PyObject* arguments) {
-  int stacks, shapes, memory, through_pipe, self_is_cell;
+  int stacks, memory, through_pipe, self_is_cell;
   PyObject *call_code, *tracing_state, *namer;
-  if (!PyArg_ParseTuple(arguments, "ppppO!pO!O", &stacks, &shapes, &memory, &through_pipe,
+  if (!PyArg_ParseTuple(arguments, "pppO!pO!O", &stacks, &memory, &through_pipe,
                         &PyCode_Type, &call_code, &self_is_cell, &PyCFunction_Type, &tracing_state,
                         &namer)) {
     return nullptr;
@@ -36,7 +36,7 @@ PyObject* open(PyObject*, PyObject* arguments) {
   if (!detour_for(*method)) {
     return PyErr_Format(PyExc_RuntimeError, "this torch calls modules in an unknown way");
   }
-  open_recording({stacks != 0, shapes != 0}, through_pipe);
+  open_recording({stacks != 0}, through_pipe);
   {
     std::lock_guard lock(catalog.lock);
     catalog.compiler_entries = compiler_entries;
@@ -272,6 +272,8 @@ PyMethodDef methods[] = {
     {"connect", guarded<connect>, METH_VARARGS, nullptr},
     {"open", guarded<open>, METH_VARARGS, nullptr},
     {"close", guarded<close>, METH_NOARGS, nullptr},
+    {"record_inputs", guarded<call<want_inputs<true>>>, METH_NOARGS, nullptr},
+    {"skip_inputs", guarded<call<want_inputs<false>>>, METH_NOARGS, nullptr},
     {"start", guarded<call<start_observing>>, METH_NOARGS, nullptr},
     {"stop", guarded<call<stop_observing>>, METH_NOARGS, nullptr},
     {"close_optimizer_ranges", guarded<call<close_optimizer_ranges>>, METH_NOARGS, nullptr},

@@ -18,7 +18,7 @@ struct Drained {
   Columns<i32, std::string> names;
   Columns<i32, std::string, std::string, i32, i8> frames;
   Columns<i32, i32, i32, i32> stacks;
-  Columns<i64, i32, i8, i64, i64, i32, i64, i32, i32, i32, i32> ops;
+  Columns<i64, i32, i8, i64, i64, i32, i64, i32, i32, i32, i32, i32> ops;
   Columns<i64, i64, i32> module_calls;
   Columns<i64, i64, i64, i32> samples;
   Columns<i64, i8, i32, i64, i64, i32, i64> spans;
@@ -58,7 +58,7 @@ struct Drained {
       thread->ops.drain([&](const OpEvent& op) {
         const auto [start, length] = start_and_length(op.start, op.end);
         ops.add(thread->id, op.name, op.kind, start, length, op.stack, op.seq, op.seq_count,
-                op.seq_thread, op.shapes, op.values);
+                op.seq_thread, op.shapes, op.values, op.dtypes);
       });
       thread->ranges.drain([&](const RangeEvent& range) {
         const auto [start, length] = start_and_length(range.start, range.end);

@@ -43,9 +43,17 @@ inline void start_observing() {
     std::lock_guard lock(ledger_lock);
     ledger.catch_up();
   }
-  bridge.watch_operators(options.shapes);
+  bridge.watch_operators(with_inputs);
   watch_module_calls(options.stacks);
   if (sampler) sampler->resume();
+}
+
+// torch boxes an operator's inputs only for a callback that was added with a wish for them.
+template <bool wanted>
+void want_inputs() {
+  if (std::exchange(with_inputs, wanted) == wanted || !observing) return;
+  bridge.unwatch_operators();
+  bridge.watch_operators(wanted);
 }
 
 inline void stop_observing() {

@@ -19,7 +19,7 @@ inline void open_op(const OpStart& start) {
   OpenOp& op = thread.open.emplace_back();
   const OpenOp* parent = nested ? &op - 1 : nullptr;
   OpEvent& event = op.event;
-  event = {0, 0, kNone, name.id, kNone, 0, kNone, kNone, kNone, kind};
+  event = {0, 0, kNone, name.id, kNone, 0, kNone, kNone, kNone, kNone, kind};
   op.call = start.call;
   op.frame = frame;
   if (parent) {
@@ -48,10 +48,11 @@ inline void open_op(const OpStart& start) {
     event.seq = start.node_seq;
     event.seq_thread = start.seq_thread;
   }
-  if (options.shapes && event.kind == kOperator && !op.skipped) {
+  if (event.kind == kOperator && !op.skipped) {
     const Inputs inputs = bridge.describe_inputs(start.call);
     event.shapes = inputs.shapes;
     event.values = inputs.values;
+    event.dtypes = inputs.dtypes;
   }
   thread.waiting_frame.store(frame, std::memory_order_relaxed);
   event.start = ticks();

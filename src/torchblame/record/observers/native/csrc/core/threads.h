@@ -17,7 +17,7 @@ inline Bridge bridge{};  // empty until it is connected
 struct OpEvent {
   Ticks start, end;
   int64_t seq;
-  int32_t name, stack, seq_count, seq_thread, shapes, values;
+  int32_t name, stack, seq_count, seq_thread, shapes, values, dtypes;
   OpKind kind;
 };
 
@@ -50,11 +50,11 @@ struct OpenOp {
 
 struct Options {
   bool stacks = true;
-  bool shapes = false;
 };
 
 inline Options options;
 inline std::atomic<bool> observing{false};
+inline bool with_inputs = false;  // under the GIL
 // Raised for each recording, whose ids start afresh.
 inline std::atomic<uint64_t> generation{0};
 
