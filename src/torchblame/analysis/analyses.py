@@ -11,6 +11,7 @@ from torchblame.analysis.memory import MEMORY
 from torchblame.analysis.model.analysis import Analysis
 from torchblame.analysis.model.stages import Part
 from torchblame.analysis.ranks import RANKS
+from torchblame.analysis.replay.analysis import REPLAY
 from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.pauses import find_pauses
 
@@ -26,4 +27,4 @@ PAUSES: Analysis[None, pl.DataFrame, pl.DataFrame] = Analysis(
     merge=lambda job, details: pl.concat(details),
 )
 
-ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (DEVICE, MEMORY, RANKS, PAUSES, BUDGET, GENERATION)
+ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (DEVICE, MEMORY, RANKS, PAUSES, BUDGET, GENERATION, REPLAY)

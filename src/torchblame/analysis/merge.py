@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import polars as pl
 
@@ -17,6 +18,9 @@ from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
 from torchblame.analysis.ranks import RANKS
+from torchblame.analysis.replay.analysis import REPLAY
+from torchblame.analysis.replay.critical import with_critical_time
+from torchblame.analysis.replay.what_if import what_if
 from torchblame.analysis.stalls.results import Place, Stall
 from torchblame.analysis.stalls.table import backward_line, stall_table
 from torchblame.analysis.time.costs import FIGURES, total
@@ -43,12 +47,12 @@ def merge(
     stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
     processes = _reported(reduced, stages)
     ranks = len({process.rank for process in processes})
-    stacks, costs, by_step, module_calls = _join(processes, ranks)
+    stacks, costs, by_step, module_calls, stacked = _join(processes, ranks)
     classes = pl.concat(p.modules for p in processes).unique(MODULE, keep="first")
     sources = {file: text for p in reversed(processes) for file, text in p.sources.items()}
     steps = step_table(processes)
     summary = summarise(processes, steps)
-    results = Results(Job(processes, costs), ANALYSES)
+    results = Results(Job(processes, costs, stacks, stacked), ANALYSES)
     device, comparison = results[DEVICE], results[RANKS]
     budget, stall = results[BUDGET], find_stall(backward_line(stacks))
     sources = (budget.sources if budget else {}) | sources
@@ -88,7 +92,12 @@ def merge(
         stall=stall,
         stalls=stall_table(stall),
         rank_comparison=comparison,
+        replay=results[REPLAY],
+        what_if=partial(what_if, results[REPLAY], stacks, device.kernels if device else None),
         outlines=read_again or (lambda: iter(())),
+    )
+    run.lines, run.modules = with_critical_time(
+        run.replay, run.lines, run.modules, stacks, summary.divisor
     )
     run.findings = find_findings(run)
     run.verdict = verdict(run)
@@ -110,14 +119,18 @@ def _reported(processes: list[Reduced], stages: list[str]) -> list[Reduced]:
     return sorted(chosen, key=lambda p: (p.rank, p.meta.start_ns + p.meta.epoch_offset_ns))
 
 
-def _join(processes: list[Reduced], ranks: int) -> tuple[pl.DataFrame, ...]:
-    """The call tree, and on it the costs, the costs by step and the calls of modules."""
-    tree, parts = SharedTree(), []
+def _join(
+    processes: list[Reduced], ranks: int
+) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame, pl.DataFrame, list[dict[str, pl.DataFrame]]]:
+    """The call tree, and on it the costs, the costs by step, modules' calls and `Job.stacked`."""
+    tree, parts, stacked = SharedTree(), [], []
     starts = Counter(process.rank for process in processes)
     peaks = {id(p): p.costs["peak_bytes"].sum() for p in processes}
     highest = {p.rank: p for p in sorted(processes, key=lambda p: peaks[id(p)])}
     for p in processes:
-        costs, by_step, calls = tree.add(p.stacks, p.costs, p.step_costs, p.module_calls)
+        tables = p.costs, p.step_costs, p.module_calls, *p.stacked.values()
+        costs, by_step, calls, *others = tree.add(p.stacks, *tables)
+        stacked.append(dict(zip(p.stacked, others, strict=True)))
         # A restarted rank's times add up; its peak is the highest, and its growth the mean.
         costs = costs.with_columns(
             pl.col("peak_bytes") * (highest[p.rank] is p),
@@ -133,7 +146,8 @@ def _join(processes: list[Reduced], ranks: int) -> tuple[pl.DataFrame, ...]:
     )
     keys = ["rank", *LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]
     costs = costs.group_by(keys).agg(total(FIGURES)).sort(keys)
-    return stacks, costs, _with_lines(by_step, stacks), calls.with_columns(pl.col("calls") / ranks)
+    calls = calls.with_columns(pl.col("calls") / ranks)
+    return stacks, costs, _with_lines(by_step, stacks), calls, stacked
 
 
 def _with_lines(rows: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:

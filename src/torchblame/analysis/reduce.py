@@ -32,7 +32,9 @@ def reduce(
     process.steps = weighed_steps(process)
     sums, tree = _sum_process(process), SharedTree()
     tables = sums.costs.table(), pl.concat(sums.step_costs), _calls_by_stack(sums.module_calls)
-    main_costs, by_step, module_calls = tree.add(_stacks(process), *tables)
+    main_costs, by_step, module_calls, *stacked = tree.add(
+        _stacks(process), *tables, *sums.stacked.values()
+    )
     costs, regions, sources = [main_costs], [sum_regions(process)], _sources(process)
     warnings = sums.warnings
 
@@ -74,6 +76,7 @@ def reduce(
         linked_backward_ns=sums.linked_backward_ns,
         sources={file: text for file, text in sources.items() if file in files},
         details=sums.details,
+        stacked=dict(zip(sums.stacked, stacked, strict=True)),
         warnings=warnings + notices + _unused(options, [process.process, *outlines]),
     )
 
@@ -96,6 +99,7 @@ class _Sums:
     backward_ns: int = 0
     linked_backward_ns: int = 0
     details: dict[str, object] = field(default_factory=dict)
+    stacked: dict[str, pl.DataFrame] = field(default_factory=dict)
 
     def add_window(self, window: Linked, parts: list[Part[Any]]) -> None:
         charges = [part.charges for part in parts if part.charges is not None]
@@ -128,7 +132,7 @@ def _sum_process(process: Outline) -> _Sums:
             if analysis.reduce and (part := window.once(analysis.reduce)):
                 details[analysis.name].append(part.detail)
                 parts.append(part)
-        sums.add_window(without_tracing(window), parts)
+        sums.add_window(window.once(without_tracing), parts)
         del window, parts  # or two windows would be in memory while the next is linked
         part = None
     if process.linker.blame_moved:
@@ -140,6 +144,8 @@ def _sum_process(process: Outline) -> _Sums:
         whole = analysis.gather(process, details.pop(analysis.name))
         sums.details[analysis.name] = whole.detail
         sums.warnings += whole.warnings
+        if whole.stacked is not None:
+            sums.stacked[analysis.name] = whole.stacked
         if whole.charges is not None:
             sums.costs.add_charges(whole.charges)
     return sums

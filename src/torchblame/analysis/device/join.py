@@ -122,7 +122,7 @@ def sum_by_place(
         figures = pl.col(sums).cast(pl.Float64)
         return rows.select(*keys, figures).with_columns(_NO_PLACES).select(*keys, *PLACE, *sums)
     weighed = pl.col(sums) * weights_of(linked, rows["step"])
-    rows = rows.select(*keys, weighed, "stack", "phase", op=_outermost_names(linked, rows["op"]))
+    rows = rows.select(*keys, weighed, "stack", "phase", op=outermost_names(linked, rows["op"]))
     rows = linked.with_lines(rows.group_by(*keys, "stack", "op", "phase").sum())
     module = pl.select(pl.when(rows["module"] >= 0).then(rows["module"])).to_series()
     rows = rows.with_columns(
@@ -232,7 +232,7 @@ def _launches_of(linked: Linked, correlations: pl.Series) -> pl.DataFrame:
     )
 
 
-def _outermost_names(linked: Linked, ops: pl.Series) -> pl.Series:
+def outermost_names(linked: Linked, ops: pl.Series) -> pl.Series:
     """A collective is named for itself, also where a hook of autograd's started it."""
     named = pl.col("outermost") | (pl.col("parent") == NONE) | name_matches(linked, "^c10d::")
     rows = enclosing(linked, ops, linked.ops.select(named).to_series().to_numpy())

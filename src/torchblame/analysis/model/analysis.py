@@ -19,6 +19,8 @@ class Job:
 
     processes: list[Reduced]  # the main ones that are reported, by rank and then by start
     costs: pl.DataFrame  # `Run.costs`
+    stacks: pl.DataFrame  # `Run.stacks`
+    stacked: list[dict[str, pl.DataFrame]]  # for each process, each analysis's `Part.stacked`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torchblame.analysis.device import Device
     from torchblame.analysis.memory import Memory
     from torchblame.analysis.ranks import Ranks
+    from torchblame.analysis.replay.model import Replay
+    from torchblame.analysis.replay.what_if import Factors, WhatIf
     from torchblame.analysis.stalls.results import Stall
 
 FINDINGS = pl.Schema(
@@ -123,12 +125,17 @@ class Run:
     device: Device | None
     memory: Memory | None
     rank_comparison: Ranks
+    replay: Replay
+    # The step, if each target took that many times as long: `run.what_if({"train.py:12": 0.5})`.
+    what_if: Callable[[Factors], WhatIf]
 
     # Opens the processes again, one at a time: each main process, then its workers.
     outlines: Callable[[], Iterator[Outline]]
 
     budget: Budget | None = None
     stall: Stall | None = None  # what `stalls` is made from
+    # What all the findings' fixes save in a step together, which is not their sum.
+    saving_together_ms: float | None = None
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
 

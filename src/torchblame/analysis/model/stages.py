@@ -260,6 +260,8 @@ class Part(Generic[T]):
     charges: pl.DataFrame | None = None
     warnings: list[Notice] = field(default_factory=list)
     phases: pl.DataFrame | None = None  # a window's step, phase and total_ns, if not the host's
+    # A process's table with a `stack` column, which reaches `Job.stacked` with the run's ids.
+    stacked: pl.DataFrame | None = None
 
 
 # `device_ns`, `alloc_bytes` and `flops` are sums over the recorded steps; `growth_bytes` is per
@@ -299,6 +301,7 @@ class Reduced:
     linked_backward_ns: int
     sources: dict[str, str]
     details: dict[str, object]  # by the name of each `Analysis`; see `Results`
+    stacked: dict[str, pl.DataFrame]  # likewise; see `Part`
     warnings: list[Notice]
 
     @property

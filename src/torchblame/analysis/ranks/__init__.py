@@ -20,7 +20,7 @@ from torchblame.analysis.ranks.collectives import (
 )
 from torchblame.analysis.ranks.straggler import Straggler, find_straggler
 
-__all__ = ["RANKS", "Ranks", "Straggler"]
+__all__ = ["RANKS", "Ranks", "Straggler", "reduce_rank"]
 
 _DEVICE_FIGURES = {
     "device_busy_ms": "busy_ns",
@@ -54,7 +54,7 @@ class Ranks:
     warnings: list[Notice]
 
 
-def _reduce(linked: Linked) -> Part[RankDetail]:
+def reduce_rank(linked: Linked) -> Part[RankDetail]:
     device = linked.once(reduce_device).detail
     figures = {
         key: getattr(device, name) if device else None for key, name in _DEVICE_FIGURES.items()
@@ -109,7 +109,7 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
 
 RANKS = Analysis(
     name="ranks",
-    reduce=_reduce,
+    reduce=reduce_rank,
     gather=_gather,
     merge=_compare,
     warnings=lambda ranks: ranks.warnings,

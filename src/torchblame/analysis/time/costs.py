@@ -138,7 +138,7 @@ def _by_step_and_line(linked: Outline, parts: list[pl.LazyFrame]) -> pl.DataFram
         "total_ns",
         "device_ns",
         "calls",
-        *_place(linked),
+        *line_keys(linked),
         backward_ns=pl.col("total_ns") * _IS_BACKWARD,
         step=gather(linked.steps.select("step"), rows["step"]).to_series(),
     )
@@ -240,7 +240,7 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
     )
 
 
-def _place(linked: Outline) -> list[pl.Expr]:
+def line_keys(linked: Outline) -> list[pl.Expr]:
     """Where a row goes among the lines. `label` names those that have no stack."""
     stack = pl.when(_KIND < Kind.COMPILE).then("stack").otherwise(NONE).cast(pl.Int64)
     labels = {Kind.COMPILE: COMPILING, Kind.OWN: PROFILER, Kind.UNATTRIBUTED: UNATTRIBUTED}
@@ -261,7 +261,7 @@ def _place(linked: Outline) -> list[pl.Expr]:
 def _in_words(linked: Outline, costs: pl.DataFrame) -> pl.DataFrame:
     holder = gather(linked.modules.select("root", "path"), costs["module"])
     return costs.select(
-        *_place(linked),
+        *line_keys(linked),
         *holder.select(pl.all().name.prefix("holder_")),
         *FIGURES,
         loop=pl.col("owner") == linked.loop_thread,

@@ -25,7 +25,7 @@ def find_modules(
     costs = costs.filter(pl.col("process") == "main").drop_nulls("root")
     counts = gather(stacks.select(MODULE), calls["stack"]).with_columns(calls["calls"])
     counts = counts.drop_nulls("root").group_by(MODULE).agg(pl.sum("calls"))
-    shares = _with_children(costs, stacks)
+    shares = with_children(costs, stacks)
     # A module that was called and did nothing, such as `Identity`, is listed too.
     figures = [column for column, kind in shares.schema.items() if kind == pl.Float64]
     zeros = counts.select(MODULE).join(
@@ -60,7 +60,7 @@ def find_modules(
     )
 
 
-def _with_children(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
+def with_children(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
     """The figures of each rank and module."""
     figures = [column for column, kind in costs.schema.items() if kind == pl.Float64]
     places = costs.select("stack", *MODULE).unique(maintain_order=True)

@@ -1,0 +1,1 @@
+"""Turns one process's events into the graphs of a few of its steps."""

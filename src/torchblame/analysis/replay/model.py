@@ -1,0 +1,166 @@
+"""A run's steps, replayed as they were or with some of their work scaled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.intervals import Flags
+from torchblame.analysis.replay.changes import Change
+from torchblame.analysis.replay.cycles import Cycle
+from torchblame.analysis.replay.graph import Lane
+from torchblame.analysis.replay.joining import Floats, JoinedStep
+
+# What recording adds is taken from each operator's call first, and then from their work.
+_MOST_OF_A_CALL, _MOST_OF_THE_WORK = 0.5, 0.25
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What is known of the recorder's own cost."""
+
+    call_ns: tuple[int, int]  # the least and the most that it adds to an operator
+    unrecorded_share: float  # of a recorded step, that it would take unrecorded
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One replay of each of `Replay.steps`."""
+
+    cycles: list[Cycle]
+    factors: list[Floats]
+
+
+class Replay:
+    """`activities` has a row for each stack's `share` of an `activity`: see `changes`."""
+
+    def __init__(
+        self,
+        steps: list[JoinedStep],
+        activities: pl.DataFrame,
+        recording: Recording,
+        is_blind: bool,
+    ) -> None:
+        self.steps, self.activities = steps, activities
+        self.is_blind = is_blind  # a device did the work, and its kernels were not captured
+        self._recording = recording
+        self._activity = ints(activities, "activity")
+        self._share = activities["share"].to_numpy()
+        self._size = int(self._activity.max(initial=-1)) + 1
+        weights = np.array([step.weight for step in steps])
+        self._weights = weights / max(weights @ [step.share for step in steps], 1e-300)
+
+    @property
+    def measured_ms(self) -> float:
+        """The mean of the steps that are replayed."""
+        return self._mean_ms([step.measured_ns for step in self.steps])
+
+    @cached_property
+    def as_recorded(self) -> Outcome:
+        return self._replay([np.ones(self._size)] * len(self.steps))
+
+    @cached_property
+    def unchanged(self) -> Outcome:
+        """Without what recording added."""
+        factors = self._without_recorder()
+        return (
+            self.as_recorded if (factors == 1).all() else self._replay([factors] * len(self.steps))
+        )
+
+    def changed(self, changes: Sequence[Change]) -> Outcome:
+        """Where changes overlap, their factors multiply."""
+        chosen = [self._rows(change.work) for change in changes]
+        found = []
+        for step, base in zip(self.steps, self.unchanged.factors, strict=True):
+            factors = np.ones(len(self._share))
+            for change, rows in zip(changes, chosen, strict=True):
+                factors[rows] *= self._factor(change, rows, step, base)
+            # Shares add up to 1 only nearly, and what is unchanged must stay exactly so.
+            found.append(
+                base * (1 + np.bincount(self._activity, self._share * (factors - 1))).clip(0)
+            )
+        return self._replay(found)
+
+    def step_ms(self, outcome: Outcome) -> float:
+        return self._mean_ms([cycle.period_ns for cycle in outcome.cycles])
+
+    def saving_ms(self, changes: Sequence[Change], *, mean: bool = False) -> float:
+        """In the median step, which a busy machine disturbs least; or in the `mean` one."""
+        if not self.steps or not changes:
+            return 0.0
+        pairs = zip(self.unchanged.cycles, self.changed(changes).cycles, strict=True)
+        saved = np.array([before.period_ns - after.period_ns for before, after in pairs])
+        if mean or any(step.share < 1 for step in self.steps):
+            return self._mean_ms(saved)
+        order = np.argsort(saved)
+        return float(saved[order][np.searchsorted(self._weights[order].cumsum(), 0.5 - 1e-9)]) / 1e6
+
+    def critical(self, outcome: Outcome) -> pl.DataFrame:
+        """The rows of `activities` on the critical path, with their `critical_ms` in a step."""
+        sums = np.zeros(self._size)
+        for step, weight, cycle, factors in zip(
+            self.steps, self._weights, outcome.cycles, outcome.factors, strict=True
+        ):
+            sums += weight * step.on_cycle(cycle, factors)
+        rows = self.activities.with_columns(critical_ms=sums[self._activity] * self._share / 1e6)
+        return rows.filter(pl.col("critical_ms") > 0, pl.col("lane") != "sync")
+
+    def path(self, step: int) -> pl.DataFrame | None:
+        """Where the critical path runs in a recorded step; None if that step is not replayed.
+
+        process (`ProcessMeta.id`), lane, track (the thread or the stream; NONE for a collective on
+        the host), and start_ns and end_ns on that process's clock.
+        """
+        pairs = zip(self.steps, self.as_recorded.cycles, strict=True)
+        parts = [joined.path(cycle) for joined, cycle in pairs if joined.step == step]
+        if not parts:
+            return None
+        keys, start, end = ["process", "lane", "track"], pl.col("start_ns"), pl.col("end_ns")
+        rows = pl.concat(parts).sort(*keys, "start_ns")
+        stretch = (start > end.shift().over(keys)).fill_null(True).cum_sum().alias("stretch")
+        rows = rows.group_by(*keys, stretch, maintain_order=True).agg(start.min(), end.max())
+        return rows.drop("stretch").with_columns(pl.col("lane").replace_strict(Lane.names()))
+
+    def _replay(self, factors: list[Floats]) -> Outcome:
+        is_sync = np.zeros(self._size, bool)
+        is_sync[self._activity[self._rows(pl.col("lane") == "sync")]] = True
+        cycles = [
+            step.replay(own, is_sync & (own < 1e-9))
+            for step, own in zip(self.steps, factors, strict=True)
+        ]
+        return Outcome(cycles, factors)
+
+    def _rows(self, work: pl.Expr) -> Flags:
+        found = self.activities.with_columns(chosen=work.fill_null(False))
+        return found["chosen"].to_numpy()
+
+    def _factor(self, change: Change, rows: Flags, step: JoinedStep, base: Floats) -> float:
+        if change.less_ms is None:
+            return change.factor
+        each = np.bincount(step.activity, step.ns, self._size) * base
+        ns = each[self._activity[rows]] * self._share[rows]
+        ranks = len(np.unique(ints(self.activities, "rank")[rows][ns > 0]))
+        return max(1 - change.less_ms * 1e6 * step.share * ranks / max(float(ns.sum()), 1), 0.0)
+
+    def _mean_ms(self, nanoseconds: Sequence[float] | Floats) -> float:
+        return float(self._weights @ np.asarray(nanoseconds)) / 1e6
+
+    def _without_recorder(self) -> Floats:
+        ns, calls = np.zeros((2, self._size))
+        for step, weight in zip(self.steps, self._weights, strict=True):
+            ns += weight * np.bincount(step.activity, step.ns, self._size)
+            calls += weight * np.bincount(step.activity, step.calls, self._size)
+        if not calls.any():
+            return np.ones(self._size)
+        ranks, recording = self.activities["rank"].n_unique(), self._recording
+        wanted_ms = self.measured_ms * recording.unrecorded_share
+        added_ns = max(self.step_ms(self.as_recorded) - wanted_ms, 0) * 1e6 * ranks
+        added_ns *= recording.unrecorded_share < 1
+        call_ns = np.clip(added_ns / calls.sum(), *recording.call_ns)
+        left = np.maximum(ns - call_ns * calls, ns * (1 - _MOST_OF_A_CALL))
+        unexplained_ns = max(added_ns - (ns - left).sum(), 0)
+        left[calls > 0] *= 1 - min(unexplained_ns / left[calls > 0].sum(), _MOST_OF_THE_WORK)
+        return np.divide(left, ns, out=np.ones(self._size), where=ns > 0)
