@@ -1,23 +1,23 @@
-"""Tensor memory: what each line allocates, what is live at the peak, and what leaks."""
+"""What each line allocates, what is live at the peak, and what leaks, tensors or not."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import polars as pl
 
+from torchblame.analysis.memory.as_json import host_memory_json, memory_json
+from torchblame.analysis.memory.evaluation import GraphUse, graph_use
+from torchblame.analysis.memory.host import analyse_host
 from torchblame.analysis.memory.device import allocations, analyse_device
 from torchblame.analysis.memory.results import (
-    PARTS,
     DeviceMemory,
     Memory,
-    OutOfMemory,
-    Snapshot,
+    HostMemory,
 )
 from torchblame.analysis.memory.windows import Thinned, device_rows, joined, located, thin
 from torchblame.analysis.model.analysis import Analysis, Job
 from torchblame.analysis.model.stages import Kind, Linked, Notice, Outline, Part
 
-__all__ = ["MEMORY", "Memory", "memory_json"]
+__all__ = ["MEMORY", "Memory", "host_memory_json", "memory_json"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,13 @@ class WindowMemory:
     phases: pl.DataFrame
     busy_threads: set[int]
     allocating_threads: set[int]
+    graphs: GraphUse
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    devices: list[DeviceMemory]
+    host: HostMemory | None
 
 
 def _reduce(linked: Linked) -> Part[WindowMemory]:
@@ -46,27 +53,33 @@ def _reduce(linked: Linked) -> Part[WindowMemory]:
     ops = linked.ops
     busy = ops["thread"].filter(ops["recorded"] & (ops["kind"] == Kind.FORWARD)).unique()
     allocating = linked.table("allocs")["thread"].unique()
-    detail = WindowMemory(ledgers, failures, linked.phases, set(busy), set(allocating))
+    detail = WindowMemory(ledgers, failures, linked.phases, set(busy), set(allocating), graph_use(linked))
     return Part(detail, pl.concat(charges) if charges and linked.meta.ledger != "none" else None)
 
 
-def _gather(process: Outline, windows: list[WindowMemory]) -> Part[list[DeviceMemory]]:
+def _gather(process: Outline, windows: list[WindowMemory]) -> Part[ProcessMemory]:
     devices = sorted({device for window in windows for device in window.ledgers})
     if not devices:
-        return Part([])
+        return Part(ProcessMemory([], analyse_host(process, None)))
     has_census = any(ledger.storages.height for w in windows for ledger in w.ledgers.values())
     phases = pl.concat(window.phases for window in windows)
+    graphs = GraphUse(
+        {stack for window in windows for stack in window.graphs.built},
+        {stack for window in windows for stack in window.graphs.ran_backward},
+    )
     memories, charges = [], []
     for device in devices:
         thinned = joined([w.ledgers.pop(device) for w in windows if device in w.ledgers])
         failed = [window.failures[device] for window in windows if device in window.failures]
         failures = (pl.concat(failed) if failed else process.table("ooms").clear()).sort("time_ns")
-        memory, charged = analyse_device(process, device, thinned, phases, failures, has_census)
+        memory, charged = analyse_device(process, device, thinned, phases, failures, has_census, graphs)
         memories.append(memory)
         charges.append(charged)
     has_ledger = process.meta.ledger != "none"
     charged_all = pl.concat(charges, how="diagonal_relaxed") if has_ledger else None
-    return Part(memories, charged_all, _limits(process, windows, memories, has_census))
+    cpu = next((memory for memory in memories if memory.device == "cpu"), None)
+    found = ProcessMemory(memories, analyse_host(process, cpu))
+    return Part(found, charged_all, _limits(process, windows, memories, has_census))
 
 
 def _limits(
@@ -95,8 +108,9 @@ def _misses_threads(process: Outline, windows: list[WindowMemory]) -> bool:
     return process.meta.memory_threads != "all" and bool(busy - covered - {process.loop_thread})
 
 
-def _merge(job: Job, details: list[list[DeviceMemory]]) -> Memory | None:
-    ranks = [memory for memories in details for memory in memories]
+def _merge(job: Job, details: list[ProcessMemory]) -> Memory | None:
+    ranks = [memory for process in details for memory in process.devices]
+    hosts = [process.host for process in details if process.host]
     if not ranks:
         return None
     ranks.sort(key=lambda memory: (memory.rank, memory.device))
@@ -111,6 +125,7 @@ def _merge(job: Job, details: list[list[DeviceMemory]]) -> Memory | None:
         ranks=ranks,
         leaks=leaks,
         out_of_memory=[memory.out_of_memory for memory in ranks if memory.out_of_memory],
+        hosts=sorted(hosts, key=lambda host: (not host.killed, host.available_bytes)),
     )
 
 
@@ -127,42 +142,7 @@ def _highest(ranks: list[DeviceMemory]) -> DeviceMemory:
         run_curve=pl.concat(pieces, how="vertical_relaxed"),
         run_peak_bytes=overall.run_peak_bytes,
         run_peak_at=overall.run_peak_at,
+        run_peak=overall.run_peak,
         reserved_bytes=max(memory.reserved_bytes or 0 for memory in ranks) or None,
         resident_bytes=max(memory.resident_bytes or 0 for memory in ranks) or None,
     )
-
-
-def memory_json(memory: Memory | None) -> dict[str, Any] | None:
-    """The `memory` key of the JSON report."""
-    if memory is None:
-        return None
-    return {
-        name: {
-            "peak_bytes": device.peak_bytes,
-            "reserved_bytes": device.reserved_bytes,
-            **_parts_json(device.peak),
-            "peak_at": asdict(device.peak_at) if device.peak_at else None,
-            "run_peak_bytes": device.run_peak_bytes,
-            "run_peak_at": asdict(device.run_peak_at) if device.run_peak_at else None,
-            "resident_bytes": device.resident_bytes,
-            "out_of_memory": [_failure_json(f) for f in memory.out_of_memory if f.device == name],
-        }
-        for name, device in memory.devices.items()
-    }
-
-
-def _parts_json(snapshot: Snapshot | None) -> dict[str, int | None]:
-    return {f"{part}_bytes": snapshot.parts[part] if snapshot else None for part in PARTS}
-
-
-def _failure_json(failure: OutOfMemory) -> dict[str, Any]:
-    live = failure.live
-    return {
-        **asdict(failure.at),
-        "requested_bytes": failure.requested_bytes,
-        "message": failure.message,
-        "count": failure.count,
-        "live_bytes": live.bytes if live else None,
-        **_parts_json(live),
-        "holders": live.holders.to_dicts() if live else None,
-    }

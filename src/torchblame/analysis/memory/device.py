@@ -4,9 +4,16 @@ import polars as pl
 
 from torchblame.analysis.memory.blocks import ALWAYS, NEVER, in_order, live_at, live_curve
 from torchblame.analysis.memory.curves import counted_levels, step_levels, through_step
+from torchblame.analysis.memory.cycles import find_cycles
+from torchblame.analysis.memory.evaluation import GraphUse, find_idle_graphs
+from torchblame.analysis.memory.fragmentation import find_fragmentation
+from torchblame.analysis.memory.keepers import with_keepers
+from torchblame.analysis.memory.run_peak import find_run_peak
+from torchblame.analysis.memory.savings import find_savings
+from torchblame.analysis.memory.unseen import unseen_blocks
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.ledger import PLACE, Ledger
-from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory
+from torchblame.analysis.memory.results import DeviceMemory, OutOfMemory
 from torchblame.analysis.memory.windows import Thinned, located
 from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import NONE
@@ -21,12 +28,17 @@ def analyse_device(
     phases: pl.DataFrame,
     failures: pl.DataFrame,
     has_census: bool,
+    graphs: GraphUse,
 ) -> tuple[DeviceMemory, pl.DataFrame]:
     """The device's figures, and its charges to lines and modules. `failures` are located `ooms`."""
     ledger = Ledger(process, device, thinned.allocs, thinned.storages, has_census)
     counted = counted_levels(ledger)
     steps = step_levels(ledger, counted)
     leaks, can_tell = find_leaks(ledger, steps)
+    cycles = find_cycles(ledger, steps)
+    # What the last collection has not reached yet is no leak.
+    leaks = process.with_lines(leaks).join(cycles, on=PLACE, how="anti", maintain_order="left")
+    unseen = unseen_blocks(ledger, steps, leaks)
     charges = [allocations(ledger.blocks)]
     if stretches := _telling_stretches(ledger, thinned.highs, failures):
         del ledger
@@ -46,8 +58,21 @@ def analyse_device(
     if can_tell:
         charges.append(leaks.select("stack", "owner", "growth_bytes"))
 
-    run_peak_bytes, run_peak_at = _run_peak(ledger, counted)
+    run_peak = find_run_peak(ledger, counted, steps, unseen, peak_ns)
     reserved = pl.concat([counted["reserved_bytes"], pl.Series([thinned.reserved_bytes])])
+    reserved_bytes = None if device == "cpu" else _largest(reserved)
+    savings = [*find_fragmentation(process, thinned.forced_growth, reserved_bytes, run_peak.bytes)]
+    if peak_ns is not None:
+        savings += find_savings(ledger, peak_ns)
+    if run_peak.time_ns is not None:
+        floor_bytes = peak.bytes if peak and peak_ns != run_peak.time_ns else 0
+        # An evaluation that was recorded too is no floor, so a plain step's peak is taken.
+        usual = steps["peak_bytes"].median()
+        floor_bytes = min(floor_bytes, int(usual)) if isinstance(usual, float) else floor_bytes
+        savings += find_idle_graphs(ledger, run_peak.time_ns, graphs, floor_bytes)
+    leaks = leaks.group_by(PLACE, maintain_order=True).agg(
+        pl.col("growth_bytes").sum(), pl.col("confirmed").any()
+    )
     around = (s for s in stretches if peak_ns is not None and s[0] <= peak_ns < s[1])
     step_curve, step_phases = through_step(ledger, peak_ns, phases, next(around, (ALWAYS, NEVER)))
     memory = DeviceMemory(
@@ -56,19 +81,19 @@ def analyse_device(
         whole=whole,
         peak=peak,
         peak_at=peak_at,
-        run_peak_bytes=run_peak_bytes,
-        run_peak_at=run_peak_at,
-        reserved_bytes=None if device == "cpu" else _largest(reserved),
+        run_peak_bytes=run_peak.bytes,
+        run_peak_at=run_peak.at,
+        run_peak=run_peak.live,
+        reserved_bytes=reserved_bytes,
         resident_bytes=_largest(counted["resident_bytes"]),
         step_curve=step_curve,
         step_phases=step_phases,
         run_curve=steps.select(
             "step", "live_bytes", "peak_bytes", "reserved_bytes", "resident_bytes"
         ),
-        leaks=process.with_lines(leaks)
-        .group_by(PLACE, maintain_order=True)
-        .agg(pl.col("growth_bytes").sum(), pl.col("confirmed").any())
-        .select(pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"),
+        leaks=with_keepers(ledger, leaks).select(pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"),
+        cycles=cycles,
+        savings=savings,
         out_of_memory=_out_of_memory(ledger, failures),
     )
     return memory, pl.concat(charges, how="diagonal_relaxed")
@@ -134,16 +159,6 @@ def _peak_time(ledger: Ledger) -> int | None:
     starts = windows.select(time_ns="start_ns", bytes=live_at(curve, windows["start_ns"]))
     curve = pl.concat([_inside(curve, windows), starts])
     return int(curve.filter(pl.col("bytes") == pl.max("bytes")).select(pl.min("time_ns")).item())
-
-
-def _run_peak(ledger: Ledger, counted: pl.DataFrame) -> tuple[int | None, Moment | None]:
-    in_ledger, in_steps = _largest(ledger.curve["bytes"]), _largest(counted["peak_bytes"])
-    if in_steps is not None and in_steps > (in_ledger or 0):
-        end_ns, stack = counted.filter(peak_bytes=in_steps).select("end_ns", "peak_stack").row(0)
-        return in_steps, ledger.moment(end_ns - 1, stack)
-    if in_ledger is None:
-        return None, None
-    return in_ledger, ledger.moment(ledger.curve.filter(bytes=in_ledger)["time_ns"][0])
 
 
 def _out_of_memory(ledger: Ledger, failures: pl.DataFrame) -> OutOfMemory | None:

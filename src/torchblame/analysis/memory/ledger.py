@@ -12,6 +12,7 @@ from torchblame.analysis.memory.blocks import (
 from torchblame.analysis.memory.older import with_older_blocks
 from torchblame.analysis.memory.results import PARTS, Moment, Snapshot
 from torchblame.analysis.memory.windows import device_rows, is_whole
+from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Kind, Outline, Phase
 from torchblame.store.schema import NONE, Role
 
@@ -94,6 +95,8 @@ class Ledger:
             if step["observed"].all()
             else pl.lit(lines["module"] != NONE)
         )
+        if not step["observed"].all():
+            live = self._with_likely_gradients(live)
         return live.with_columns(
             *lines.select(PLACE),
             part=pl.when(pl.col("role") != NONE)
@@ -102,6 +105,17 @@ class Ledger:
             .then(pl.lit("activations"))
             .otherwise(pl.lit("other")),
         )
+
+    def _with_likely_gradients(self, live: pl.DataFrame) -> pl.DataFrame:
+        """No census saw them, but backward made them, and in the size of a parameter."""
+        weights = live.filter(role=Role.PARAMETER)["bytes"].value_counts()
+        files = gather(self.process.stacks.select("frame_file"), live["stack"]).to_series()
+        in_backward = files.str.contains(r"torch[/\\]autograd[/\\]").fill_null(False)
+        likely = pl.lit(in_backward) & (pl.col("role") == NONE)
+        room = pl.col("bytes").replace_strict(weights["bytes"], weights["count"], default=0)
+        fits = pl.col("likely") & (pl.col("likely").cum_sum().over("bytes") <= room)
+        role = pl.when(fits).then(int(Role.GRADIENT)).otherwise("role").cast(live["role"].dtype)
+        return live.with_columns(likely=likely).with_columns(role=role).drop("likely")
 
     def snapshot(self, live: pl.DataFrame) -> Snapshot:
         parts: dict[str, int | None] = dict.fromkeys(PARTS, 0)

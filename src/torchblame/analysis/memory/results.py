@@ -1,10 +1,27 @@
 """What the memory analysis finds, for one rank and for all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 
 import polars as pl
 
 PARTS = ("parameters", "gradients", "optimizer_state", "cublas_workspace", "activations", "other")
+_PLACE = {"file": pl.String, "line": pl.Int32, "function": pl.String}
+# What a line makes each step, and the most of it that one collection freed.
+CYCLES = pl.Schema({**_PLACE, "step_bytes": pl.Int64(), "waiting_bytes": pl.Int64()})
+# `kind` is "numpy" or "python" at the line that allocates, "container" or "graph" at the line that
+# keeps, or "unknown". `kept_in` is the variable.
+HOST_LEAKS = pl.Schema(
+    {
+        "kind": pl.String,
+        **_PLACE,
+        "kept_in": pl.String,
+        "kept_file": pl.String,
+        "kept_line": pl.Int32,
+        "growth_bytes": pl.Int64,
+    }
+)
+_SAME_NEWS = 1.02  # a peak that is higher by less
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Snapshot:
     bytes: int
     parts: dict[str, int | None]  # by `PARTS`; what can't be told apart is None, and in "other"
     holders: pl.DataFrame  # file, line, function, part, bytes, blocks; largest first
+    estimated_bytes: int = 0  # the part that piled up between windows, out of the ledger's sight
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,54 @@ class OutOfMemory:
     live: Snapshot | None  # None where the ledger was not watching
 
 
+class SavingKind(StrEnum):
+    IDLE_GRAPHS = "idle graphs"
+    OLD_OUTPUTS = "old outputs"
+    OLD_GRADIENTS = "old gradients"
+    LOGITS = "logits"
+    ATTENTION = "attention"
+    FRAGMENTS = "fragments"
+
+
+@dataclass(frozen=True)
+class Saving:
+    kind: SavingKind
+    bytes: int  # by which the peak would fall, were they not there at all
+    held_bytes: int
+    peak_bytes: int
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class WorkerCopy:
+    bytes: int  # of the worker that copied most
+    workers: int
+    file: str | None
+    line: int | None
+    function: str | None
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """One rank's process, tensors or not. Memory-mapped files are left out."""
+
+    rank: int
+    curve: pl.DataFrame  # time_ms since the program's start, own_bytes, workers_bytes (private)
+    limit_bytes: int
+    limit_of: str  # "machine", "cgroup" or "setting"
+    available_bytes: int  # at the last reading
+    growth_bytes: int | None  # a step; 0 unless it lasts to the end
+    runs_out_ms: float | None  # after the last reading, at that pace
+    killed: bool  # it vanished when next to nothing was left
+    leaks: pl.DataFrame  # `HOST_LEAKS`
+    worker_copy: WorkerCopy | None
+
+    @property
+    def totals(self) -> pl.Series:
+        return self.curve["own_bytes"] + self.curve["workers_bytes"]
+
+
 @dataclass(frozen=True)
 class DeviceMemory:
     device: str
@@ -52,19 +118,35 @@ class DeviceMemory:
     # The highest point of the whole run, which may be in start-up or an unrecorded step.
     run_peak_bytes: int | None
     run_peak_at: Moment | None
+    run_peak: Snapshot | None  # None where the ledger was not watching
     reserved_bytes: int | None  # the most that a GPU's caching allocator held
     resident_bytes: int | None  # on the CPU, the process's largest size at the end of a step
     step_curve: pl.DataFrame  # over the step of the peak: time_ms from its start, bytes
     step_phases: pl.DataFrame  # of that step: name, start_ms, end_ms
     run_curve: pl.DataFrame  # step, live_bytes, peak_bytes, reserved_bytes, resident_bytes
     # rank, device, file, line, function, growth_bytes (a step), and `confirmed`: false where it
-    # grew in the recorded steps but nothing could follow it beyond them.
+    # grew in the recorded steps but nothing could follow it beyond them. Then the variable and
+    # the line that keep it, where known: kept_in, kept_file, kept_line.
     leaks: pl.DataFrame
+    cycles: pl.DataFrame  # `CYCLES`
+    savings: list[Saving]
     out_of_memory: OutOfMemory | None
 
     @property
     def peak_bytes(self) -> int | None:
         return self.peak.bytes if self.peak else None
+
+    @property
+    def peaks_in_recorded_steps(self) -> bool:
+        """Or so nearly that `peak`, which is better known, can stand for the run's."""
+        return self.peak is not None and (self.run_peak_bytes or 0) <= _SAME_NEWS * self.peak.bytes
+
+    @property
+    def highest(self) -> tuple[int | None, Moment | None, Snapshot | None]:
+        """The peak to lead with."""
+        if self.peaks_in_recorded_steps:
+            return self.peak_bytes, self.peak_at, self.peak
+        return self.run_peak_bytes, self.run_peak_at, self.run_peak
 
 
 @dataclass(frozen=True)
@@ -78,3 +160,4 @@ class Memory:
     ranks: list[DeviceMemory]
     leaks: pl.DataFrame  # as in `DeviceMemory`, each line once, for the rank where it grows most
     out_of_memory: list[OutOfMemory]
+    hosts: list[HostMemory] = field(default_factory=list)  # the one with the least left first

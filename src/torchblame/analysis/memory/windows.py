@@ -12,6 +12,7 @@ import polars as pl
 
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.memory.blocks import BLAME, in_order, neighbours, window_edges, window_of
+from torchblame.analysis.memory.fragmentation import forced_growth
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stages import Linked, Outline
 from torchblame.store.schema import NONE
@@ -28,6 +29,7 @@ class Thinned:
     # end_ns: a time_ns at which memory was highest, those blocks' bytes then, and total_bytes.
     highs: pl.DataFrame
     reserved_bytes: int
+    forced_growth: pl.DataFrame  # see `fragmentation`
 
 
 class _LiveAddresses(dict[str, Ints]):
@@ -63,7 +65,7 @@ def thin(linked: Linked, device: str) -> tuple[Thinned, pl.DataFrame]:
     """What is kept, and the allocations of the transient blocks."""
     allocs, storages = located(linked, device), device_rows(linked, "storages", device)
     reserved = int(ints(allocs, "reserved_bytes").max(initial=NONE))
-    allocs = allocs.drop("reserved_bytes")
+    forced, allocs = forced_growth(allocs), allocs.drop("reserved_bytes")
     time, edges = ints(allocs, "time_ns"), _step_edges(linked)
     transient = np.zeros(len(time), dtype=bool)
     only_window = (linked.start_ns, linked.end_ns) == (EARLIEST_NS, LATEST_NS)
@@ -72,7 +74,7 @@ def thin(linked: Linked, device: str) -> tuple[Thinned, pl.DataFrame]:
         storages, listed = _without_repeats(storages, allocs, sight)
         transient = _transient(linked, device, allocs, np.union1d(edges, sight), listed)
     thinned = Thinned(
-        allocs.filter(~transient), storages, _highs(allocs, transient, edges), reserved
+        allocs.filter(~transient), storages, _highs(allocs, transient, edges), reserved, forced
     )
     return thinned, allocs.filter(transient, pl.col("bytes") > 0)
 
@@ -83,6 +85,7 @@ def joined(windows: list[Thinned]) -> Thinned:
         pl.concat(window.storages for window in windows),
         pl.concat(window.highs for window in windows),
         max(window.reserved_bytes for window in windows),
+        pl.concat(window.forced_growth for window in windows),
     )
 
 

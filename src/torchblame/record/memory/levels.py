@@ -7,13 +7,27 @@ import torch
 
 from torchblame.record.device import graphs
 from torchblame.record.device.devices import gpus_in_use
-from torchblame.record.hooking.shield import pass_on
+from torchblame.record.hooking.shield import pass_on, suppress
 from torchblame.record.parts import Part, PartContext, Step
 from torchblame.record.program.proc_file import ProcFile
 from torchblame.store.schema import NONE
 
 # time, device, live, peak, the peak's stack, reserved
 _Reading = tuple[int, int, int, int, int, int]
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that this thread builds."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def bytes_on_gpus() -> int:
+    if graphs.is_capturing_through_torch():
+        return 0
+    with suppress(RuntimeError):  # a pluggable allocator keeps no totals
+        totals = map(torch._C._cuda_memoryStats, gpus_in_use()) if gpus_in_use() else ()
+        return sum(each["allocated_bytes"]["all"]["current"] for each in totals)
+    return 0
 
 
 class StepMemory(Part):

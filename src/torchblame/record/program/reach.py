@@ -89,7 +89,7 @@ def _variables() -> Iterator[object]:
     namespaces = {}
     for frame in _outward_from(sys._getframe()):
         if package_of(frame.f_code.co_filename) != "torchblame":
-            yield from _locals(frame)
+            yield from locals_of(frame).values()
     # Another thread's locals cannot be read safely while it may be running.
     for innermost in sys._current_frames().values():
         namespaces.update({id(f.f_globals): f.f_globals for f in _outward_from(innermost)})
@@ -111,12 +111,12 @@ def _user_globals(namespace: dict[str, Any]) -> list[object]:
     return [value for name, value in list(dict.items(namespace)) if name != "__builtins__"]
 
 
-def _locals(frame: types.FrameType) -> list[object]:
+def locals_of(frame: types.FrameType) -> dict[str, object]:
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
-        return []
+        return {}
     variables = frame.f_locals
-    values = list(variables.values())
+    values = dict(variables)
     # Before Python 3.13 that is a copy, which the frame keeps, and which would keep each value
     # alive past its `del`. A higher count means that the program holds it too, as `locals()`.
     if sys.version_info < (3, 13) and sys.getrefcount(variables) == _HELD_BY_FRAME_ONLY:

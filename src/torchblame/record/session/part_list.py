@@ -2,7 +2,7 @@
 
 from torchblame.record.communication.part import make_communication
 from torchblame.record.device.part import DevicePart
-from torchblame.record.memory.levels import StepMemory
+from torchblame.record.memory.parts import MEMORY_PARTS
 from torchblame.record.parts import Part, PartMaker
 from torchblame.record.program.sources import keep_sources
 from torchblame.record.program.thread_names import ThreadNames
@@ -30,7 +30,7 @@ PARTS: list[PartMaker] = [
     CpuLevels,
     SpeedProbes,
     PulsePart,
-    lambda context: StepMemory(context) if context.settings.memory else None,
+    *MEMORY_PARTS,
     RegionSwitch,
     ThreadNames,
     make_communication,

@@ -14,11 +14,20 @@ class Role(IntEnum):
     CUBLAS_WORKSPACE = 4
 
 
+class Growth(IntEnum):
+    """What was seen to pile up, and so what the row's stack is."""
+
+    PYTHON_OBJECTS = 0  # where they were made
+    NUMPY_ARRAYS = 1  # likewise
+    CONTAINER = 2  # where a list, dict, set or deque is added to
+    GRAPH = 3  # where a tensor is made from its own earlier value, and so from that one's graph
+
+
 TABLES: dict[str, dict[str, str]] = {
     # A ledger of tensor memory: `bytes` is negative for a free. Where `ledger` is "whole" (CPU
     # only), it also has, with their true times, the later frees of all blocks in it, and the
-    # large blocks that were allocated between windows and lived into one. Blocks that are older
-    # than the recorder enter it at its start, with no stack.
+    # large blocks that were allocated between windows and lived into one or to the run's peak.
+    # Blocks that are older than the recorder enter it at its start, with no stack.
     "allocs": {
         "thread": "int64",
         "time_ns": "int64",
@@ -55,5 +64,49 @@ TABLES: dict[str, dict[str, str]] = {
         "peak_bytes": "int64",
         "peak_stack": "int32",  # the allocation that set the step's peak
         "reserved_bytes": "int64",  # on the CPU, the process's resident size
+    },
+    # Stretches of steps, each a sixteenth of the run so far: the least memory held at a step's end.
+    "memory_floors": {
+        "time_ns": "int64",  # the end of the stretch
+        "steps": "int64",  # of all stages, by then
+        "own_bytes": "int64",  # resident, and backed by no file
+    },
+    # What counts against the host's limit, further and further apart.
+    "host_memory": {
+        "time_ns": "int64",
+        "own_bytes": "int64",
+        "workers_bytes": "int64",  # DataLoader workers' private memory
+        "limit_bytes": "int64",
+        "available_bytes": "int64",  # what is left of it, with other processes' use taken off
+        "limit_of": "string",  # "machine", "cgroup" or "setting"
+    },
+    # What grew during a probe: a few steps that were looked at closely, once memory had climbed.
+    "growth": {
+        "time_ns": "int64",  # the probe's end
+        "steps": "int64",
+        "kind": "int8",  # Growth
+        "stack": "int32",
+        "bytes": "int64",  # over all of those steps; NONE for a graph
+        "items": "int64",  # a container's new items, or a graph's new nodes
+        "variable": "string",
+        # A tensor that a container was given last, by which the line that made it is found.
+        "device": "int32",
+        "address": "int64",
+        "tensor_bytes": "int64",  # the part of `bytes` that is tensors
+    },
+    # From the first climb of memory on: steps in which the collector freed anything. The first and
+    # the last row have a generation of NONE, and say when the watch began and ended.
+    "collections": {"time_ns": "int64", "generation": "int8"},
+    # How many autograd nodes a step built, where that is far from the previous row's figure.
+    # The last row is of the time after the last step.
+    "graph_nodes": {"time_ns": "int64", "nodes": "int64"},
+    # A forked worker that has copied much of its parent's memory: its last row has the total.
+    "worker_copies": {
+        "time_ns": "int64",
+        "pid": "int64",
+        "worker": "int32",
+        "batches": "int64",
+        "bytes": "int64",
+        "stack": "int32",  # where most of a traced batch's pages were copied
     },
 }

@@ -4,6 +4,7 @@
 
 #include "c_calls.h"
 #include "connection.h"
+#include "heap_probe.h"
 #include "lifecycle.h"
 
 namespace torchblame {
@@ -295,6 +296,9 @@ PyMethodDef methods[] = {
     {"take_lost", guarded<take_lost>, METH_NOARGS, nullptr},
     {"take_memory_level", guarded<take_memory_level>, METH_NOARGS, nullptr},
     {"adopt_storage", guarded<adopt_storage>, METH_O, nullptr},
+    {"start_heap_probe", guarded<start_heap_probe>, METH_O, nullptr},
+    {"read_heap_probe", guarded<read_heap_probe>, METH_NOARGS, nullptr},
+    {"stop_heap_probe", guarded<call<stop_heap_probe>>, METH_NOARGS, nullptr},
     {"name", guarded<name>, METH_VARARGS, nullptr},
     {"stack", guarded<stack>, METH_NOARGS, nullptr},
     {"child_stack", guarded<child_stack>, METH_VARARGS, nullptr},

@@ -40,19 +40,26 @@ struct Ledger {
     if (log_now) events.append(birth);
     level.live += birth.bytes;
     if (level.live > level.peak) level = {level.live, level.live, birth.stack};
+    if (level.live > run_peak_) {
+      run_peak_ = level.live;
+      run_peak_at_ = birth.at;
+      outlived_peak_.clear();
+    }
   }
 
   void remove(const void* address, int32_t thread) {
     blocks.erase(address, [&](const Block& block) { end(block, thread); });
   }
 
-  // Logs the blocks that were born between windows and are still alive.
+  // Logs the blocks that were born between windows and are still alive, or were at the run's peak.
   void catch_up() {
     blocks.for_each([&](Block& block) {
       if (!std::exchange(block.logged, true)) events.append(block.birth);
     });
-    for (const AllocEvent& event : outlived_step_) events.append(event);
-    outlived_step_.clear();
+    for (auto* ended : {&outlived_step_, &outlived_peak_}) {
+      for (const AllocEvent& event : *ended) events.append(event);
+      ended->clear();
+    }
   }
 
   // At the end of a step.
@@ -67,6 +74,9 @@ struct Ledger {
     level = {};
     failures.clear();
     outlived_step_.clear();
+    outlived_peak_.clear();
+    run_peak_ = 0;
+    run_peak_at_ = 0;
   }
 
   Log<AllocEvent> events;
@@ -75,18 +85,22 @@ struct Ledger {
   void end(const Block& block, int32_t thread) {
     const AllocEvent& birth = block.birth;
     level.live -= birth.bytes;
-    if (!block.logged && birth.at > step_end_) return;
+    const bool was_at_peak = birth.at <= run_peak_at_;
+    if (!block.logged && !was_at_peak && birth.at > step_end_) return;
     const AllocEvent death{ticks(), birth.address, -birth.bytes, thread, kNone};
     if (block.logged) {
       events.append(death);
     } else {
-      outlived_step_.insert(outlived_step_.end(), {birth, death});
+      auto& ended = was_at_peak ? outlived_peak_ : outlived_step_;
+      ended.insert(ended.end(), {birth, death});
     }
   }
 
   // If that step was the last, these are what it left behind, freed only by the program's end.
   std::vector<AllocEvent> outlived_step_;
-  Ticks step_end_ = 0;
+  std::vector<AllocEvent> outlived_peak_;  // births and deaths, as above
+  Ticks step_end_ = 0, run_peak_at_ = 0;
+  int64_t run_peak_ = 0;
 };
 
 inline Ledger& ledger = *new Ledger;

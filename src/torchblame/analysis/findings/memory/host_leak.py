@@ -1,0 +1,46 @@
+"""The host's memory grows every step, by something other than tensors."""
+
+from collections.abc import Iterator
+
+from torchblame.analysis.findings.facts import Facts, Finding
+from torchblame.analysis.findings.memory.kept import kept_by
+from torchblame.analysis.model.wording import amount
+
+ID = "host-memory-leak"
+
+_KEEP_LESS = "Keep a summary or only the latest (`deque(maxlen=…)`), or write them to disk."
+_WORDS = {
+    "numpy": ("Every step keeps {} more of this line's NumPy arrays", _KEEP_LESS),
+    "python": ("Every step keeps {} more of this line's Python objects", _KEEP_LESS),
+    "container": ("Every step keeps {} more in arrays and Python objects", _KEEP_LESS),
+    "graph": (
+        "This line keeps every step's autograd graph, and the host's memory grows by {} a step",
+        "Use the tensor's `.item()` or `.detach()` here.",
+    ),
+    "unknown": (
+        "The host's memory grows by {} a step, on no line that could be found",
+        "Look at work that runs only now and then, and at native libraries' caches, which inputs "
+        "of ever new shapes fill.",
+    ),
+}
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    run = facts.run
+    hosts = run.memory.hosts if run.memory else []
+    leaks = [(leak, host.rank) for host in hosts for leak in host.leaks.to_dicts()]
+    said = set()
+    for leak, rank in sorted(leaks, key=lambda pair: -pair[0]["growth_bytes"]):
+        if (place := (leak["file"], leak["line"])) in said:
+            continue
+        said.add(place)
+        growth, (evidence, fix) = leak["growth_bytes"], _WORDS[leak["kind"]]
+        yield Finding(
+            f"{evidence.format(amount(growth))}: {amount(10_000 * growth)} after 10,000 steps."
+            + kept_by(leak),
+            fix,
+            *place,
+            facts.module_of(*place),
+            rank if run.ranks.height > 1 else None,
+            saving_bytes=growth,
+        )

@@ -1,0 +1,142 @@
+"""One process's memory on the host, tensors or not: its limit, its growth, and what leaks."""
+
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.memory.keepers import NO_KEEPER, alike, only_keeper, probed_growth
+from torchblame.analysis.memory.ledger import PLACE
+from torchblame.analysis.memory.results import HOST_LEAKS, DeviceMemory, HostMemory, WorkerCopy
+from torchblame.analysis.model.intervals import Ints
+from torchblame.analysis.model.stages import Outline
+from torchblame.store.schema.memory import Growth
+
+_LEAST_BYTES = 8 * 2**10  # a step
+_LEAST_RISE_BYTES = 2 * 2**20
+# With no line to bear it out, growth must be far beyond what an allocator or the recorder adds.
+_LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES = 64 * 2**10, 64 * 2**20
+_FEWEST_READINGS = 4
+_NEAR_SHARE = 0.15  # of the limit is left
+_SILENT_NS, _SILENT_SHARE = 60 * 10**9, 0.03  # of the run: a live process would have written
+_KINDS = {Growth.PYTHON_OBJECTS: "python", Growth.NUMPY_ARRAYS: "numpy"}
+
+
+def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | None:
+    readings = process.table("host_memory").sort("time_ns")
+    floors = process.table("memory_floors").sort("time_ns")
+    if readings.is_empty():
+        return None
+    limit, available, limit_of = readings.select("limit_bytes", "available_bytes", "limit_of").row(-1)
+    steps = process.steps.filter(stage=process.stage)
+    numbers = np.r_[0, ints(steps, "step") + 1]
+    done = numbers[np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right")]
+    growth = steady_slope(done, ints(floors, "own_bytes"))
+    rate = (steady_slope(ints(floors, "time_ns"), ints(floors, "own_bytes")) if growth else 0) + (
+        steady_slope(ints(readings, "time_ns"), ints(readings, "workers_bytes"))
+    )
+    leaks = pl.DataFrame(schema=HOST_LEAKS)
+    if growth:
+        found = _leaks(process, growth - _tensor_growth(cpu), int(done[-1]))
+        leaks = pl.DataFrame(list(found), HOST_LEAKS, orient="row")
+    curve = pl.concat([readings, floors], how="diagonal").sort("time_ns")
+    curve = curve.select(
+        "own_bytes",
+        pl.col("workers_bytes").forward_fill().fill_null(0),
+        time_ms=(pl.col("time_ns") - process.meta.start_ns) / 1e6,
+    )
+    return HostMemory(
+        rank=process.meta.rank or 0,
+        curve=curve,
+        limit_bytes=limit,
+        limit_of=limit_of,
+        available_bytes=available,
+        growth_bytes=round(growth) if len(done) >= _FEWEST_READINGS else None,
+        runs_out_ms=available / rate / 1e6 if rate else None,
+        killed=available < _NEAR_SHARE * limit and _has_vanished(process, readings["time_ns"][-1]),
+        leaks=leaks.sort("growth_bytes", descending=True, maintain_order=True),
+        worker_copy=_worker_copy(process),
+    )
+
+
+def steady_slope(x: Ints, sizes: Ints) -> float:
+    """The rise for each unit of `x` in the run's second half; 0 unless it lasts to the end.
+
+    It is that of the floor which memory never returns below, so a list cleared each epoch has none.
+    """
+    if len(x) < _FEWEST_READINGS or x[-1] == x[0]:
+        return 0
+    floor = np.minimum.accumulate(sizes[::-1])[::-1]
+    marks = np.linspace((x[0] + x[-1]) / 2, x[-1], 4)
+    rises = np.diff(np.interp(marks, x, floor))
+    if rises.sum() < _LEAST_RISE_BYTES or rises.min() < rises.mean() / 2:
+        return 0
+    return float(rises.sum() / (marks[-1] - marks[0]))
+
+
+def _tensor_growth(cpu: DeviceMemory | None) -> float:
+    if cpu is None:
+        return 0
+    levels = cpu.run_curve.drop_nulls("live_bytes")
+    counted = steady_slope(ints(levels, "step"), ints(levels, "live_bytes"))
+    return max(counted, int(cpu.leaks["growth_bytes"].sum()) + int(cpu.cycles["step_bytes"].sum()))
+
+
+def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object, ...]]:
+    """Rows of `HOST_LEAKS`. `growth` is the process's each step, less that of its tensors."""
+    probed = probed_growth(process)
+    # An earlier probe may have seen a cache that has filled since.
+    probed = probed.filter(pl.col("time_ns") == pl.max("time_ns"))
+    containers = probed.filter(kind=Growth.CONTAINER).with_columns(
+        pl.col("bytes") - pl.col("tensor_bytes")
+    )
+    containers = containers.filter(pl.col("bytes") >= _LEAST_BYTES)
+    made = (
+        probed.filter(pl.col("kind").is_in(list(_KINDS)))
+        .group_by(PLACE, maintain_order=True)
+        .agg(pl.sum("bytes"), pl.col("kind").sort_by("bytes").last())
+        .filter(pl.col("bytes") >= _LEAST_BYTES)
+    )
+    found: list[tuple[int, tuple[object, ...]]] = []
+    for *place, size, kind in made.iter_rows():
+        keeper = only_keeper(containers.filter(alike(pl.col("bytes"), size) | (made.height == 1)))
+        found.append((size, (_KINDS[kind], *place, *keeper)))
+    for row in () if found else containers.to_dicts():
+        place = [row[key] for key in PLACE]
+        found.append((row["bytes"], ("container", *place, row["variable"], *place[:2])))
+    # A full buffer's new items outlive a probe too, but then the process doesn't grow by them.
+    for size, described in sorted(found, key=lambda leak: -leak[0]):
+        if size <= 1.5 * growth:
+            growth -= size
+            yield *described, size
+
+    graphs = probed.filter(kind=Growth.GRAPH)
+    if graphs.height and growth >= _LEAST_BYTES / 2:
+        for row in graphs.to_dicts():
+            place = [row[key] for key in PLACE]
+            yield "graph", *place, row["variable"], *place[:2], round(growth / graphs.height)
+    elif not found and growth >= max(_LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps):
+        yield "unknown", None, None, None, *NO_KEEPER, round(growth)
+
+
+def _has_vanished(process: Outline, last_ns: int) -> bool:
+    meta = process.meta
+    if meta.complete:
+        return False
+    if meta.host == socket.gethostname() and not Path(f"/proc/{meta.pid}").exists():
+        return True
+    silent_ns = time.time_ns() - last_ns - meta.epoch_offset_ns
+    return silent_ns > max(_SILENT_NS, _SILENT_SHARE * (last_ns - meta.start_ns))
+
+
+def _worker_copy(process: Outline) -> WorkerCopy | None:
+    rows = process.with_lines(process.table("worker_copies").sort("bytes"))
+    if rows.is_empty():
+        return None
+    known = rows.drop_nulls("file")
+    place = (known if known.height else rows).select(PLACE).row(-1)
+    return WorkerCopy(rows["bytes"][-1], rows["worker"].n_unique(), *place)
