@@ -208,12 +208,25 @@ export interface Timeline {
 export interface DeviceMemory {
   device: string;
   rank: number | null;
-  /** The highest point of the recorded steps. */
+  /** The highest point of the whole run. */
+  peak_bytes: Measure;
+  /** What was live then; where that is unknown, at the recorded steps' highest point. */
   peak: Snapshot | null;
   peak_line: LineId;
-  run_peak_bytes: Measure;
+  peak_step: number | null;
+  /** Only where it is lower. */
+  recorded_peak_bytes: Measure;
   reserved_bytes: Measure;
-  resident_bytes: Measure;
+  /** The whole process, with the CPU's entry. */
+  host: {
+    summary: string;
+    killed: boolean;
+    ms: number[];
+    own_bytes: number[];
+    total_bytes: number[];
+  } | null;
+  /** The findings that are about memory. */
+  finding_ids: string[];
   curve: {
     step: number | null;
     ms: number[];

@@ -12,7 +12,7 @@ from torchblame.analysis.breakdowns.long_steps import longest_steps
 from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.device import device_json
-from torchblame.analysis.memory import memory_json
+from torchblame.analysis.memory import host_memory_json, memory_json
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.groups import group
@@ -38,6 +38,7 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "generation": (found := run.results[GENERATION]) and asdict(found),
         "phases": as_rows(run.phases.sort("total_ms", descending=True, maintain_order=True)),
         "memory": memory_json(run.memory),
+        "host_memory": host_memory_json(run.memory),
         "device": device_json(run.device),
         "lines": as_rows(run.lines),
         "modules": as_rows(run.modules),

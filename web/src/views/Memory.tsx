@@ -1,12 +1,12 @@
 import { useMemo } from "preact/hooks";
-import { Split } from "../components/Bars";
+import { Legend, Split } from "../components/Bars";
 import { Chart, type Series } from "../components/Chart";
 import { Choice } from "../components/Controls";
 import { FindingNote } from "../components/FindingNote";
 import { Card, Empty } from "../components/Layout";
 import { LineLink, LineText } from "../components/LineLink";
 import { figure, heat, Table, type Column } from "../components/Table";
-import { bytes, percent, time } from "../lib/format";
+import { bytes, count, percent, time } from "../lib/format";
 import { adjust, usePlace } from "../lib/place";
 import type { DeviceMemory, Snapshot } from "../payload";
 import { lineAt, placeOf, useReport } from "../report";
@@ -21,8 +21,14 @@ const TONES: Record<string, string> = {
 
 const ofRank = (rank: number | null) => (rank === null ? "" : ` of rank ${rank}`);
 
-export function Failure({ memory: { device, failure } }: { memory: DeviceMemory }) {
+export function Failure({ memory: { device, failure, host } }: { memory: DeviceMemory }) {
   const line = lineAt(useReport(), failure?.line);
+  if (!failure && host?.killed)
+    return (
+      <article class="finding failure">
+        <b>Killed, most likely for memory.</b> {host.summary}
+      </article>
+    );
   if (!failure) return null;
   const { rank, step, requested_bytes, live } = failure;
   return (
@@ -78,6 +84,40 @@ function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
   );
 }
 
+const HOST_LEGEND = [
+  { label: "with its workers", tone: "memory" },
+  { label: "the process", tone: "optimizer" },
+];
+
+function Resident({ host }: { host: NonNullable<DeviceMemory["host"]> }) {
+  const series = useMemo(
+    (): Series[] => [
+      { values: host.total_bytes, tone: "memory", style: "area" },
+      { values: host.own_bytes, tone: "optimizer", style: "line" },
+    ],
+    [host],
+  );
+  return (
+    <Card title="Resident memory" note={<Legend parts={HOST_LEGEND} />}>
+      <Chart
+        label="Resident memory over the run"
+        height={170}
+        x={host.ms}
+        series={series}
+        xFormat={time}
+        yFormat={bytes}
+        binaryY
+        tip={(i) => (
+          <>
+            <b>{bytes(host.total_bytes[i])}</b> at {time(host.ms[i])}
+          </>
+        )}
+      />
+      <p class="note aside">{host.summary}</p>
+    </Card>
+  );
+}
+
 function Holders({ title, live }: { title: string; live: Snapshot }) {
   const report = useReport();
   const rows = live.lines.map((holder) => ({ ...holder, line: lineAt(report, holder.line) }));
@@ -111,17 +151,16 @@ function Holders({ title, live }: { title: string; live: Snapshot }) {
 
 function Peak({ memory }: { memory: DeviceMemory }) {
   const report = useReport();
-  const { device, rank, peak, run_peak_bytes, reserved_bytes, resident_bytes } = memory;
+  const { device, rank, peak, peak_bytes, peak_step, recorded_peak_bytes, reserved_bytes } = memory;
   const line = lineAt(report, memory.peak_line);
   const parts = (peak?.parts ?? [])
     .filter(({ bytes }) => bytes !== null)
     .map(({ name, bytes }) => ({ label: name, tone: TONES[name] ?? "other", value: bytes }));
   const facts = [
-    peak &&
-      run_peak_bytes! > 1.01 * peak.bytes &&
-      `${bytes(run_peak_bytes)} outside recorded steps`,
+    peak_step !== null && `in step ${count(peak_step)}`,
+    recorded_peak_bytes &&
+      `${bytes(recorded_peak_bytes)} in recorded steps${recorded_peak_bytes === peak?.bytes ? ", shown here" : ""}`,
     reserved_bytes && `${bytes(reserved_bytes)} reserved`,
-    resident_bytes && `${bytes(resident_bytes)} resident`,
   ];
   const note = (
     <>
@@ -143,7 +182,7 @@ function Peak({ memory }: { memory: DeviceMemory }) {
   );
   return (
     <Card
-      title={`Peak: ${bytes(peak?.bytes ?? run_peak_bytes)} on ${device}${ofRank(rank)}`}
+      title={`Peak: ${bytes(peak_bytes)} on ${device}${ofRank(rank)}`}
       note={note}
     >
       {peak && <Split parts={parts} format={bytes} />}
@@ -161,6 +200,7 @@ export function Memory() {
   const report = useReport();
   const { params } = usePlace();
   const memory = report.memory.find(({ device }) => device === params.device) ?? report.memory[0];
+  const host = report.memory.find(({ host }) => host)?.host;
   if (!memory)
     return (
       <Empty title="No memory events">
@@ -181,14 +221,15 @@ export function Memory() {
       <Failure memory={memory} />
       {memory.failure?.live && <Holders title="Live when it ran out" live={memory.failure.live} />}
       {report.findings
-        .filter(({ id }) => id === "memory-leak")
+        .filter(({ id }) => memory.finding_ids.includes(id))
         .map((finding) => (
           <FindingNote finding={finding} linked />
         ))}
       <Peak memory={memory} />
-      {memory.curve && <Curve curve={memory.curve} />}
       {memory.peak && <Holders title="Live at the peak" live={memory.peak} />}
+      {memory.curve && <Curve curve={memory.curve} />}
       <MemoryHistory />
+      {host && <Resident host={host} />}
     </div>
   );
 }

@@ -3,7 +3,7 @@
 To add a finding:
 
 1. Write a module here with an `ID` and `find(facts)`, which yields `Finding`s, the largest first.
-   `facts.py` has what it may work from, and `memory_leak.py` is the shortest example.
+   `facts.py` has what it may work from, and `straggler.py` is the shortest example.
 2. List it in `RULES` below. Every view then shows it.
 3. Add a program that has the fault to examples/findings, named after the id, and describe the rule
    in docs/findings.md. The tests and `bench.advice` run each program there, as it is and fixed.
@@ -21,7 +21,6 @@ from torchblame.analysis.findings import (
     host_sync,
     launch_bound,
     many_small_ops,
-    memory_leak,
     outside_steps,
     python_hot_line,
     recompiles,
@@ -34,6 +33,7 @@ from torchblame.analysis.findings import (
     unfused_optimizer,
 )
 from torchblame.analysis.findings.facts import Facts, Finding
+from torchblame.analysis.findings.memory import LEAK_RULES, MEMORY_RULES
 from torchblame.analysis.model.run import FINDINGS, Run
 
 __all__ = ["RULES", "find_findings"]
@@ -52,7 +52,7 @@ RULES: tuple[Rule, ...] = (
     thread_wait,
     data_starved,
     recompiles,
-    memory_leak,
+    *MEMORY_RULES,
     outside_steps,
     slowing_down,
     python_hot_line,
@@ -71,6 +71,8 @@ _BEYOND_THE_STEP = (data_starved, recompiles, outside_steps, slowing_down, step_
 _MOST_OF_A_KIND = 3
 # A leak ranks by the share of the peak that it adds in this many steps.
 _LEAK_HORIZON = 5
+# A share of the peak is worth less than that share of the time: the run did fit.
+_WORTH_OF_PEAK = 0.5
 
 
 def find_findings(run: Run) -> pl.DataFrame:
@@ -81,7 +83,7 @@ def find_findings(run: Run) -> pl.DataFrame:
         facts.found[rule.ID] = [_within_reach(finding, rule, facts) for finding in found]
     ranked = sorted(
         ((id, finding) for id, findings in facts.found.items() for finding in findings),
-        key=lambda pair: (pair[0] != stalled.ID, -_worth(pair[1], facts)),
+        key=lambda pair: (pair[0] != stalled.ID, -_worth(*pair, facts)),
     )
     rows = [
         {
@@ -106,9 +108,12 @@ def _within_reach(finding: Finding, rule: Rule, facts: Facts) -> Finding:
     )
 
 
-def _worth(finding: Finding, facts: Facts) -> float:
+def _worth(id: str, finding: Finding, facts: Facts) -> float:
     if finding.saving_bytes is None:
         return facts.share_of_run(finding.saving_ms or 0)
     devices = facts.run.memory.ranks if facts.run.memory else []
     peak = max((device.run_peak_bytes or device.peak_bytes or 0 for device in devices), default=0)
-    return min(1.0, _LEAK_HORIZON * finding.saving_bytes / max(peak, 1))
+    share = finding.saving_bytes / max(peak, 1)
+    if any(rule.ID == id for rule in LEAK_RULES):
+        return min(1.0, _LEAK_HORIZON * share)
+    return _WORTH_OF_PEAK * min(1.0, share)

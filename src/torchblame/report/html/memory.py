@@ -6,10 +6,12 @@ import polars as pl
 
 from torchblame.analysis.breakdowns.lines import PLACE
 from torchblame.analysis.breakdowns.memory import holders_by_line
+from torchblame.analysis.findings.memory import MEMORY_IDS
 from torchblame.analysis.memory.results import DeviceMemory, Snapshot
 from torchblame.analysis.model.run import Run
 from torchblame.report.html.figures import Row, columns
 from torchblame.report.html.lines import LineIndex
+from torchblame.report.terminal.host_memory import summary
 
 _HOLDERS = 100
 
@@ -18,10 +20,10 @@ def memory_lines(run: Run) -> Iterator[tuple[str, int]]:
     """The lines that the view points at."""
     for device in devices(run):
         failure = device.out_of_memory
-        for moment in (device.peak_at, failure and failure.at):
+        for moment in (device.highest[1], failure and failure.at):
             if moment and moment.file and moment.line:
                 yield moment.file, moment.line
-        for snapshot in (device.peak, failure and failure.live):
+        for snapshot in (_shown(device), failure and failure.live):
             yield from _holders(snapshot).select(PLACE).iter_rows() if snapshot else ()
 
 
@@ -30,13 +32,16 @@ def memory_views(run: Run, index: LineIndex) -> list[Row]:
         {
             "device": device.device,
             "rank": device.rank if run.ranks.height > 1 else None,
-            "peak": _snapshot(device.peak, index),
-            "peak_line": device.peak_at and index.id(device.peak_at.file, device.peak_at.line),
-            "run_peak_bytes": device.run_peak_bytes,
+            "peak_bytes": device.highest[0],
+            "peak": _snapshot(_shown(device), index),
+            "peak_line": (at := device.highest[1]) and index.id(at.file, at.line),
+            "peak_step": at and at.step,
+            "recorded_peak_bytes": None if device.peaks_in_recorded_steps else device.peak_bytes,
             "reserved_bytes": device.reserved_bytes,
-            "resident_bytes": device.resident_bytes,
             "curve": _curve(device),
             "failure": _failure(run, device.device, index),
+            "host": _host(run) if device.device == "cpu" else None,
+            "finding_ids": MEMORY_IDS,
         }
         for device in devices(run)
     ]
@@ -46,6 +51,19 @@ def devices(run: Run) -> list[DeviceMemory]:
     """Accelerators first: theirs is the memory that runs out."""
     found = run.memory.devices.values() if run.memory else []
     return sorted(found, key=lambda device: device.device == "cpu")
+
+
+def _shown(device: DeviceMemory) -> Snapshot | None:
+    return device.highest[2] or device.peak
+
+
+def _host(run: Run) -> Row | None:
+    """The rank with the least left."""
+    if not run.memory or not run.memory.hosts:
+        return None
+    host = run.memory.hosts[0]
+    curve = host.curve.select("own_bytes", total_bytes=host.totals, ms=pl.col("time_ms").round())
+    return {"summary": summary(host, run.ranks.height > 1), "killed": host.killed, **columns(curve)}
 
 
 def _holders(snapshot: Snapshot) -> pl.DataFrame:

@@ -10,6 +10,7 @@ from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.lines import source_of
 from torchblame.errors import printable
+from torchblame.report.terminal import host_memory
 from torchblame.report.terminal.text import (
     PLAIN,
     Column,
@@ -23,11 +24,11 @@ from torchblame.report.terminal.text import (
     size,
 )
 
-_TOP_LINES = 5
+_TOP_LINES, _TOP_HOLDERS = 3, 5
 _BAR_WIDTH = 24
 _LEVELS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 32
-_WORTH_SAYING = 1.02  # a run's peak or curve that differs by less is the same news
+_WORTH_SAYING = 1.02  # a curve that differs by less is the same news
 _NO_LINE = "memory-mapped, or older than the window"
 _LINE_COLUMNS = [Column("line", left=True, keep_end=True), Column("", left=True)]
 
@@ -48,8 +49,10 @@ def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
         return []
     lines += _top_lines(run, width, limit or _TOP_LINES)
     lines += _leaks(run, run.memory.leaks.head(limit or _TOP_LINES), width)
+    for host in run.memory.hosts[:1]:
+        lines += sentence(host_memory.summary(host, run.ranks.height > 1), width)
     if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
-        lines += sentence("DataLoader workers' memory is not covered.", width, "dim")
+        lines += sentence("DataLoader workers' memory is not covered by line.", width, "dim")
     return lines
 
 
@@ -59,6 +62,8 @@ def _highest(device: DeviceMemory) -> int:
 
 def out_of_memory_section(run: Run, width: int) -> list[Text]:
     failures: list[OutOfMemory] = run.memory.out_of_memory if run.memory else []
+    if run.memory and not failures and run.memory.hosts and run.memory.hosts[0].killed:
+        return host_memory.killed_section(run, run.memory, run.memory.hosts[0], width)
     if not failures:
         return []
     failure, at = failures[0], failures[0].at
@@ -81,7 +86,7 @@ def out_of_memory_section(run: Run, width: int) -> list[Text]:
     lines += sentence(f"{size(failure.live.bytes)} of tensors were live:", width)
     rows = [
         (size(held), _label(part), place(file, line), source(run, file, line))
-        for file, line, _, part, held, _ in failure.live.holders.head(_TOP_LINES).iter_rows()
+        for file, line, _, part, held, _ in failure.live.holders.head(_TOP_HOLDERS).iter_rows()
     ]
     return (
         lines + grid([Column("held"), Column("as", left=True), *_LINE_COLUMNS], rows, width)
@@ -114,22 +119,20 @@ def _where(run: Run, at: Moment) -> str:
 
 
 def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
-    lines = [heading("Memory", device.device)]
-    if device.peak and device.peak_at:
-        peak = f"{'' if device.whole else 'at least '}{size(device.peak.bytes)}"
-        reserved = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
-        title = Text.assemble(
-            heading("Memory"), plain(f"  {peak} peak on {device.device}{reserved}")
-        )
-        where = plain(f"  {_where(run, device.peak_at)}", "dim")
-        lines = [title + where] if title.cell_len + where.cell_len <= width else [title, where]
-        lines += _split(device.peak, width)
-    if device.run_peak_at and (device.run_peak_bytes or 0) > _WORTH_SAYING * (
-        device.peak_bytes or 0
-    ):
-        highest = f"{size(device.run_peak_bytes)} {_where(run, device.run_peak_at)}"
-        lines += sentence(f"The run's highest, not in a recorded step, is {highest}.", width)
-    return lines + _curve(device.run_curve, width)
+    highest, at, live = device.highest
+    is_floor = not device.whole and (live is not None or device.device == "cpu")
+    sign = "at least " if is_floor else "~" if live and live.estimated_bytes else ""
+    reserved = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
+    peak = plain(f"  {sign}{size(highest)} peak on {device.device}{reserved}")
+    title = Text.assemble(heading("Memory"), peak)
+    where = plain(f"  {_where(run, at)}" if at else "", "dim")
+    lines = [title + where] if title.cell_len + where.cell_len <= width else [title, where]
+    if live is None and device.peak and device.peak_at:
+        recorded = f"{size(device.peak.bytes)} {_where(run, device.peak_at)}"
+        lines += sentence(f"That step was not recorded. Those that were reach {recorded}:", width)
+    if shown := live or device.peak:
+        lines += _split(shown, width)
+    return lines + _curve(device.run_curve, width) * (not live or not live.estimated_bytes)
 
 
 def _split(peak: Snapshot, width: int) -> list[Text]:

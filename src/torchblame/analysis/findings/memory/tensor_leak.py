@@ -1,8 +1,9 @@
-"""Memory that grows every step."""
+"""Tensor memory that grows every step."""
 
 from collections.abc import Iterator
 
 from torchblame.analysis.findings.facts import Facts, Finding, largest
+from torchblame.analysis.findings.memory.kept import kept_by
 from torchblame.analysis.model.wording import amount
 
 ID = "memory-leak"
@@ -10,6 +11,11 @@ ID = "memory-leak"
 # A list of each step's loss grows too, and harms nobody.
 _LEAST_BYTES = 32 * 2**10
 _LEAST_UNCONFIRMED_BYTES = 2**20
+_FIX = "Keep `.item()` or a small detached summary instead."
+_FIND_AND_FIX = (
+    "Find the list or running sum that holds the tensor or its graph, and keep `.item()` or a "
+    "small detached summary instead."
+)
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -23,9 +29,8 @@ def find(facts: Facts) -> Iterator[Finding]:
         steps = "step" if leak["confirmed"] else "recorded step"
         yield Finding(
             f"Every {steps} keeps {amount(growth)} more of what this line allocates on "
-            f"{leak['device']}: {amount(10_000 * growth)} after 10,000 steps.",
-            "Find the list or running sum that holds the tensor or its graph, and keep "
-            "`.item()` or a small detached summary instead.",
+            f"{leak['device']}: {amount(10_000 * growth)} after 10,000 steps." + kept_by(leak),
+            _FIX if leak["kept_in"] else _FIND_AND_FIX,
             leak["file"],
             leak["line"],
             facts.module_of(leak["file"], leak["line"]),
