@@ -62,7 +62,13 @@ def unchanged_row(name, recording):
     ranked = sorted(shares.items(), key=lambda pair: -pair[1])[:lanes]
     through = ", ".join(f"{lane} {share:.0%}" for lane, share in ranked if share >= 0.005)
     error = replayed / replay.measured_ms - 1
-    return abs(error), (name, f"{replay.measured_ms:.2f}", f"{replayed:.2f}", f"{error:+.1%}", through)
+    return abs(error), (
+        name,
+        f"{replay.measured_ms:.2f}",
+        f"{replayed:.2f}",
+        f"{error:+.1%}",
+        through,
+    )
 
 
 def unchanged(folder, corpus):
@@ -72,7 +78,13 @@ def unchanged(folder, corpus):
             found.append(unchanged_row(case.name, trace))
     for script in examples():
         if not (out := folder / script.stem).exists():
-            two = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+            two = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--nproc-per-node=2",
+            ]
             command = ["--", *two, script] if script.stem == "straggler" else [script]
             run(*TORCHBLAME, "run", "--out", out, "--stop-after", 20, *command)
         found.append(unchanged_row(script.name, torchblame.load(out)))
@@ -83,7 +95,10 @@ def unchanged(folder, corpus):
 
 def examples():
     """Less those that download a model or record themselves, unless --all-examples is given."""
-    scripts = [*(ROOT / "examples").glob("tutorial_*.py"), *(ROOT / "examples").glob("findings/*.py")]
+    scripts = [
+        *(ROOT / "examples").glob("tutorial_*.py"),
+        *(ROOT / "examples").glob("findings/*.py"),
+    ]
     return sorted(scripts)
 
 
@@ -92,7 +107,9 @@ def planted(folder, scenes):
     for scene in scenes:
         machine, ranks, changes = SCENES[scene]
         if machine != "cpu" and not (SIMULATOR.exists() and CUDA.exists()):
-            print(f"{scene} is left out: it needs .venv-cuda and `make {SIMULATOR.relative_to(ROOT)}`.")
+            print(
+                f"{scene} is left out: it needs .venv-cuda and `make {SIMULATOR.relative_to(ROOT)}`."
+            )
             continue
         recording, (before, *afters) = measure(folder / scene, scene, changes)
         for change, after in zip(changes, afters, strict=True):
@@ -100,7 +117,9 @@ def planted(folder, scenes):
             errors.append(abs(error := result.after_ms / after - 1))
             named = ", ".join(f"{knob} × {factor}" for knob, factor in change.items())
             figures = (f"{ms:.1f}" for ms in (before, result.before_ms, after, result.after_ms))
-            rows.append((scene, machine, ranks, named, *figures, f"{error:+.1%}", result.limited_by))
+            rows.append(
+                (scene, machine, ranks, named, *figures, f"{error:+.1%}", result.limited_by)
+            )
     header = "scene", "on", "ranks", "change", "before", "replayed", "after", "predicted", "error"
     print_table("Predicted against rerun, in ms a step", (*header, "then limited by"), rows)
     median, worst = statistics.median(errors), max(errors)
@@ -123,7 +142,9 @@ def added_time(corpus):
         pairs.append((without, seconds()))
     without, whole = map(min, zip(*pairs, strict=True))
     row = f"{without:.2f}", f"{whole:.2f}", f"{whole / without - 1:+.0%}"
-    print_table("CPU seconds to load the 54 MB trace", ("no replay", "with it", "added (30%)"), [row])
+    print_table(
+        "CPU seconds to load the 54 MB trace", ("no replay", "with it", "added (30%)"), [row]
+    )
     return whole <= 1.3 * without
 
 

@@ -27,4 +27,12 @@ PAUSES: Analysis[None, pl.DataFrame, pl.DataFrame] = Analysis(
     merge=lambda job, details: pl.concat(details),
 )
 
-ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (DEVICE, MEMORY, RANKS, PAUSES, BUDGET, GENERATION, REPLAY)
+ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (
+    DEVICE,
+    MEMORY,
+    RANKS,
+    PAUSES,
+    BUDGET,
+    GENERATION,
+    REPLAY,
+)

@@ -88,9 +88,7 @@ def _parse_size(text: str) -> int:
     envvar="TORCHBLAME_RECORDER",
     help="auto: native where it can be built, else portable.",
 )
-@click.option(
-    "--shapes", is_flag=True, help="Input shapes in every window, not only the first."
-)
+@click.option("--shapes", is_flag=True, help="Input shapes in every window, not only the first.")
 @click.option("--no-stacks", is_flag=True, help="Operators and phases only: no lines or modules.")
 @click.option("--no-memory", is_flag=True, help="Do not follow memory.")
 @click.option("--no-device", is_flag=True, help="Do not collect GPU activity.")

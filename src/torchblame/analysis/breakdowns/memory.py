@@ -21,7 +21,11 @@ def memory_by_line(run: Run) -> pl.DataFrame:
     held = pl.concat((live.holders for live in peaks), how="vertical_relaxed")
     held = held.group_by(PLACE, maintain_order=True).agg(peak_bytes=pl.sum("bytes"))
     both = sums.select(*PLACE, "alloc_bytes").join(
-        held.cast({"line": sums["line"].dtype}), on=PLACE, how="full", coalesce=True, nulls_equal=True
+        held.cast({"line": sums["line"].dtype}),
+        on=PLACE,
+        how="full",
+        coalesce=True,
+        nulls_equal=True,
     )
     sizes = pl.col("peak_bytes", "alloc_bytes").fill_null(0)
     return both.select(*PLACE, source_of(both, run.sources).alias("source"), sizes).sort(PLACE)

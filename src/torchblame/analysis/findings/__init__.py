@@ -114,6 +114,6 @@ def _worth(id: str, finding: Finding, facts: Facts) -> float:
     devices = facts.run.memory.ranks if facts.run.memory else []
     peak = max((device.run_peak_bytes or device.peak_bytes or 0 for device in devices), default=0)
     share = finding.saving_bytes / max(peak, 1)
-    if any(rule.ID == id for rule in LEAK_RULES):
+    if any(id == rule.ID for rule in LEAK_RULES):
         return min(1.0, _LEAK_HORIZON * share)
     return _WORTH_OF_PEAK * min(1.0, share)

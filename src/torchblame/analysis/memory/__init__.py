@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from torchblame.analysis.memory.as_json import host_memory_json, memory_json
+from torchblame.analysis.memory.device import allocations, analyse_device
 from torchblame.analysis.memory.evaluation import GraphUse, graph_use
 from torchblame.analysis.memory.host import analyse_host
-from torchblame.analysis.memory.device import allocations, analyse_device
 from torchblame.analysis.memory.results import (
     DeviceMemory,
-    Memory,
     HostMemory,
+    Memory,
 )
 from torchblame.analysis.memory.windows import Thinned, device_rows, joined, located, thin
 from torchblame.analysis.model.analysis import Analysis, Job
@@ -53,7 +53,9 @@ def _reduce(linked: Linked) -> Part[WindowMemory]:
     ops = linked.ops
     busy = ops["thread"].filter(ops["recorded"] & (ops["kind"] == Kind.FORWARD)).unique()
     allocating = linked.table("allocs")["thread"].unique()
-    detail = WindowMemory(ledgers, failures, linked.phases, set(busy), set(allocating), graph_use(linked))
+    detail = WindowMemory(
+        ledgers, failures, linked.phases, set(busy), set(allocating), graph_use(linked)
+    )
     return Part(detail, pl.concat(charges) if charges and linked.meta.ledger != "none" else None)
 
 
@@ -72,7 +74,9 @@ def _gather(process: Outline, windows: list[WindowMemory]) -> Part[ProcessMemory
         thinned = joined([w.ledgers.pop(device) for w in windows if device in w.ledgers])
         failed = [window.failures[device] for window in windows if device in window.failures]
         failures = (pl.concat(failed) if failed else process.table("ooms").clear()).sort("time_ns")
-        memory, charged = analyse_device(process, device, thinned, phases, failures, has_census, graphs)
+        memory, charged = analyse_device(
+            process, device, thinned, phases, failures, has_census, graphs
+        )
         memories.append(memory)
         charges.append(charged)
     has_ledger = process.meta.ledger != "none"

@@ -8,12 +8,12 @@ from torchblame.analysis.memory.cycles import find_cycles
 from torchblame.analysis.memory.evaluation import GraphUse, find_idle_graphs
 from torchblame.analysis.memory.fragmentation import find_fragmentation
 from torchblame.analysis.memory.keepers import with_keepers
-from torchblame.analysis.memory.run_peak import find_run_peak
-from torchblame.analysis.memory.savings import find_savings
-from torchblame.analysis.memory.unseen import unseen_blocks
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.ledger import PLACE, Ledger
 from torchblame.analysis.memory.results import DeviceMemory, OutOfMemory
+from torchblame.analysis.memory.run_peak import find_run_peak
+from torchblame.analysis.memory.savings import find_savings
+from torchblame.analysis.memory.unseen import unseen_blocks
 from torchblame.analysis.memory.windows import Thinned, located
 from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import NONE
@@ -91,7 +91,9 @@ def analyse_device(
         run_curve=steps.select(
             "step", "live_bytes", "peak_bytes", "reserved_bytes", "resident_bytes"
         ),
-        leaks=with_keepers(ledger, leaks).select(pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"),
+        leaks=with_keepers(ledger, leaks).select(
+            pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"
+        ),
         cycles=cycles,
         savings=savings,
         out_of_memory=_out_of_memory(ledger, failures),

@@ -29,7 +29,9 @@ def graph_use(linked: Linked) -> GraphUse:
     return GraphUse(set(built.unique()), set(ran.unique()))
 
 
-def find_idle_graphs(ledger: Ledger, time_ns: int, use: GraphUse, floor_bytes: int) -> Iterator[Saving]:
+def find_idle_graphs(
+    ledger: Ledger, time_ns: int, use: GraphUse, floor_bytes: int
+) -> Iterator[Saving]:
     """At the run's peak. Memory would still reach `floor_bytes` without them."""
     call_of = _outermost_calls(ledger.process.stacks)
     live = ledger.live_blocks(time_ns)
@@ -42,7 +44,9 @@ def find_idle_graphs(ledger: Ledger, time_ns: int, use: GraphUse, floor_bytes: i
         return
     blocks = max(calls, key=lambda each: int(each["bytes"].sum()))
     call = blocks["call"][0]
-    if blocks.height < _FEWEST_BLOCKS or not (call in built or _built_unobserved(ledger, blocks, time_ns)):
+    if blocks.height < _FEWEST_BLOCKS or not (
+        call in built or _built_unobserved(ledger, blocks, time_ns)
+    ):
         return
     held = int(blocks["bytes"].sum())
     needed = int(blocks["bytes"].top_k(2).sum())  # a layer's input and its output

@@ -31,7 +31,9 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     floors = process.table("memory_floors").sort("time_ns")
     if readings.is_empty():
         return None
-    limit, available, limit_of = readings.select("limit_bytes", "available_bytes", "limit_of").row(-1)
+    limit, available, limit_of = readings.select("limit_bytes", "available_bytes", "limit_of").row(
+        -1
+    )
     steps = process.steps.filter(stage=process.stage)
     numbers = np.r_[0, ints(steps, "step") + 1]
     done = numbers[np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right")]
@@ -119,7 +121,9 @@ def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object
         for row in graphs.to_dicts():
             place = [row[key] for key in PLACE]
             yield "graph", *place, row["variable"], *place[:2], round(growth / graphs.height)
-    elif not found and growth >= max(_LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps):
+    elif not found and growth >= max(
+        _LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps
+    ):
         yield "unknown", None, None, None, *NO_KEEPER, round(growth)
 
 

@@ -44,7 +44,9 @@ def with_keepers(ledger: Ledger, leaks: pl.DataFrame) -> pl.DataFrame:
     unmatched = containers.join(made, on="variable", how="anti")
     keepers = []
     for file, line, size in leaks.select("file", "line", "growth_bytes").iter_rows():
-        same = made.filter(pl.col("made_file").eq_missing(file), pl.col("made_line").eq_missing(line))
+        same = made.filter(
+            pl.col("made_file").eq_missing(file), pl.col("made_line").eq_missing(line)
+        )
         by_size = unmatched.filter(alike(pl.col("tensor_bytes"), size))
         graphs = growth.filter(kind=Growth.GRAPH).head(0 if unmatched.height else growth.height)
         keepers.append(only_keeper(next((r for r in (same, by_size) if r.height), graphs)))

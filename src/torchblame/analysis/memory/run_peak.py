@@ -21,7 +21,11 @@ class RunPeak(NamedTuple):
 
 
 def find_run_peak(
-    ledger: Ledger, counted: pl.DataFrame, steps: pl.DataFrame, unseen: pl.DataFrame, peak_ns: int | None
+    ledger: Ledger,
+    counted: pl.DataFrame,
+    steps: pl.DataFrame,
+    unseen: pl.DataFrame,
+    peak_ns: int | None,
 ) -> RunPeak:
     """`counted` are the recorder's own figures, and `peak_ns` is the recorded steps' peak."""
     found = _in_ledger(ledger, steps, unseen, peak_ns)

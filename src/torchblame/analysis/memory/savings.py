@@ -88,7 +88,9 @@ def _attention(blocks: pl.DataFrame, course: _Course) -> Iterator[Saving]:
     """A softmax between two batched products, with the masks, casts and dropout around it."""
     forward = blocks.filter(phase=Phase.FORWARD)
     sizes = ints(forward, "bytes")
-    products = ints(forward.select(row=pl.col("operator").is_in(_PRODUCT_OPERATORS).arg_true()), "row")
+    products = ints(
+        forward.select(row=pl.col("operator").is_in(_PRODUCT_OPERATORS).arg_true()), "row"
+    )
     matrices = np.zeros(forward.height, dtype=bool)
     softmaxes = []
     for row in forward["operator"].is_in(_SOFTMAX_OPERATORS).arg_true():
@@ -105,6 +107,8 @@ def _attention(blocks: pl.DataFrame, course: _Course) -> Iterator[Saving]:
     lines = forward.filter(matrices).select("file", "line").unique()
     # Backward makes their gradients, which are charged to the same lines.
     gradients = blocks.filter(pl.col("bytes").is_in(at["bytes"].implode()), phase=Phase.BACKWARD)
-    held = pl.concat([forward.filter(matrices), gradients.join(lines, on=["file", "line"], how="semi")])
+    held = pl.concat(
+        [forward.filter(matrices), gradients.join(lines, on=["file", "line"], how="semi")]
+    )
     if held["live"].any():
         yield course.saving(SavingKind.ATTENTION, held, at)

@@ -46,7 +46,9 @@ def _leaked(ledger: Ledger, steps: pl.DataFrame, leaks: pl.DataFrame) -> Iterato
     born_ns = np.where(steps["observed"].to_numpy(), lost_ns, ends)
     lines = ledger.process.with_lines(ledger.blocks.filter("seen", ~pl.col("freed")))
     for leak in ledger.process.with_lines(leaks.filter("confirmed")).head(_MOST_LINES).to_dicts():
-        made = lines.filter(pl.col("file").eq_missing(leak["file"]), pl.col("line").eq_missing(leak["line"]))
+        made = lines.filter(
+            pl.col("file").eq_missing(leak["file"]), pl.col("line").eq_missing(leak["line"])
+        )
         since = (ends >= min(made["born_ns"], default=NEVER)) & (born_ns < NEVER)
         rows = _rows(leak["stack"], leak["growth_bytes"], born_ns[since], NEVER)
         yield rows.with_columns(pl.col("bytes") * _numbers(steps)[since])
@@ -89,4 +91,6 @@ def _in_gap(kept: pl.DataFrame, size: float, gap: Ints, ends: Ints) -> pl.DataFr
     stack, born, died, died_ns = kept.select("stack", "born", "died", "died_ns").row(-1)
     if kept["died"].n_unique() == 1:
         return _rows(stack, size, ends[gap], died_ns)
-    return _rows(stack, size, ends[gap], np.r_[ends, NEVER][(gap + died - born).clip(max=len(ends))])
+    return _rows(
+        stack, size, ends[gap], np.r_[ends, NEVER][(gap + died - born).clip(max=len(ends))]
+    )

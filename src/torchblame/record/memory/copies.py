@@ -54,8 +54,12 @@ class WorkerCopies(Part):
                     pid, batches, size, path = json.loads(text)
                     stack = NONE
                     for file, function, line in path:
-                        stack = self._context.observer.child_stack(stack, file, function, line, NONE)
-                    self._context.rows["worker_copies"].append((now_ns, pid, slot, batches, size, stack))
+                        stack = self._context.observer.child_stack(
+                            stack, file, function, line, NONE
+                        )
+                    self._context.rows["worker_copies"].append(
+                        (now_ns, pid, slot, batches, size, stack)
+                    )
                     self._taken[slot] = text
                     self._rows_left -= 1
 

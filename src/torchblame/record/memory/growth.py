@@ -130,6 +130,12 @@ class _Probe:
         first, middle = self._lengths[-2:]
         for kept in keepers.find_keepers(first, middle, range(*self._node_numbers)):
             stack = naming.child_stack(NONE, *kept.place, NONE) if kept.place else NONE
-            kind, size = (Growth.GRAPH, NONE) if kept.bytes is None else (Growth.CONTAINER, kept.bytes)
-            where = (naming.name(kept.storage[0]), kept.storage[1]) if kept.storage else (NONE, NONE)
-            rows.append((*probe, kind, stack, size, kept.items, kept.path, *where, kept.tensor_bytes))
+            kind, size = (
+                (Growth.GRAPH, NONE) if kept.bytes is None else (Growth.CONTAINER, kept.bytes)
+            )
+            where = (
+                (naming.name(kept.storage[0]), kept.storage[1]) if kept.storage else (NONE, NONE)
+            )
+            rows.append(
+                (*probe, kind, stack, size, kept.items, kept.path, *where, kept.tensor_bytes)
+            )

@@ -32,7 +32,9 @@ def summary(host: HostMemory, several_ranks: bool) -> str:
     if not growth:
         return f"{text} At the workers' pace, that runs out in {_span(host.runs_out_ms)}."
     steps = f"{host.available_bytes // growth:,} more steps"
-    return f"{text} At +{size(growth)} a step, that runs out in {steps} ({_span(host.runs_out_ms)})."
+    return (
+        f"{text} At +{size(growth)} a step, that runs out in {steps} ({_span(host.runs_out_ms)})."
+    )
 
 
 def _span(ms: float) -> str:
@@ -41,7 +43,10 @@ def _span(ms: float) -> str:
 
 
 def killed_section(run: Run, memory: Memory, host: HostMemory, width: int) -> list[Text]:
-    used, rank = host.limit_bytes - host.available_bytes, f"rank {host.rank} " * (run.ranks.height > 1)
+    used, rank = (
+        host.limit_bytes - host.available_bytes,
+        f"rank {host.rank} " * (run.ranks.height > 1),
+    )
     limit = f"{_LIMITS.get(host.limit_of, 'a')} {size(host.limit_bytes)}"
     title = Text.assemble(
         ("Killed, most likely for memory", "bold red"),

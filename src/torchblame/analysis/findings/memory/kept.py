@@ -8,6 +8,9 @@ def kept_by(leak: Row) -> str:
     """A sentence, after a space; nothing where no keeper is known."""
     if not leak["kept_in"]:
         return ""
-    if leak["kept_file"] is None or (leak["kept_file"], leak["kept_line"]) == (leak["file"], leak["line"]):
+    if leak["kept_file"] is None or (leak["kept_file"], leak["kept_line"]) == (
+        leak["file"],
+        leak["line"],
+    ):
         return f" It is kept in `{leak['kept_in']}`."
     return f" {place(leak['kept_file'], leak['kept_line'])} keeps it, in `{leak['kept_in']}`."
