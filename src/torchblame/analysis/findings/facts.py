@@ -10,6 +10,7 @@ from torchblame.analysis.findings.loops import Loops
 from torchblame.analysis.findings.whole_run import steady_time
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.replay.changes import Change
 
 Row = dict[str, Any]
 LINE = ["file", "line"]
@@ -41,6 +42,7 @@ class Finding(NamedTuple):
     rank: int | None = None
     saving_ms: float | None = None
     saving_bytes: int | None = None
+    changes: tuple[Change, ...] = ()  # those from which `Facts.saving` gave `saving_ms`
 
 
 def typical(times: pl.Expr) -> pl.Expr:
@@ -91,6 +93,10 @@ class Facts:
     def matters(self, ms: float, share: float = LEAST_SHARE, least_ms: float = LEAST_MS) -> bool:
         in_the_run = self.share_of_run(ms) >= _LEAST_PART_OF_RUN * share
         return self.has_steps and ms >= least_ms and self.share(ms) >= share and in_the_run
+
+    def saving(self, *changes: Change) -> float:
+        """What a usual step would gain by these together. Each call replays the steps."""
+        return max(self.run.replay.saving_ms(changes), 0.0)
 
     def host_saving(self, ms: float) -> float:
         """A faster host gains no more than the time for which the GPU waits for it."""
