@@ -9,7 +9,14 @@ import click
 from torchblame._version import __version__
 from torchblame.errors import TorchblameError, say
 
-VERBS = ("run", "report", "watch", "diff", "try", "export", "capture", "demo", "doctor")
+_QUESTIONS = {
+    "Why is it slow, or out of memory?": ("run", "report", "try"),
+    "What is it doing now, and has it hung?": ("watch", "capture"),
+    "Did a change make it worse?": ("diff",),
+    "How do I see it in another tool?": ("export",),
+    "Does torchblame work here?": ("demo", "doctor"),
+}
+VERBS = tuple(verb for verbs in _QUESTIONS.values() for verb in verbs)
 
 
 class _Verbs(click.Group):
@@ -21,6 +28,15 @@ class _Verbs(click.Group):
             return None
         command: click.Command = importlib.import_module(f"torchblame.cli.{cmd_name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        indent = max(map(len, VERBS))
+        for question, verbs in _QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            commands = filter(None, (self.get_command(ctx, verb) for verb in verbs))
+            rows = [(f"{c.name:<{indent}}", c.get_short_help_str(100)) for c in commands]
+            with formatter.indentation():
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})

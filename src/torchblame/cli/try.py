@@ -13,7 +13,7 @@ import msgspec
 
 from torchblame.cli.run import ProgramCommand, check_program
 from torchblame.errors import TorchblameError, say
-from torchblame.record.program.job import rank_from_environment
+from torchblame.record.job import rank_from_environment
 from torchblame.record.steps.places import checked_step_at
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than, write_chunks
