@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torchblame.errors import TorchblameError, say
 from torchblame.masking import mask_text
 from torchblame.record.hooking import shield
+from torchblame.record.job import rank_from_environment, torchrun_agent
 from torchblame.record.launch.ending import ending_error, keep_exit_status
 from torchblame.record.launch.exec_watch import before_exec
 from torchblame.record.launch.launcher import choose_place
-from torchblame.record.launch.reader import read_in_child
-from torchblame.record.program.job import rank_from_environment, torchrun_agent
+from torchblame.record.output.reader_process import read_in_child
 from torchblame.record.session.trace_handler import picklable
 from torchblame.record.settings import RECORDERS, Settings
 from torchblame.record.steps.schedule import Plan, describe_schedule, schedule_from_torch

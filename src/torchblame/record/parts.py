@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from torchblame.record.hooking.wrapping import Guard
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta

@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from torchblame.record.device.nvtx import Nvtx, open_nvtx
 from torchblame.record.hooking.compat import never_compile, traced_call_opens_with
-from torchblame.record.observers.protocols import Naming
 from torchblame.record.parts import Part, PartContext
+from torchblame.record.protocols import Naming
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, SpanKind
 

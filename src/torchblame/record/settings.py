@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 
-from torchblame.record.program import job
+from torchblame.record import job
 
 ENVIRONMENT_KEY = "TORCHBLAME_SETTINGS"
 RECORDERS = ("auto", "native", "portable")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchblame.errors import TorchblameError, say
 from torchblame.record.hooking.shield import suppress
-from torchblame.record.launch.reader import read_in_child
+from torchblame.record.output.reader_process import read_in_child
 from torchblame.record.parts import Part, PartContext, Step
 from torchblame.store.heartbeat import heartbeat_path
 from torchblame.store.layout import HEARTBEAT_FILE

@@ -11,8 +11,8 @@ from torchblame.record.communication.flight import Entry, read_entries
 from torchblame.record.communication.groups import list_groups, members_by_group
 from torchblame.record.communication.transfers import Channel, TransferWatch
 from torchblame.record.hooking.shield import suppress
+from torchblame.record.job import rank_from_process_group
 from torchblame.record.parts import Part, PartContext, Step
-from torchblame.record.program.job import rank_from_process_group
 from torchblame.store.group_state import GROUPS_FILE, Call, Group, GroupState
 from torchblame.store.heartbeat import write_heartbeat
 from torchblame.store.schema import NONE

@@ -12,9 +12,9 @@ from torch.nn import Module
 
 from torchblame.record.compile.inductor_marks import MARK, InductorMarks
 from torchblame.record.hooking.shield import pass_on
-from torchblame.record.observers.protocols import Observer
 from torchblame.record.program.reach import reachable
 from torchblame.record.program.sources import source_text
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import COMPILED_MODULE_MARKER, NONE, RESUMED_FUNCTION
 

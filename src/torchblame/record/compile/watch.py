@@ -7,7 +7,7 @@ from typing import Any
 from torchblame.record.compile.graph_lines import GraphLines
 from torchblame.record.hooking.compat import Compilation, compilation_log, read_compilation
 from torchblame.record.hooking.import_watch import after_import
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, RESUMED_FUNCTION, SpanKind
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchblame.errors import TorchblameError
+from torchblame.record.job import is_first_rank, shared_launch_id
 from torchblame.record.launch import summary, watcher
-from torchblame.record.program.job import is_first_rank, shared_launch_id
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings
 from torchblame.store.layout import RUNS_FOLDER, unique_name
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 
 from torchblame.errors import TorchblameError, say
+from torchblame.record import job
 from torchblame.record.hooking.import_watch import after_import
 from torchblame.record.hooking.shield import pass_on
 from torchblame.record.launch.ending import ending_error, keep_exit_status
 from torchblame.record.launch.exec_watch import before_exec
-from torchblame.record.program import job
 from torchblame.record.program.sources import keep_sources
 from torchblame.record.pulse import early
 from torchblame.record.settings import ENVIRONMENT_KEY, Settings

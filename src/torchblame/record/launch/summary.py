@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from torchblame.errors import TorchblameError, say
-from torchblame.record.launch.reader import read_in_child
+from torchblame.record.output.reader_process import read_in_child
 from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.runs import may_be_running, newest_run, runs_in

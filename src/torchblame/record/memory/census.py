@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.optim import Optimizer
 
-from torchblame.record.observers.protocols import Observer
 from torchblame.record.program.objects import (
     attributes,
     gradient_of,
@@ -14,6 +13,7 @@ from torchblame.record.program.objects import (
     storages_of,
 )
 from torchblame.record.program.reach import members, reachable
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE, Role
 

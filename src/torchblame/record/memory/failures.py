@@ -7,8 +7,8 @@ import types
 import torch
 
 from torchblame.record.device.devices import cuda_is_awake, name_of_failed_device
-from torchblame.record.observers.protocols import Naming
 from torchblame.record.program.objects import is_a
+from torchblame.record.protocols import Naming
 from torchblame.record.rows import Rows
 from torchblame.store.schema import NONE
 

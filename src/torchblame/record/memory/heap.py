@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Iterator
 
 from torchblame.record.observers.native import core
-from torchblame.record.observers.protocols import Naming
 from torchblame.record.program.sources import package_of
+from torchblame.record.protocols import Naming
 from torchblame.store.schema import NONE
 from torchblame.store.schema.memory import Growth
 

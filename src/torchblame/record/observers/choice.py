@@ -2,7 +2,7 @@
 
 from torchblame.errors import TorchblameError
 from torchblame.record.hooking.shield import pass_on
-from torchblame.record.observers.protocols import Observer
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta

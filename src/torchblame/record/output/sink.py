@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torchblame.errors import say
 from torchblame.record.hooking.shield import pass_on
-from torchblame.record.observers.protocols import EventBuffer
 from torchblame.record.program.sources import package_of, shown_name, source_text, widest_mode
+from torchblame.record.protocols import EventBuffer
 from torchblame.record.rows import Rows
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import TABLES

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from torchblame._version import __version__
 from torchblame.record.hooking.shield import suppress
-from torchblame.record.program.job import job_name
+from torchblame.record.job import job_name
 from torchblame.record.program.objects import attributes, parameters_of, storages_of
 from torchblame.record.settings import Settings
 from torchblame.store.layout import unique_name

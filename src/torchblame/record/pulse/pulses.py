@@ -11,7 +11,7 @@ from typing import Protocol
 import msgspec
 
 from torchblame.record.observers.native import core
-from torchblame.record.observers.protocols import COMPILER_ENTRIES
+from torchblame.record.protocols import COMPILER_ENTRIES
 from torchblame.record.pulse.resident import resident_bytes
 from torchblame.record.pulse.samples import Taken
 from torchblame.record.pulse.thread_sampler import ThreadSampler, Watched

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchblame.record.memory.census import Census
-from torchblame.record.observers.protocols import Observer
 from torchblame.record.parts import Clock
 from torchblame.record.program import describe
 from torchblame.record.program.objects import attributes
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.steps.hooks.backward import BackwardPass
 from torchblame.record.steps.keeper import Capture, StepKeeper

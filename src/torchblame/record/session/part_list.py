@@ -5,10 +5,10 @@ from torchblame.record.device.part import DevicePart
 from torchblame.record.memory.parts import MEMORY_PARTS
 from torchblame.record.parts import Part, PartMaker
 from torchblame.record.program.sources import keep_sources
-from torchblame.record.program.thread_names import ThreadNames
 from torchblame.record.pulse.part import PulsePart
 from torchblame.record.pulse.thinning import StepThinning
 from torchblame.record.regions import RegionSwitch
+from torchblame.record.session.thread_names import ThreadNames
 from torchblame.record.settings import Settings
 from torchblame.record.stall_notice import StallNotice
 from torchblame.record.steps.cpu_levels import CpuLevels

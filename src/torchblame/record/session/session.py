@@ -8,16 +8,17 @@ from time import perf_counter_ns
 from typing import ParamSpec
 
 from torchblame.errors import say
+from torchblame.record import job
 from torchblame.record.compile.watch import CompileWatch
 from torchblame.record.device.devices import cuda_is_awake
 from torchblame.record.hooking.shield import from_program, pass_on
 from torchblame.record.memory import failures
 from torchblame.record.memory.census import Census
 from torchblame.record.observers.choice import open_observer
-from torchblame.record.observers.protocols import Observer
 from torchblame.record.output.sink import Sink
 from torchblame.record.parts import Clock, PartContext, PartMaker, Parts, tell
-from torchblame.record.program import describe, job
+from torchblame.record.program import describe
+from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
 from torchblame.record.session.capture import POLL_NS, CaptureWatch
 from torchblame.record.session.forked_exit import note_kineto_use

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from torchblame.record.observers.protocols import EventBuffer
 from torchblame.record.output.sink import Housekeeper, Sink
 from torchblame.record.parts import Clock, Part
+from torchblame.record.protocols import EventBuffer
 from torchblame.record.rows import Rows
 from torchblame.record.settings import Settings
 from torchblame.record.steps.keeper import StepKeeper

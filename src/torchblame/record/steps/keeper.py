@@ -6,8 +6,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torchblame.record.observers.protocols import WindowControl
 from torchblame.record.parts import Clock, Parts, Step, tell
+from torchblame.record.protocols import WindowControl
 from torchblame.record.rows import Rows
 from torchblame.record.steps.finder import TRAIN
 from torchblame.record.steps.plan import StepPlan

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from torchblame.record import job
 from torchblame.record.device.graphs import is_capturing, is_capturing_through_torch
 from torchblame.record.hooking.compat import never_compile, outside_compiler
 from torchblame.record.hooking.patches import Patches
-from torchblame.record.program import job
 from torchblame.trial.brief import Brief
 from torchblame.trial.inside.data_check import DataCheck
 from torchblame.trial.inside.loaders import Loaders

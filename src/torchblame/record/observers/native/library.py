@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from torchblame.record.observers.native.build import NativeUnavailable, built_libraries
-from torchblame.record.observers.protocols import COMPILER_ENTRIES
+from torchblame.record.protocols import COMPILER_ENTRIES
 
 _MODULE_NAME = "_torchblame_native"
 

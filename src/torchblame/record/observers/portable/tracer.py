@@ -17,8 +17,8 @@ from torchblame.record.hooking.compat import never_compile, outside_compiler
 from torchblame.record.observers.portable.catalog import Catalog
 from torchblame.record.observers.portable.ranges import RANGE_CODES, Ranges
 from torchblame.record.observers.portable.trail import Trail
-from torchblame.record.observers.protocols import COMPILER_ENTRIES
 from torchblame.record.program.sources import package_of
+from torchblame.record.protocols import COMPILER_ENTRIES
 from torchblame.store.schema import NONE, FrameKind
 
 _MODULE_CALL = Module._call_impl.__code__
