@@ -32,3 +32,13 @@ def test_a_later_pace_counts_by_its_steps(slowed):
 def test_a_recorded_spike_counts_as_often_as_spikes_come():
     found = weights([500 if step % 40 == 3 else 1 for step in range(400)], {2, 3, 4, 5})
     assert found == pytest.approx([1.3, 0.1, 1.3, 1.3])
+
+
+@pytest.mark.parametrize("slowed", [1, 4])
+def test_rare_late_windows_stand_for_a_slower_second_half(slowed):
+    lengths = [10] * 1200 + [13] * 1200
+    recorded = [start + step for start in (2, 66, 130, 350, 790, 1610) for step in range(3)]
+    found = weights(lengths, set(recorded), slowed)
+    mean = sum(lengths[step] * weight for step, weight in zip(recorded, found, strict=True)) / 18
+    assert mean == pytest.approx(11.5, abs=0.01)
+    assert weights([10] * 2400, set(recorded), slowed) == [1] * 18

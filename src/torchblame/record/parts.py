@@ -85,6 +85,7 @@ class WindowRequest(Protocol):
     def __call__(self, steps: int = ...) -> bool:
         """From any thread: record `steps` more steps on this rank, starting within two steps.
 
+        Even with 0 steps, it says that the run has changed, so the usual windows come closer again.
         Refused, with False, under a schedule of the user's and past the size limit.
         """
 

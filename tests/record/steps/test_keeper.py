@@ -18,9 +18,9 @@ class Rig:
         self.keeper.switch_observer()
         self.short_ways = 0
 
-    def run(self, steps):
+    def run(self, steps, ms=10):
         for _ in range(steps):
-            end_ns = self.clock.wait(10)
+            end_ns = self.clock.wait(ms)
             if self.keeper.close_unobserved(end_ns, "optimizer"):
                 self.short_ways += 1
             else:
@@ -31,6 +31,11 @@ class Rig:
     @property
     def recorded(self):
         return [step.number for step in self.part.steps if step.recorded]
+
+    @property
+    def hundreds(self):
+        """Those with a later window, counted from 1."""
+        return sorted({(number - 7) // 100 + 1 for number in self.recorded[5:]})
 
     @property
     def notes(self):
@@ -47,6 +52,34 @@ def test_the_observer_runs_only_for_the_schedules_windows():
     assert rig.part.marks == [step.end_ns for step in rig.part.steps]
     windows = [(window.end_ns - window.start_ns) // MS for window in rig.keeper.finished_windows]
     assert windows == [50, 30]
+
+
+def test_windows_thin_out_while_nothing_changes():
+    rig = Rig().run(5000)
+    assert rig.hundreds == [1, 2, 4, 8, 16, 32, 48]
+    assert len(rig.recorded) == 5 + 7 * 3
+
+
+def test_a_new_pace_gets_a_window_and_a_lone_spike_does_not():
+    assert Rig().run(1000).run(1, ms=900).run(999).run(1000, ms=12).hundreds == [1, 2, 4, 8, 16, 21]
+
+
+def test_thinning_starts_over_with_an_extra_window():
+    rig = Rig().run(2010)
+    rig.keeper.request_window()
+    assert rig.run(3000).hundreds == [1, 2, 4, 8, 16, 21, 22, 24, 32, 48]
+
+
+def test_steps_of_several_lengths_thin_more_slowly_and_keep_the_common_windows():
+    rig = Rig()
+    for _ in range(500):
+        rig.run(9).run(1, ms=50)
+    assert rig.hundreds == [*range(1, 16), *range(16, 32, 2), *range(32, 50, 4)]
+    assert set(Rig().run(5000).recorded) < set(rig.recorded)
+
+
+def test_the_users_schedule_is_never_thinned():
+    assert Rig("wait=99,active=1").run(3000).recorded == list(range(99, 3000, 100))
 
 
 def test_an_extra_window_comes_after_the_open_step():

@@ -103,6 +103,8 @@ class StepKeeper:
             plan.expect_long_steps()
         if self._thinned:
             plan.thin()
+        if self.capture is Capture.OFF:
+            plan.spacing.lengths.append(end_ns - start_ns)
         action, warmup = plan.advance(self._has_compiled(self.thread))
         observed = recorded = device = False
         if self.capture is not Capture.OFF:
@@ -151,6 +153,7 @@ class StepKeeper:
         row = (TRAIN, number, self.thread, start_ns, end_ns, found_by, *_UNOBSERVED)
         step = tuple.__new__(Step, row)  # without running Python code
         plan.step += 1
+        plan.spacing.lengths.append(end_ns - start_ns)
         self.closed += 1
         self.start_ns = self._last_end_ns = end_ns
         self._step_rows.append(step)

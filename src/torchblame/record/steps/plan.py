@@ -9,6 +9,7 @@ from torchblame.record.steps.schedule import (
     later_window,
     parse_schedule,
 )
+from torchblame.record.steps.spacing import Spacing
 
 # A program that never stops recompiling is recorded as it is from here on.
 _LAST_COMPILING_WARMUP = 30
@@ -27,6 +28,8 @@ class StepPlan:
         self._first_window_left = FIRST_WINDOW_STEPS
         self._capture = range(0)  # the steps that were asked for, beside the schedule's
         self._thin_window: range | None = None
+        self._reached = self._passed_over = range(0)  # the latest of the default's later windows
+        self.spacing = Spacing()
         self.windows_done = 0
         self.idle_until = 0  # nothing need be decided before this step
         self.plan_step()
@@ -42,6 +45,7 @@ class StepPlan:
 
     def add_window(self, steps: int) -> None:
         """Record from the open step on, unless that would displace the first or a captured one."""
+        self.spacing.note_change(self.step)
         if not self._first_window_left and self._capture.stop <= self.step:
             self.capture(range(self.step, self.step + steps))
 
@@ -94,10 +98,18 @@ class StepPlan:
         if self._schedule == "all":
             return Action.RECORD
         if not self._first_window_left:
-            return self._toward(later_window(step))
+            return self._toward(self._later_window())
         if step < self._warmup_steps:
             return Action.WARMUP
         return Action.RECORD if self._first_window_left > 1 else Action.RECORD_AND_SAVE
+
+    def _later_window(self) -> range:
+        window = later_window(self.step)
+        if self.step in window and window != self._reached:
+            self._reached = window
+            if not self.spacing.takes(window):
+                self._passed_over = window
+        return later_window(window.stop) if window == self._passed_over else window
 
     def _toward(self, window: range) -> Action:
         if self.step in window:

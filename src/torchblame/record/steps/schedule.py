@@ -21,7 +21,7 @@ Plan = Callable[[int], Enum]
 WARMUP_STEPS = 2
 FIRST_WINDOW_STEPS = 5
 LATER_WINDOW_STEPS = 3
-_PERIOD = 100
+PERIOD = 100
 _GOLDEN_FRACTION = 618_033_989  # in billionths
 
 
@@ -104,15 +104,19 @@ def schedule_from_torch(plan: object) -> Schedule | None:
     return Schedule(**values) if {"active"} <= values.keys() <= known else None
 
 
-def later_window(step: int) -> range:
-    """The default schedule's window at or after `step`, past its first: 3 steps of every 100.
+def period_of(step: int) -> int:
+    """Past the default schedule's first window, each hundred steps have a place for another."""
+    return max(step - WARMUP_STEPS - FIRST_WINDOW_STEPS, 0) // PERIOD
 
-    Their place moves by the golden ratio, so work with any period is met sooner or later.
+
+def later_window(step: int) -> range:
+    """The next such place, at or after `step`. `Spacing` says whether it is used.
+
+    The place moves by the golden ratio, so work with any period is met sooner or later.
     """
-    first = WARMUP_STEPS + FIRST_WINDOW_STEPS
-    block = max(step - first, 0) // _PERIOD
+    first, block = WARMUP_STEPS + FIRST_WINDOW_STEPS, period_of(step)
     share = (block + 1) * _GOLDEN_FRACTION % 10**9
-    start = first + block * _PERIOD + share * (_PERIOD - LATER_WINDOW_STEPS) // 10**9
+    start = first + block * PERIOD + share * (PERIOD - LATER_WINDOW_STEPS) // 10**9
     if step >= start + LATER_WINDOW_STEPS:
-        return later_window(first + (block + 1) * _PERIOD)
+        return later_window(first + (block + 1) * PERIOD)
     return range(start, start + LATER_WINDOW_STEPS)
