@@ -47,7 +47,7 @@ def whole_run(pieces, start_up_ms=0, **meta):
         now, number = now + length, number + (stage == "train")
     budget = _budget(stretches, samples, number, start_up_ms)
     run = dataclasses.replace(scene.run(), budget=budget)
-    return dataclasses.replace(run, findings=find_findings(run), verdict=verdict(run))
+    return dataclasses.replace(run, findings=find_findings(run)[0], verdict=verdict(run))
 
 
 def _budget(stretches, samples, steps, start_up_ms):

@@ -99,7 +99,7 @@ def merge(
     run.lines, run.modules = with_critical_time(
         run.replay, run.lines, run.modules, stacks, summary.divisor
     )
-    run.findings = find_findings(run)
+    run.findings, run.saving_together_ms = find_findings(run)
     run.verdict = verdict(run)
     return run
 

@@ -69,6 +69,13 @@ def _uncollected() -> Iterator[None]:
 )
 @click.option("--step", type=click.IntRange(min=0), metavar="N", help="Report on this step alone.")
 @click.option(
+    "--what-if",
+    multiple=True,
+    metavar="TARGET=FACTOR",
+    help="The step's time if TARGET took FACTOR times as long: FILE:LINE, a module's path, a "
+    "kernel's name, a phase or comm. May be repeated.",
+)
+@click.option(
     "--engine",
     type=click.Choice(["process", "ray"]),
     default="process",
@@ -88,6 +95,7 @@ def command(
     rank: int | None,
     stage: str | None,
     step: int | None,
+    what_if: tuple[str, ...],
     engine: Literal["process", "ray"],
     launch: str | None,
     process: str | None,
@@ -104,9 +112,11 @@ def command(
     with _uncollected():
         from torchblame.analysis.breakdowns.one_step import one_step
         from torchblame.analysis.model.stages import Options
+        from torchblame.analysis.replay.what_if import parse_changes
         from torchblame.reading.loading import read_run
         from torchblame.report.terminal.text import ALL_ROWS
 
+    factors = parse_changes(what_if)
     packages = split_commas(include)
     run = read_run(
         paths, Options(packages, stage, step=step), rank, engine, launch, process, run=run_number
@@ -114,6 +124,8 @@ def command(
     chosen = None
     if step is not None:
         run, chosen = one_step(run, step)
+    if factors:
+        run.asked = run.what_if(factors)
     limit = ALL_ROWS if top == 0 else top
     if to_json:
         from torchblame.report.json_report import as_json

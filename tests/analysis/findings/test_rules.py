@@ -98,7 +98,7 @@ def test_a_blocking_collective_on_the_cpu(sending_ms, expected):
 
     found = merge([rank(0), rank(1)]).findings
     assert found["id"].to_list() == expected
-    assert not expected or (only(found)["line"], round(only(found)["saving_ms"])) == (12, 21)
+    assert not expected or (only(found)["line"], round(only(found)["saving_ms"])) == (12, 20)
 
 
 def test_warm_up_steps_are_not_judged():
@@ -306,7 +306,7 @@ def test_reading_a_value_drains_the_queue(tmp_path, reads, expected):
 def test_real_gpu_traces(corpus, case, expected):
     run = torchblame.load(next(corpus.glob(f"{case}*")))
     assert set(run.findings["id"]) == expected
-    savings = run.findings["saving_ms"].to_list()
+    savings = run.findings["saving_ms"].drop_nulls().to_list()
     assert savings == sorted(savings, reverse=True)
     assert all(0 < saving < run.summary.recorded_ms / run.summary.divisor for saving in savings)
 

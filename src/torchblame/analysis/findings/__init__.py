@@ -64,10 +64,6 @@ RULES: tuple[Rule, ...] = (
     launch_bound,
     step_spikes,
 )
-# Their fixes only make the host faster, which gains no more than a GPU waits for it.
-_ON_THE_HOST = (thread_wait, data_starved, python_hot_line, many_small_ops, host_sync, launch_bound)
-# What these find is in few steps or between them, so it may save more than a usual step takes.
-_BEYOND_THE_STEP = (data_starved, recompiles, outside_steps, slowing_down, step_spikes)
 _MOST_OF_A_KIND = 3
 # A leak ranks by the share of the peak that it adds in this many steps.
 _LEAK_HORIZON = 5
@@ -75,15 +71,14 @@ _LEAK_HORIZON = 5
 _WORTH_OF_PEAK = 0.5
 
 
-def find_findings(run: Run) -> pl.DataFrame:
-    """A stall first; the rest by their share of the run."""
+def find_findings(run: Run) -> tuple[pl.DataFrame, float | None]:
+    """A stall first and the rest by their share of the run; and `Run.saving_together_ms`."""
     facts = Facts(run)
     for rule in RULES:
-        found = islice(rule.find(facts), _MOST_OF_A_KIND)
-        facts.found[rule.ID] = [_within_reach(finding, rule, facts) for finding in found]
+        facts.found[rule.ID] = list(islice(rule.find(facts), _MOST_OF_A_KIND))
     ranked = sorted(
         ((id, finding) for id, findings in facts.found.items() for finding in findings),
-        key=lambda pair: (pair[0] != stalled.ID, -_worth(*pair, facts)),
+        key=lambda pair: (pair[0] != stalled.ID, -_worth(pair[0], pair[1], facts)),
     )
     rows = [
         {
@@ -94,18 +89,19 @@ def find_findings(run: Run) -> pl.DataFrame:
         }
         for id, finding in ranked
     ]
-    return pl.DataFrame(rows, FINDINGS)
+    return pl.DataFrame(rows, FINDINGS), _together([finding for _, finding in ranked], facts)
 
 
-def _within_reach(finding: Finding, rule: Rule, facts: Facts) -> Finding:
-    if finding.saving_ms is None:
-        return finding
-    saving_ms = finding.saving_ms
-    if rule not in _BEYOND_THE_STEP or not facts.run.whole_run:
-        saving_ms = min(saving_ms, facts.run.summary.median_ms or saving_ms)
-    return finding._replace(
-        saving_ms=facts.host_saving(saving_ms) if rule in _ON_THE_HOST else saving_ms
-    )
+def _together(findings: list[Finding], facts: Facts) -> float | None:
+    """Two fixes may remove the same wait, and one may gain only once another is made."""
+    timed = [finding for finding in findings if finding.saving_ms]
+    if len(timed) < 2:
+        return None
+    replayed = [finding.saving_ms or 0 for finding in timed if finding.changes]
+    if len(replayed) > 1:
+        replayed.append(facts.saving(*(change for found in timed for change in found.changes)))
+    # The others' time is between steps or in unusual ones, which no replayed step holds.
+    return max(replayed, default=0) + sum(f.saving_ms or 0 for f in timed if not f.changes)
 
 
 def _worth(id: str, finding: Finding, facts: Facts) -> float:

@@ -8,6 +8,7 @@ import polars as pl
 from torchblame.analysis.findings import thread_wait
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
 from torchblame.analysis.model.wording import duration
+from torchblame.analysis.replay.changes import IN_WORKERS, ON_LOOP, Change, in_phases
 from torchblame.analysis.waits.threads import longest_thread_wait
 
 ID = "data-starved"
@@ -31,7 +32,10 @@ def find(facts: Facts) -> Iterator[Finding]:
     load_ms = facts.per_step(float(loading["total_ms"].sum()))
     workers = _workers(facts)
     wait_ms = _bursts(facts, load_ms, workers) if workers else _every_step(facts, usual_ms, mean_ms)
-    saving_ms = facts.host_saving(wait_ms)
+    if not facts.matters(wait_ms, _LEAST_SHARE, _LEAST_MS):
+        return
+    changes = (Change((ON_LOOP | IN_WORKERS) & in_phases("data")),)
+    saving_ms = facts.saving(*changes, in_bursts=bool(workers))
     if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
         return
 
@@ -44,7 +48,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     if workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
         # No line of the workers' is at fault, so this is the line that waits.
         file, line, _ = _costliest(run.costs.filter("loop", process="main", phase="data"))
-        yield Finding(f"{evidence}.", _keep_workers_fed(facts), file, line, saving_ms=saving_ms)
+        fix = _keep_workers_fed(facts)
+        yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms, changes=changes)
         return
     file, line, line_ms = _costliest(loading)
     if file:
@@ -55,7 +60,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     else:
         work_ms = load_ms if in_workers.height else wait_ms * max(workers or 0, 1)
         fix = _more_workers(facts, workers, work_ms / max(busy_ms, 1e-3))
-    yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms)
+    yield Finding(f"{evidence}.", fix, file, line, saving_ms=saving_ms, changes=changes)
 
 
 def _costliest(costs: pl.DataFrame) -> tuple[str | None, int | None, float]:

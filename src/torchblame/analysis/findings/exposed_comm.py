@@ -6,9 +6,9 @@ import polars as pl
 
 from torchblame.analysis.device import Device
 from torchblame.analysis.device.limits import on_device
-from torchblame.analysis.findings import straggler
 from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.model.wording import duration, number
+from torchblame.analysis.replay.changes import COMM, Change, on_line
 
 ID = "exposed-comm"
 
@@ -19,19 +19,17 @@ _ASYNC = "Start it earlier with `async_op=True` and wait where the result is nee
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    # The time spent waiting for a slow rank is that rank's to give back.
-    waited_ms = sum(finding.saving_ms or 0 for finding in facts.found[straggler.ID])
     device = facts.run.device
     if device is not None and device.comm_ms:
-        yield from _in_kernels(facts, device, waited_ms)
+        yield from _in_kernels(facts, device)
     elif not on_device(facts.run.metas[0]):
         yield from _on_host(facts)
 
 
-def _in_kernels(facts: Facts, device: Device, waited_ms: float) -> Iterator[Finding]:
+def _in_kernels(facts: Facts, device: Device) -> Iterator[Finding]:
     share = device.step.share(device.step.exposed_comm_ms)
-    exposed_ms = share * facts.step_ms
-    if not facts.matters(exposed_ms - waited_ms):
+    change = Change(COMM)  # of which waiting for a slow rank is no part
+    if not facts.matters(share * facts.step_ms) or not facts.matters(ms := facts.saving(change)):
         return
     launched = device.collectives.drop_nulls("phase")
     top = largest(launched if launched.height else device.collectives, "exposed_ms")[0]
@@ -57,7 +55,8 @@ def _in_kernels(facts: Facts, device: Device, waited_ms: float) -> Iterator[Find
         fix,
         top["file"],
         top["line"],
-        saving_ms=exposed_ms - waited_ms,
+        saving_ms=ms,
+        changes=(change,),
     )
 
 
@@ -66,11 +65,11 @@ def _on_host(facts: Facts) -> Iterator[Finding]:
     costs = facts.costs.filter(in_torch="distributed/distributed_c10d.py")
     blocked = pl.col("op_ms") + pl.col("python_ms") - pl.col("stray_ms")
     lines = largest(facts.by_line(costs).with_columns(blocked_ms=blocked), "blocked_ms")
-    waits = facts.run.ranks["wait_ms"].drop_nulls()
-    if not lines or len(waits) < 2:
+    if not lines or facts.run.ranks["wait_ms"].count() < 2:
         return  # one rank alone can't tell sending from waiting for the others
     top = lines[0]
-    saving_ms = top["blocked_ms"] - facts.per_step(float(waits.sum()) / len(waits))
+    change = Change(COMM & on_line(top["file"], top["line"]))
+    saving_ms = facts.saving(change)
     if facts.matters(saving_ms, _LEAST_SHARE_ON_HOST, _LEAST_MS_ON_HOST):
         yield Finding(
             f"This collective blocks the loop for {duration(saving_ms)} a step, after all ranks "
@@ -79,4 +78,5 @@ def _on_host(facts: Facts) -> Iterator[Finding]:
             top["file"],
             top["line"],
             saving_ms=saving_ms,
+            changes=(change,),
         )

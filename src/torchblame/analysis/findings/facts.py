@@ -94,14 +94,19 @@ class Facts:
         in_the_run = self.share_of_run(ms) >= _LEAST_PART_OF_RUN * share
         return self.has_steps and ms >= least_ms and self.share(ms) >= share and in_the_run
 
-    def saving(self, *changes: Change) -> float:
+    def saving(self, *changes: Change, in_bursts: bool = False) -> float:
         """What a usual step would gain by these together. Each call replays the steps."""
-        return max(self.run.replay.saving_ms(changes), 0.0)
+        run = self.run
+        saved_ms = max(run.replay.saving_ms(changes, in_bursts=in_bursts), 0.0)
+        if run.replay.is_blind and (idle_ms := idle_per_step_ms(run)) is not None:
+            saved_ms = min(saved_ms, idle_ms)  # of its device, only the pace is known
+        # The few steps that are replayed may all be longer than most.
+        usual_ms = run.summary.mean_ms if in_bursts else run.summary.median_ms
+        return min(saved_ms, usual_ms or saved_ms)
 
-    def host_saving(self, ms: float) -> float:
-        """A faster host gains no more than the time for which the GPU waits for it."""
-        idle_ms = idle_per_step_ms(self.run)
-        return ms if idle_ms is None else min(ms, idle_ms)
+    def changes_of(self, *ids: str) -> tuple[Change, ...]:
+        """Those rules must come earlier in `RULES`."""
+        return tuple(change for id in ids for found in self.found[id] for change in found.changes)
 
     def lines_named_by(self, *ids: str) -> set[tuple[str | None, int | None]]:
         """Those rules must come earlier in `RULES`."""

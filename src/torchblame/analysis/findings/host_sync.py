@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from torchblame.analysis.device.limits import idle_per_step_ms
-from torchblame.analysis.findings.facts import Facts, Finding, largest
-from torchblame.analysis.model.wording import duration, number
+from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
+from torchblame.analysis.model.wording import duration, listed, number, place
+from torchblame.analysis.replay.changes import SYNCS, Change, on_line
 
 ID = "host-sync"
 
 _LEAST_SHARE, _LEAST_MS = 0.05, 0.2
+_MOST_TRIED = 8  # places, since each takes a replay or two
+_MOST_OF_THE_GAIN = 0.8
 _READS = "Keep the value on the GPU, and read it (`.item()`, printing) only every 100th step, say."
 _COPIES = (
     "Copy to the GPU from pinned memory with `non_blocking=True`; copy back (`.cpu()`) less often."
@@ -40,22 +42,51 @@ def find(facts: Facts) -> Iterator[Finding]:
         return
     sums = pl.sum("wait_ms", "idle_ms", "calls") / facts.run.summary.divisor
     syncs = device.syncs.group_by("file", "line", "op", "within", maintain_order=True).agg(sums)
-    # Without the wait the host would be that far ahead, and the drained device would not idle.
-    syncs = syncs.with_columns(saving_ms=pl.min_horizontal("wait_ms", "idle_ms"))
-    left_ms = idle_per_step_ms(facts.run) or 0
-    for row in largest(syncs, "saving_ms"):
-        saving_ms = min(row["saving_ms"], left_ms)
-        if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
-            return
-        left_ms -= saving_ms
-        call = f"`{row['op']}`" if row["op"] else "A synchronisation"
-        yield Finding(
-            f"{call} stops the host for {duration(row['wait_ms'])} a step, in "
-            f"{number(row['calls'])} waits for the GPU, which then idles for "
-            f"{duration(row['idle_ms'])}.",
-            _LIBRARY_FIXES.get(row["within"]) or _FIXES.get(row["op"] or "", _READS),
-            row["file"],
-            row["line"],
-            facts.module_of(row["file"], row["line"]),
-            saving_ms=saving_ms,
-        )
+    rows = largest(syncs, pl.col("wait_ms") + pl.col("idle_ms"))[:_MOST_TRIED]
+    whole_ms = _saving(facts, rows)
+    if not facts.matters(whole_ms, _LEAST_SHARE, _LEAST_MS):
+        return
+    alone = sorted(((_saving(facts, [row]), row) for row in rows), key=lambda pair: -pair[0])
+    if sum(saving_ms for saving_ms, _ in alone) >= _MOST_OF_THE_GAIN * whole_ms:
+        worth_it = [(ms, row) for ms, row in alone if facts.matters(ms, _LEAST_SHARE, _LEAST_MS)]
+        yield from (_finding(facts, [row], saving_ms) for saving_ms, row in worth_it)
+        return
+    # With one wait gone, the next drains the queue just the same, so they are one finding.
+    for row in rows[::-1]:
+        others = [other for other in rows if other is not row]
+        if _saving(facts, others) >= _MOST_OF_THE_GAIN * whole_ms:
+            rows = others
+    yield _finding(facts, rows, _saving(facts, rows))
+
+
+def _removal(row: Row) -> Change:
+    return Change(SYNCS & on_line(row["file"], row["line"]) & pl.col("op").eq_missing(row["op"]))
+
+
+def _saving(facts: Facts, rows: list[Row]) -> float:
+    return facts.saving(*map(_removal, rows))
+
+
+def _finding(facts: Facts, rows: list[Row], saving_ms: float) -> Finding:
+    row, *others = rows
+    evidence = (
+        f"{_call(row)} stops the host for {duration(row['wait_ms'])} a step, in "
+        f"{number(row['calls'])} waits for the GPU, which then idles for "
+        f"{duration(sum(one['idle_ms'] for one in rows))}."
+    )
+    if others:
+        names = [place(r["file"], r["line"]) if r["file"] else _call(r).lower() for r in others]
+        evidence += f" To gain that, remove the waits of {listed(list(dict.fromkeys(names)))} too."
+    return Finding(
+        evidence,
+        _LIBRARY_FIXES.get(row["within"]) or _FIXES.get(row["op"] or "", _READS),
+        row["file"],
+        row["line"],
+        facts.module_of(row["file"], row["line"]),
+        saving_ms=saving_ms,
+        changes=tuple(map(_removal, rows)),
+    )
+
+
+def _call(row: Row) -> str:
+    return f"`{row['op']}`" if row["op"] else "A synchronisation"

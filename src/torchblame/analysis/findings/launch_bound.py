@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from torchblame.analysis.device.limits import idle_per_step_ms
 from torchblame.analysis.findings import host_sync, python_hot_line, unfused_optimizer
 from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
 from torchblame.analysis.model.wording import duration, listed, number, place
+from torchblame.analysis.replay.changes import ON_LOOP, Change, in_phases, on_lines
 
 ID = "launch-bound"
 
 _LEAST_SHARE = 0.25
 _FEWEST_LAUNCHES = 50
 _LONGEST_LAUNCH_MS = 0.25  # a longer gap between launches is other work on the host
+_IN_MODEL = ("forward", "backward", "optimizer")
 _OTHER_CAUSES = (host_sync.ID, python_hot_line.ID, unfused_optimizer.ID)
 
 
@@ -22,14 +23,18 @@ def find(facts: Facts) -> Iterator[Finding]:
     if device is None:
         return
     launches = facts.per_step(float(device.launches["launches"].sum()))
-    in_model = device.gaps.filter(pl.col("phase").is_in(["forward", "backward", "optimizer"]))
+    in_model = device.gaps.filter(pl.col("phase").is_in(_IN_MODEL))
     idle_ms = min(facts.per_step(float(in_model["idle_ms"].sum())), launches * _LONGEST_LAUNCH_MS)
-    explained = sum(f.saving_ms or 0 for id in _OTHER_CAUSES for f in facts.found[id])
-    # What the recorder adds on the host shows as idle time too.
-    starved_ms = device.step.starved_ms - (facts.recorded_ms - facts.step_ms)
-    starved_ms = min(starved_ms, idle_per_step_ms(facts.run) or 0)
-    saving_ms = min(idle_ms, starved_ms - explained, facts.step_ms)
-    if launches < _FEWEST_LAUNCHES or not facts.matters(saving_ms, _LEAST_SHARE):
+    if launches < _FEWEST_LAUNCHES or not facts.matters(idle_ms, _LEAST_SHARE):
+        return
+    launching = (
+        ON_LOOP & in_phases(*_IN_MODEL) & ~on_lines(facts.lines_named_by(python_hot_line.ID))
+    )
+    change = Change(launching, less_ms=idle_ms)
+    others = facts.changes_of(*_OTHER_CAUSES)
+    saving_ms = facts.saving(change)
+    beyond_ms = facts.saving(change, *others) - facts.saving(*others) if others else saving_ms
+    if not facts.matters(min(saving_ms, beyond_ms), _LEAST_SHARE):
         return
 
     lines = _most(device.launches, ["file", "line"])
@@ -50,6 +55,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         line,
         facts.module_of(file, line),
         saving_ms=saving_ms,
+        changes=(change,),
     )
 
 

@@ -8,6 +8,7 @@ from torchblame.analysis.findings import slowing_down
 from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.findings.loops import Loop
 from torchblame.analysis.model.wording import duration, number
+from torchblame.analysis.replay.changes import ON_LOOP, PYTHON, Change, in_phases, on_lines
 
 ID = "many-small-ops"
 
@@ -50,12 +51,16 @@ def _judge(facts: Facts, loop: Loop | None, lines: pl.DataFrame) -> Finding | No
     overhead = (forward + around) * pl.min_horizontal(steady, ops * _CALL_MS / forward)
     small = lines.filter(forward > 0, forward * steady <= ops * _SMALL_MS)
     small = small.with_columns(overhead=overhead)
-    count, saving_ms = float(small["ops"].sum()), float(small["overhead"].sum()) * (1 - _KEPT)
-    if count >= _FEWEST_OPS and small["backward_ms"].sum():
+    count, calls_ms = float(small["ops"].sum()), float(small["overhead"].sum()) * (1 - _KEPT)
+    if count < _FEWEST_OPS:
+        return None
+    changes = [Change(ON_LOOP & on_lines(small["file", "line"].iter_rows()), less_ms=calls_ms)]
+    if small["backward_ms"].sum():
         # Autograd's own time between nodes is on the `.backward()` line, and goes with the nodes.
         engine_ms = float(facts.costs.filter(phase="backward")["python_ms"].sum())
-        saving_ms += min(engine_ms * count / float(facts.costs["ops"].sum()), saving_ms / 2)
-    if count < _FEWEST_OPS or not facts.matters(saving_ms, _LEAST_SHARE):
+        engine_ms = min(engine_ms * count / float(facts.costs["ops"].sum()), calls_ms / 2)
+        changes.append(Change(ON_LOOP & PYTHON & in_phases("backward"), less_ms=engine_ms))
+    if not facts.matters(saving_ms := facts.saving(*changes), _LEAST_SHARE):
         return None
     top = largest(small, "ops")[0]
     each_ms = small.select((forward * steady).sum()).item() / count
@@ -73,6 +78,7 @@ def _judge(facts: Facts, loop: Loop | None, lines: pl.DataFrame) -> Finding | No
         top["line"],
         facts.module_of(top["file"], top["line"]),
         saving_ms=saving_ms,
+        changes=tuple(changes),
     )
 
 

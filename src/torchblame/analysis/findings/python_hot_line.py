@@ -13,6 +13,7 @@ from torchblame.analysis.findings.loops import Loop
 from torchblame.analysis.findings.whole_run import source_line, waits_for_ranks
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.wording import duration
+from torchblame.analysis.replay.changes import ON_LOOP, PYTHON, Change, on_lines
 from torchblame.analysis.time.tree import ancestors
 from torchblame.analysis.waits.threads import is_waiting
 
@@ -51,9 +52,12 @@ def find(facts: Facts) -> Iterator[Finding]:
         file, line = top["file"], top["line"]
         source = source_line(facts.run, file, line)
         total_ms = sum(row["hot_ms"] for row in rows)
-        saving_ms = facts.host_saving(total_ms)
         waits = waits_for_ranks(facts.run, file, line)
-        if waits or (file, line) in taken or not facts.matters(saving_ms, least, _LEAST_MS):
+        if waits or (file, line) in taken or not facts.matters(total_ms, least, _LEAST_MS):
+            continue
+        places = on_lines((row["file"], row["line"]) for row in rows)
+        change = Change(ON_LOOP & PYTHON & places, less_ms=total_ms)
+        if not facts.matters(saving_ms := facts.saving(change), least, _LEAST_MS):
             continue
         subject = "This line" if facts.run.exact_lines else "This function"
         if len(rows) > 1:
@@ -66,6 +70,7 @@ def find(facts: Facts) -> Iterator[Finding]:
             line,
             facts.module_of(file, line),
             saving_ms=saving_ms,
+            changes=(change,),
         )
 
 

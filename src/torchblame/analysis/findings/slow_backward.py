@@ -14,6 +14,7 @@ from torchblame.analysis.findings.facts import (
     largest,
 )
 from torchblame.analysis.model.wording import duration, number
+from torchblame.analysis.replay.changes import BACKWARD, ON_DEVICE, ON_LOOP, Change, on_line
 
 ID = "slow-backward"
 
@@ -60,20 +61,24 @@ def find(facts: Facts) -> Iterator[Finding]:
         comm_ms = pl.col("comm_ms").fill_null(0) / facts.run.summary.divisor
         forward, backward = pl.col("device_ms"), pl.col("device_backward_ms") - comm_ms
     lines = lines.with_columns(
-        forward=forward, backward=backward, saving_ms=backward - _USUAL_RATIO * forward
+        forward=forward, backward=backward, excess_ms=backward - _USUAL_RATIO * forward
     )
     growing = facts.lines_named_by(slowing_down.ID)
-    for row in largest(lines.filter(pl.col("ops") > 0), "saving_ms"):
-        if not facts.matters(row["saving_ms"], _INDEXING_SHARE):
+    for row in largest(lines.filter(pl.col("ops") > 0), "excess_ms"):
+        if not facts.matters(row["excess_ms"], _INDEXING_SHARE):
             return
         node, calls = _costliest_node(costs, row)
         ratio = row["backward"] / max(row["forward"], 1e-6)
         if node.startswith((*_SLICES, *_GATHERS, *_WRITES)) and calls >= _FEWEST_INDEXINGS:
             stands_out = ratio >= _INDEXING_RATIO
         else:
-            is_large = facts.matters(row["saving_ms"], _OTHER_SHARE, _OTHER_LEAST_MS)
+            is_large = facts.matters(row["excess_ms"], _OTHER_SHARE, _OTHER_LEAST_MS)
             stands_out = is_large and ratio >= _OTHER_RATIO
-        if stands_out and node and (row["file"], row["line"]) not in growing:
+        if not stands_out or not node or (row["file"], row["line"]) in growing:
+            continue
+        work = (ON_DEVICE if device else ON_LOOP) & BACKWARD & on_line(row["file"], row["line"])
+        change = Change(work, less_ms=row["excess_ms"])
+        if facts.matters(saving_ms := facts.saving(change), _INDEXING_SHARE):
             where = " on the GPU" if device else ""
             yield Finding(
                 f"Backward takes {duration(row['backward'])} a step{where} against "
@@ -82,7 +87,8 @@ def find(facts: Facts) -> Iterator[Finding]:
                 row["file"],
                 row["line"],
                 facts.module_of(row["file"], row["line"]),
-                saving_ms=min(row["saving_ms"], facts.step_ms),
+                saving_ms=saving_ms,
+                changes=(change,),
             )
 
 

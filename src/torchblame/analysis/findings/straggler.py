@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torchblame.analysis.findings.facts import Facts, Finding
 from torchblame.analysis.model.wording import duration
+from torchblame.analysis.ranks import Straggler
+from torchblame.analysis.replay.changes import COMM, IN_WORKERS, SYNCS, Change, on_line
 
 ID = "straggler"
 
@@ -24,6 +26,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     )
     if slow.line_ms is not None:
         evidence += f" This line takes {duration(slow.line_ms)} longer there."
+    changes = _catching_up(slow)
     yield Finding(
         evidence,
         _FIXES.get(slow.phase or "", _LINE_FIX if slow.file else _NO_LINE_FIX),
@@ -31,5 +34,14 @@ def find(facts: Facts) -> Iterator[Finding]:
         slow.line,
         facts.module_of(slow.file, slow.line),
         slow.rank,
-        saving_ms=slow.loss_ms,
+        saving_ms=facts.saving(*changes) or None,
+        changes=changes,
     )
+
+
+def _catching_up(slow: Straggler) -> tuple[Change, ...]:
+    work, less_ms = ~COMM & ~SYNCS & ~IN_WORKERS, slow.loss_ms
+    if slow.line_ms is not None:
+        work, less_ms = work & on_line(slow.file, slow.line), slow.line_ms
+    own = Change(work, less_ms=less_ms, rank=slow.rank)
+    return (own, Change(IN_WORKERS, rank=slow.rank)) if slow.phase == "data" else (own,)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from torchblame.analysis.findings.facts import Facts, Finding, largest
+from torchblame.analysis.findings.facts import LEAST_SHARE, Facts, Finding, largest
 from torchblame.analysis.model.wording import duration, number
+from torchblame.analysis.replay.changes import ON_DEVICE, ON_LOOP, Change, in_phases
 
 ID = "unfused-optimizer"
 
@@ -16,6 +17,7 @@ _CALL_MS = 0.01  # of an operator's time, what doesn't depend on its size
 # The share that goes: of the calls, and of the passes over memory, of which SGD makes few.
 _FUSED_CALLS, _FOREACH_CALLS = 0.85, 0.5
 _FUSED_WORK, _FUSED_SGD_WORK = 0.7, 0.2
+_GPU_SHARE = 0.05  # there the loop is not the default, and one argument ends it
 # On the CPU the loop is torch's default, so it is reported only where much is at stake.
 _DEFAULT_SHARE, _MANY_OPS, _LONG_MS = 0.25, 600, 50.0
 
@@ -36,13 +38,17 @@ def find(facts: Facts) -> Iterator[Finding]:
     total_ms = float((stepping["op_ms"] + stepping["python_ms"]).sum()) * min(steady, 1)
     calls_ms = total_ms if facts.run.device else min(total_ms, ops * _CALL_MS)
     work_ms = float(stepping["device_ms"].sum()) if facts.device_bound else total_ms - calls_ms
-    saving_ms = facts.host_saving(calls_ms * (_FUSED_CALLS if supports_fused else _FOREACH_CALLS))
-    if supports_fused:
-        saving_ms += work_ms * (_FUSED_SGD_WORK if name == "SGD" else _FUSED_WORK)
-    elif work_ms > calls_ms:
+    if not supports_fused and work_ms > calls_ms:
         return  # on large CPU tensors, foreach is slower
+    passes = supports_fused * (_FUSED_SGD_WORK if name == "SGD" else _FUSED_WORK)
+    host_ms = calls_ms * (_FUSED_CALLS if supports_fused else _FOREACH_CALLS)
+    changes = (
+        Change(ON_LOOP & in_phases("optimizer"), less_ms=host_ms + (total_ms - calls_ms) * passes),
+        Change(ON_DEVICE & in_phases("optimizer"), 1 - passes),
+    )
+    saving_ms = facts.saving(*changes)
     if turned_off or facts.run.device:
-        worth_it = facts.matters(saving_ms)
+        worth_it = facts.matters(saving_ms, _GPU_SHARE if facts.run.device else LEAST_SHARE)
     else:
         is_large = ops >= _MANY_OPS or saving_ms >= _LONG_MS
         worth_it = is_large and facts.matters(saving_ms, _DEFAULT_SHARE)
@@ -59,6 +65,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         lines[0]["file"] if lines else None,
         lines[0]["line"] if lines else None,
         saving_ms=saving_ms,
+        changes=changes,
     )
 
 

@@ -136,6 +136,7 @@ class Run:
     stall: Stall | None = None  # what `stalls` is made from
     # What all the findings' fixes save in a step together, which is not their sum.
     saving_together_ms: float | None = None
+    asked: WhatIf | None = None  # the answer to `report --what-if`, for the views to show
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
 

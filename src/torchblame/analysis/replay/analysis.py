@@ -6,11 +6,14 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.device.limits import on_device
+from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.analysis import Analysis, Job
+from torchblame.analysis.model.intervals import Ints
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Reduced
+from torchblame.analysis.ranks.collectives import intervals_of
 from torchblame.analysis.replay.drafting.process import ProcessGraphs, draft_window, gather_process
-from torchblame.analysis.replay.graph import Lane
+from torchblame.analysis.replay.graph import Lane, StepGraph
 from torchblame.analysis.replay.joining import Beside, JoinedStep, Member
 from torchblame.analysis.replay.model import Recording, Replay
 from torchblame.analysis.time.sums import MODULE, PLACE
@@ -19,6 +22,8 @@ _NAME = "replay"
 # The slowest ranks set the pace, so a large job is replayed with those and one ordinary rank.
 _MOST_RANKS = 8
 _FEWEST_PLAIN_STEPS = 3
+_STEPS_TO_DRAIN = 4  # for each worker: by then, most batches were not made ahead
+_LEAST_OF_WAIT = 0.25  # batches come in bursts, so a few steps may wait far more than most
 _ACTIVITIES = pl.Schema(
     {
         **dict.fromkeys(["activity", "rank", "stack"], pl.Int64),
@@ -39,14 +44,14 @@ def _merge(job: Job, details: list[ProcessGraphs]) -> Replay:
         own = own.with_columns(pl.col("lane").replace_strict(Lane.names()), rank=process.rank)
         count = int(own["activity"].to_numpy().max()) + 1
         in_workers, beside = _workers(job, process, details[index].workers, first + count)
-        # With its workers on the graph, the loop's wait for them follows from their pace.
-        is_queue = pl.col("lane") == "queue"
-        queued = own.filter(is_queue)["activity"].implode()
+        queued = own.filter(lane="queue")["activity"].implode()
+        # Where the workers' pace explains the loop's wait for them, it takes that wait's place.
+        explained = any(_explains(one, details[index].graphs, queued) for one in beside)
         own = own.with_columns(
             pl.col("activity") + first, lane=pl.col("lane").replace("queue", "loop")
         )
         for graph in details[index].graphs:
-            work = graph.work.filter(~pl.col("activity").is_in(queued)) if beside else graph.work
+            work = graph.work.filter(~pl.col("activity").is_in(queued)) if explained else graph.work
             by_step[graph.step][index].append(Member(process.meta, graph, work, first, beside))
         tables += [
             rows.select(_ACTIVITIES.names()).cast(_ACTIVITIES) for rows in (own, *in_workers)
@@ -76,7 +81,7 @@ def _chosen(job: Job, details: list[ProcessGraphs]) -> list[int]:
 
     def waits_ns(index: int) -> float:
         calls = [graph.collectives for graph in details[index].graphs]
-        return float(np.mean([(rows["end_ns"] - rows["start_ns"]).sum() for rows in calls]))
+        return sum(int(intervals_of(rows).length.sum()) for rows in calls) / len(calls)
 
     slowest = sorted(by_rank.values(), key=waits_ns)
     return sorted([*slowest[: _MOST_RANKS - 1], slowest[max(len(slowest) // 2, _MOST_RANKS)]])
@@ -115,13 +120,26 @@ def _workers(
         share=1.0,
         ns=own_ns * ranks / max(steps, 1),
     )
-    return [rows], [
-        Beside(workers, rows["activity"].to_numpy().astype(np.int64), rows["ns"].to_numpy())
-    ]
+    ns = rows["ns"].to_numpy()
+    # Their first batches are slow ones, and in the long run they can't be slower than the loop.
+    steady = process.steps.filter(~pl.col("warmup"))
+    if steady.height >= _STEPS_TO_DRAIN * workers:
+        pace_ns = steady.select((pl.col("finish_ns") - pl.col("begin_ns")).mean()).item()
+        ns = ns * min(pace_ns * workers / ns.sum(), 1)
+    return [rows], [Beside(workers, ints(rows, "activity"), ns)]
+
+
+def _explains(workers: Beside, graphs: list[StepGraph], queued: pl.Series) -> bool:
+    """If not, the time goes in something that was not recorded, such as handing batches over."""
+    weights = np.array([graph.weight for graph in graphs])
+    weights /= weights @ [graph.share for graph in graphs]
+    waits = [graph.work.filter(pl.col("activity").is_in(queued))["ns"].sum() for graph in graphs]
+    step_ns, wait_ns = weights @ [graph.measured_ns for graph in graphs], weights @ np.array(waits)
+    return bool(workers.ns.sum() / workers.workers >= step_ns - (1 - _LEAST_OF_WAIT) * wait_ns)
 
 
 def _recording(processes: list[Reduced]) -> Recording:
-    shares, least, most = [], 0, 0
+    added, least, most = [], 0, 0
     for process in processes:
         steps = process.steps.filter(~pl.col("warmup"))
         length = (steps["finish_ns"] - steps["begin_ns"]).to_numpy()
@@ -130,7 +148,12 @@ def _recording(processes: list[Reduced]) -> Recording:
             length[steps["recorded"].to_numpy()],
         )
         if len(plain) >= _FEWEST_PLAIN_STEPS and len(recorded):
-            shares.append(min(float(np.median(plain)) / max(float(np.median(recorded)), 1), 1.0))
+            added.append(max(_typical(recorded) - _typical(plain), 0))
             usual, most = process.meta.op_overhead_ns
             least = usual * on_device(process.meta)  # a device may hide it
-    return Recording((least, most), float(np.mean(shares or [1.0])))
+    return Recording((least, most), float(np.mean(added or [0])))
+
+
+def _typical(lengths: Ints) -> int:
+    """Below the median, since chance only ever makes a step slower."""
+    return int(np.quantile(lengths, 1 / 3, method="lower"))

@@ -2,14 +2,14 @@
 
 `work` is a Polars expression on `Replay.activities`, which has these columns:
 
-| column                      | meaning |
-|-----------------------------|---------|
-| lane                        | loop, thread, worker, device, comm, or sync for a wait for a device |
-| rank, stack, phase, op      | as in `Run.costs`; for a kernel, of its launch; a sync's outermost `op` |
-| file, line, function        | the line that is blamed |
-| root, path                  | the innermost module |
-| kind                        | forward, backward, recompute, python, compile or own |
-| kernel                      | its name; null on the host, and for the delay before a kernel |
+| column                 | meaning |
+|------------------------|---------|
+| lane                   | loop, thread, worker, device, comm, or sync for a wait for a device |
+| rank, stack, phase, op | as in `Run.costs`; a kernel has its launch's, a sync its outermost `op` |
+| file, line, function   | the line that is blamed |
+| root, path             | the innermost module |
+| kind                   | forward, backward, recompute, python, compile or own |
+| kernel                 | its name; null on the host, and for the delay before a kernel |
 
 Waiting for a device, a worker, a thread or a rank is no work, so scaling the line that waits gains
 nothing. A `sync` that is scaled to 0 is removed, and the host runs on.
@@ -31,11 +31,15 @@ BACKWARD = pl.col("kind") == "backward"
 
 
 class Change(NamedTuple):
-    """`work` takes `factor` times as long, or with `less_ms`, that much less in each step."""
+    """`work` takes `factor` times as long, or with `less_ms`, that much less in each step.
+
+    That is in each lane that it has, as a mean over ranks unless `rank` names the one to change.
+    """
 
     work: pl.Expr
     factor: float = 0.0
     less_ms: float | None = None
+    rank: int | None = None
 
 
 def on_lines(places: Iterable[tuple[str | None, int | None]]) -> pl.Expr:

@@ -37,7 +37,7 @@ class Repeating:
         self._entries: list[int] = np.unique(target[laps > 0]).tolist()
 
     def slowest_cycle(self, work_ns: NDArray[np.float64]) -> Cycle:
-        """Tries to keep to a period. Where moments keep slipping, their causes form a slower cycle."""
+        """Tries to keep a period. Where moments keep slipping, their causes form a slower cycle."""
         work_ns = work_ns[self._order]
         best = Cycle(0.0, self._order[:0], 1)
         times, causes = [0.0] * self._size, [-1] * self._size

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Flags, Ints
 from torchblame.analysis.replay.cycles import Cycle, Repeating
-from torchblame.analysis.replay.graph import StepGraph
+from torchblame.analysis.replay.graph import Lane, StepGraph
 from torchblame.store.meta import ProcessMeta
+from torchblame.store.schema import NONE
 
 Floats = NDArray[np.float64]
 
@@ -47,6 +48,7 @@ class JoinedStep:
         self._first_edge = np.cumsum([0, *(graph.edges.height for graph in graphs)])
         self._size, self._edge_count = int(self._first_moment[-1]), int(self._first_edge[-1])
         self._added: list[tuple[int, int, int]] = []
+        self._fed_by: dict[int, Member] = {}  # by the edge of its workers
 
         passing = np.ones(self._edge_count)  # the part of each edge's time that was no waiting
         meetings = self._meet(passing)
@@ -59,7 +61,8 @@ class JoinedStep:
             for beside in member.beside:
                 # A queue's depth only bounds how far ahead these run, so they are a cycle alone.
                 moment = self._moment()
-                edge = np.full(len(beside.ns), self._link(moment, moment, beside.workers))
+                self._fed_by[loop := self._link(moment, moment, beside.workers)] = member
+                edge = np.full(len(beside.ns), loop)
                 work.append((edge, beside.activities, beside.ns * self.share, edge * 0))
         self.edge, self.activity, self.ns, self.calls = map(np.concatenate, zip(*work, strict=True))
 
@@ -68,12 +71,13 @@ class JoinedStep:
             for graph, first in zip(graphs, self._first_moment, strict=False)
         ]
         self._edges = np.concatenate([*edges, np.array(self._added, np.int64).reshape(-1, 3)])
-        self._repeating = Repeating(self._size, *self._edges.T, doubtful=meetings)
+        source, target, laps = self._edges.T
+        self._repeating = Repeating(self._size, source, target, laps, meetings)
 
     def replay(self, factors: Floats, removed: Flags) -> Cycle:
-        """With each activity taking that many times as long, and no edge that has a `removed` one."""
-        lengths = np.bincount(self.edge, self.ns * factors[self.activity], len(self._edges))
-        lengths = lengths.astype(np.float64)
+        """With each activity taking that many times as long, and no edge of a `removed` one."""
+        work_ns = self.ns * factors[self.activity]
+        lengths = np.bincount(self.edge, work_ns, len(self._edges)).astype(np.float64)
         lengths[self.edge[removed[self.activity]]] = -np.inf
         return self._repeating.slowest_cycle(lengths)
 
@@ -85,7 +89,7 @@ class JoinedStep:
 
     def path(self, cycle: Cycle) -> pl.DataFrame:
         """`Replay.path`."""
-        parts = []
+        parts: list[pl.DataFrame] = []
         for index, member in enumerate(self._members):
             first, last = self._first_edge[index : index + 2]
             own = member.graph.edges[
@@ -101,6 +105,10 @@ class JoinedStep:
             )
             along = (source["track"] == target["track"]) & (own["laps"] == 0)
             parts.append(rows.filter(along, pl.col("end_ns") > pl.col("start_ns")))
+        if len(cycle.edges) and (fed := self._fed_by.get(int(cycle.edges[0]))):
+            times = ints(fed.graph.moments, "time_ns")
+            row = fed.meta.id, int(Lane.WORKER), NONE, int(times.min()), int(times.max())
+            parts.append(pl.DataFrame([row], parts[0].schema, orient="row"))
         return pl.concat(parts)
 
     def _moment(self) -> int:

@@ -23,7 +23,7 @@ class Recording:
     """What is known of the recorder's own cost."""
 
     call_ns: tuple[int, int]  # the least and the most that it adds to an operator
-    unrecorded_share: float  # of a recorded step, that it would take unrecorded
+    added_ns: float  # to a usual step, as the unrecorded ones tell; else 0
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ class Replay:
         self._recording = recording
         self._activity = ints(activities, "activity")
         self._share = activities["share"].to_numpy()
+        self._lane, self._rank = activities["lane"].to_numpy(), ints(activities, "rank")
+        self.ranks: list[int] = np.unique(self._rank).tolist()
         self._size = int(self._activity.max(initial=-1)) + 1
+        self._is_sync = np.zeros(self._size, bool)
+        self._is_sync[self._activity[self._lane == "sync"]] = True
         weights = np.array([step.weight for step in steps])
         self._weights = weights / max(weights @ [step.share for step in steps], 1e-300)
 
@@ -72,12 +76,13 @@ class Replay:
 
     def changed(self, changes: Sequence[Change]) -> Outcome:
         """Where changes overlap, their factors multiply."""
-        chosen = [self._rows(change.work) for change in changes]
+        chosen = [self._rows(change) for change in changes]
         found = []
         for step, base in zip(self.steps, self.unchanged.factors, strict=True):
             factors = np.ones(len(self._share))
             for change, rows in zip(changes, chosen, strict=True):
-                factors[rows] *= self._factor(change, rows, step, base)
+                for in_lane in rows:
+                    factors[in_lane] *= self._factor(change, in_lane, step, base)
             # Shares add up to 1 only nearly, and what is unchanged must stay exactly so.
             found.append(
                 base * (1 + np.bincount(self._activity, self._share * (factors - 1))).clip(0)
@@ -87,14 +92,29 @@ class Replay:
     def step_ms(self, outcome: Outcome) -> float:
         return self._mean_ms([cycle.period_ns for cycle in outcome.cycles])
 
-    def saving_ms(self, changes: Sequence[Change], *, mean: bool = False) -> float:
-        """In the median step, which a busy machine disturbs least; or in the `mean` one."""
+    def work_ms(self, work: pl.Expr) -> float:
+        """How much of it there is in a step, in all lanes together and as a mean over ranks."""
+        rows = self._chosen(work)
+        each = [
+            self._ns(rows, step, base)
+            for step, base in zip(self.steps, self.unchanged.factors, strict=True)
+        ]
+        return self._mean_ms(each) / max(len(self.ranks), 1)
+
+    def saving_ms(self, changes: Sequence[Change], *, in_bursts: bool = False) -> float:
+        """In the median step, which a busy machine disturbs least.
+
+        What comes `in_bursts` is in few steps, so it takes the mean; no step then counts for more
+        than the second best, since one alone may be chance.
+        """
         if not self.steps or not changes:
             return 0.0
         pairs = zip(self.unchanged.cycles, self.changed(changes).cycles, strict=True)
         saved = np.array([before.period_ns - after.period_ns for before, after in pairs])
-        if mean or any(step.share < 1 for step in self.steps):
+        if any(step.share < 1 for step in self.steps):
             return self._mean_ms(saved)
+        if in_bursts:
+            return self._mean_ms(saved.clip(max=np.sort(saved)[-2:].min()))
         order = np.argsort(saved)
         return float(saved[order][np.searchsorted(self._weights[order].cumsum(), 0.5 - 1e-9)]) / 1e6
 
@@ -112,7 +132,8 @@ class Replay:
         """Where the critical path runs in a recorded step; None if that step is not replayed.
 
         process (`ProcessMeta.id`), lane, track (the thread or the stream; NONE for a collective on
-        the host), and start_ns and end_ns on that process's clock.
+        the host), and start_ns and end_ns on that process's clock. Where a process's workers limit
+        the step, there is one row, whose lane is worker and which lasts all of the step.
         """
         pairs = zip(self.steps, self.as_recorded.cycles, strict=True)
         parts = [joined.path(cycle) for joined, cycle in pairs if joined.step == step]
@@ -125,25 +146,34 @@ class Replay:
         return rows.drop("stretch").with_columns(pl.col("lane").replace_strict(Lane.names()))
 
     def _replay(self, factors: list[Floats]) -> Outcome:
-        is_sync = np.zeros(self._size, bool)
-        is_sync[self._activity[self._rows(pl.col("lane") == "sync")]] = True
         cycles = [
-            step.replay(own, is_sync & (own < 1e-9))
+            step.replay(own, self._is_sync & (own < 1e-9))
             for step, own in zip(self.steps, factors, strict=True)
         ]
         return Outcome(cycles, factors)
 
-    def _rows(self, work: pl.Expr) -> Flags:
-        found = self.activities.with_columns(chosen=work.fill_null(False))
-        return found["chosen"].to_numpy()
+    def _chosen(self, work: pl.Expr) -> Flags:
+        return self.activities.with_columns(chosen=work.fill_null(False))["chosen"].to_numpy()
+
+    def _rows(self, change: Change) -> list[Flags]:
+        """Those of `activities` that it changes, lane by lane."""
+        rows = self._chosen(change.work)
+        if change.rank is not None:
+            rows = rows & (self._rank == change.rank)
+        if change.less_ms is None:
+            return [rows]
+        return [rows & (self._lane == lane) for lane in set(self._lane[rows])]
+
+    def _ns(self, rows: Flags, step: JoinedStep, base: Floats) -> float:
+        each = np.bincount(step.activity, step.ns, self._size) * base
+        return float(each[self._activity[rows]] @ self._share[rows])
 
     def _factor(self, change: Change, rows: Flags, step: JoinedStep, base: Floats) -> float:
         if change.less_ms is None:
             return change.factor
-        each = np.bincount(step.activity, step.ns, self._size) * base
-        ns = each[self._activity[rows]] * self._share[rows]
-        ranks = len(np.unique(ints(self.activities, "rank")[rows][ns > 0]))
-        return max(1 - change.less_ms * 1e6 * step.share * ranks / max(float(ns.sum()), 1), 0.0)
+        ranks = len(self.ranks) if change.rank is None else 1
+        less_ns = max(change.less_ms, 0) * 1e6 * step.share * ranks
+        return max(1 - less_ns / max(self._ns(rows, step, base), 1), 0.0)
 
     def _mean_ms(self, nanoseconds: Sequence[float] | Floats) -> float:
         return float(self._weights @ np.asarray(nanoseconds)) / 1e6
@@ -155,12 +185,12 @@ class Replay:
             calls += weight * np.bincount(step.activity, step.calls, self._size)
         if not calls.any():
             return np.ones(self._size)
-        ranks, recording = self.activities["rank"].n_unique(), self._recording
-        wanted_ms = self.measured_ms * recording.unrecorded_share
-        added_ns = max(self.step_ms(self.as_recorded) - wanted_ms, 0) * 1e6 * ranks
-        added_ns *= recording.unrecorded_share < 1
-        call_ns = np.clip(added_ns / calls.sum(), *recording.call_ns)
+        added_ns = self._recording.added_ns * len(self.ranks)
+        call_ns = np.clip(added_ns / calls.sum(), *self._recording.call_ns)
         left = np.maximum(ns - call_ns * calls, ns * (1 - _MOST_OF_A_CALL))
         unexplained_ns = max(added_ns - (ns - left).sum(), 0)
-        left[calls > 0] *= 1 - min(unexplained_ns / left[calls > 0].sum(), _MOST_OF_THE_WORK)
-        return np.divide(left, ns, out=np.ones(self._size), where=ns > 0)
+        left[calls > 0] *= 1 - min(
+            unexplained_ns / max(left[calls > 0].sum(), 1), _MOST_OF_THE_WORK
+        )
+        factors: Floats = np.divide(left, ns, out=np.ones(self._size), where=ns > 0)
+        return factors

@@ -23,6 +23,7 @@ class Scaled:
     target: str
     kind: str  # line, module, kernel, phase or comm
     factor: float
+    work_ms: float  # of it in a step, as it is: on the host, in workers and on devices together
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,14 @@ def what_if(
     outcome = replay.changed([Change(work, factor) for _, _, work, factor in found])
     path = _path(replay, outcome)
     return WhatIf(
-        changes=[Scaled(target, kind, factor) for target, kind, _, factor in found],
+        changes=[
+            Scaled(name, kind, factor, replay.work_ms(work)) for name, kind, work, factor in found
+        ],
         before_ms=replay.step_ms(replay.unchanged),
         after_ms=replay.step_ms(outcome),
         limited_by=_limit(path),
         limited_before_by=_limit(_path(replay, replay.unchanged)),
-        rank=_sums(path, "rank")["rank"].first()
-        if replay.activities["rank"].n_unique() > 1
-        else None,
+        rank=_sums(path, "rank")["rank"][0] if len(replay.ranks) > 1 and path.height else None,
         lines=_sums(path.drop_nulls("file"), *PLACE, "lane").head(_TOP_LINES),
     )
 

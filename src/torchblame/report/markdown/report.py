@@ -11,6 +11,7 @@ from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.groups import group
 from torchblame.report.markdown.text import Block, code, document, sentence, table, warnings
+from torchblame.report.terminal import what_if
 from torchblame.report.terminal.text import figure, ms, place, plural, share, size
 
 _TOP_ROWS = 10
@@ -19,11 +20,14 @@ _TOP_ROWS = 10
 def as_markdown(run: Run, by: Sequence[str] = (), limit: int | None = None) -> str:
     rows = limit or _TOP_ROWS
     if by:
-        return document([_title(run), _groups(run, by, limit), warnings(run.warnings)])
+        return document(
+            [_title(run), _what_if(run), _groups(run, by, limit), warnings(run.warnings)]
+        )
     return document(
         [
             _title(run),
             [f"**{sentence(run.verdict)}**"],
+            _what_if(run),
             _findings(run, rows),
             _budget(run),
             _step(run),
@@ -47,6 +51,13 @@ def _where(row: dict[str, Any]) -> str:
     return code(place(row["file"], row["line"]) if row["file"] else row.get("function"))
 
 
+def _what_if(run: Run) -> Block:
+    if not (asked := run.asked):
+        return []
+    said = " ".join([what_if.outcome(asked), what_if.limit(asked), *what_if.remarks(asked)])
+    return [f"### What if {code(what_if.title(asked))}", "", sentence(said)]
+
+
 def _findings(run: Run, limit: int) -> Block:
     items = []
     for row in run.findings.head(limit).to_dicts():
@@ -57,6 +68,8 @@ def _findings(run: Run, limit: int) -> Block:
         parts = [" ".join(filter(None, head)), source, sentence(row["evidence"])]
         parts.append(f"Fix: {sentence(row['fix'])}")
         items.append("1. " + "\\\n   ".join(filter(None, parts)))
+    if run.saving_together_ms and len(items) > 1:
+        items += ["", f"Savings don't add up: together, about {ms(run.saving_together_ms)} a step."]
     return ["### Findings", "", *items] if items else []
 
 

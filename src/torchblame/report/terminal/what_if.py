@@ -1,5 +1,7 @@
 """`report --what-if` in the terminal."""
 
+import textwrap
+
 from rich.text import Text
 
 from torchblame.analysis.findings.whole_run import source_line
@@ -17,6 +19,10 @@ _LIMITS = {
     "comm": "communication",
 }
 _NOTABLE = 0.005  # of the step
+
+
+def _wrapped(sentence: str, width: int) -> Text:
+    return Text(textwrap.indent(textwrap.fill(plain(sentence).plain, width - 2), "  "))
 
 
 def title(result: WhatIf) -> str:
@@ -40,6 +46,18 @@ def limit(result: WhatIf) -> str:
     return f"It is then limited by {now}{where}, and no longer by {was}."
 
 
+def remarks(result: WhatIf) -> list[str]:
+    """Why a target may gain less than its cost suggests."""
+    idle = [change for change in result.changes if change.work_ms < _NOTABLE * result.before_ms]
+    if idle and abs(result.after_ms - result.before_ms) <= _NOTABLE * result.before_ms:
+        return [
+            f"{change.target} does only {ms(change.work_ms)} of work in a replayed step. Waiting "
+            "is not work: scale what it waits for."
+            for change in idle
+        ]
+    return []
+
+
 def section(run: Run, result: WhatIf, width: int) -> Section:
     rows: list[list[str | Text]] = [
         [
@@ -57,6 +75,6 @@ def section(run: Run, result: WhatIf, width: int) -> Section:
     return [
         text.shorten(heading("What if", title(result)), width),
         plain(f"  {outcome(result)}", "bold"),
-        plain(f"  {limit(result)}"),
+        *(_wrapped(sentence, width) for sentence in (limit(result), *remarks(result))),
         *(grid(columns, rows, width) if rows else []),
     ]

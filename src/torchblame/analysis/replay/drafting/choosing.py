@@ -12,7 +12,7 @@ _SCATTER = 0.6180339887  # multiples of it are spread evenly, however many are t
 
 
 def choose_steps(process: Outline) -> pl.DataFrame:
-    """Rows of `steps` with their `row`, their pace, and as `weight` the steps that they stand for."""
+    """Rows of `steps` with their `row`, their pace, and as `weight` the steps they stand for."""
     steps = with_pace(process.steps, process.table("step_device")).with_row_index("row")
     steps = steps.filter("recorded", pl.col("finish_ns") > pl.col("begin_ns"))
     most = _ON_CPU

@@ -53,13 +53,15 @@ def add_collectives(host: Host, draft: Draft, found: Collectives) -> None:
 
 
 def _wait(stalls: Intervals, start_ns: int, end_ns: int) -> tuple[int, int]:
-    """The loop's wait for one collective, whose own thread may note the end a little late."""
-    first, last = np.searchsorted(stalls.end, start_ns), np.searchsorted(stalls.start, end_ns)
-    near = stalls.pick(np.arange(first, last))
+    """The loop's wait for one collective, whose own thread may note the end late."""
+    first, after = np.searchsorted(stalls.end, start_ns), np.searchsorted(stalls.start, end_ns)
+    near = stalls.pick(np.arange(first, after))
     during = intersection(near, Intervals(np.array([start_ns]), np.array([end_ns])))
-    long = during.pick(during.length >= min(_LEAST_WAIT_NS, (end_ns - start_ns) // 2))
-    if len(long.end) and long.end[-1] >= end_ns - LONG_NS:
-        return int(long.start[-1]), int(long.end[-1])
+    is_long = during.length >= min(_LEAST_WAIT_NS, (end_ns - start_ns) // 2)
+    last = during.pick(is_long & (end_ns - during.end <= np.maximum(LONG_NS, during.length)))
+    if len(last.end):
+        longest = last.length.argmax()
+        return int(last.start[longest]), int(last.end[longest])
     return start_ns, start_ns
 
 

@@ -100,7 +100,7 @@ class Host:
     def next_phase(self, time_ns: Ints, end_ns: int) -> Ints:
         """When the loop next changes phase, or else `end_ns`."""
         starts = ints(self.linked.phases, "start_ns")
-        return np.minimum(np.r_[starts, end_ns][np.searchsorted(starts, time_ns)], end_ns)
+        return np.append(starts, end_ns)[np.searchsorted(starts, time_ns)].clip(max=end_ns)
 
 
 def add_lanes(host: Host, draft: Draft) -> None:

@@ -23,7 +23,7 @@ _CLOCKS_DIFFER_NS = 20_000
 
 
 class Kernels:
-    """Arrays in order of stream and start. A *pair* is a waiter and the kernel that it waits for."""
+    """Arrays in order of stream and start. A *pair* is a waiter and the kernel it waits for."""
 
     def __init__(self, linked: Linked) -> None:
         self._linked, everything = linked, linked.once(join_kernels)

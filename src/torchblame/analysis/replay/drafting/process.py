@@ -136,5 +136,5 @@ def _workers(process: Outline) -> int:
     # Of two loaders of one class, the one with more workers is likelier to be for training.
     counts: dict[object, int] = {}
     for loader in sorted(loaders, key=lambda loader: int(loader["num_workers"] or 0)):
-        counts[loader["dataset"]] = int(loader["num_workers"] or 0)
+        counts[loader.get("dataset")] = int(loader["num_workers"] or 0)
     return sum(counts[name] for name in datasets & counts.keys()) or max(counts.values())

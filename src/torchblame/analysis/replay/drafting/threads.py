@@ -32,7 +32,9 @@ def add_threads(host: Host, draft: Draft) -> None:
     for thread in draft.threads[1:]:
         draft.wait(thread, *subtract(whole, busy[thread]))
         # The loop set it going, by giving it a task or making room in its queue.
-        starts = busy[thread].start[busy[thread].start > draft.start_ns]
+        starts = busy[thread].start
+        if busy[thread].end[-1] > draft.end_ns - LONG_NS:  # its first work is the last, going on
+            starts = starts[starts > draft.start_ns + LONG_NS]
         draft.link(draft.mark(draft.loop, starts), draft.mark(thread, starts))
     for start, _, threads in awaited:
         if threads:
