@@ -10,15 +10,15 @@ from torchblame.errors import TorchblameError, printable
 
 @click.command("doctor")
 def command() -> None:
-    """Build the native observer ahead of time, and say which recorder will be used."""
+    """Say which recorder will be used, and build the native one if need be."""
     try:
         import torch
     except ImportError as error:
         raise TorchblameError(
             "torch-missing", f"torch cannot be imported ({error}). Install torch 2.4 or later."
         ) from error
-    from torchblame.record.observers.native.build import NativeUnavailable, built_libraries
-    from torchblame.record.observers.native.library import load_core
+    from torchblame.record.observers.native.compiler import NativeUnavailable
+    from torchblame.record.observers.native.library import choose_libraries, load_core
 
     click.echo(f"torchblame {__version__}")
     click.echo(f"Python     {platform.python_version()} on {platform.system()}")
@@ -32,5 +32,5 @@ def command() -> None:
             click.echo(f"  {printable(line)}")
     else:
         click.echo("recorder   native")
-        for library in built_libraries():
+        for library in choose_libraries().values():
             click.echo(f"library    {printable(str(library))}")

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from harness import TORCHBLAME
 
-from torchblame.record.observers.native import build, cache
+from torchblame.record.observers.native import cache
+from torchblame.record.observers.native.compiler import NativeUnavailable, compile_into
 from torchblame.record.observers.native.build import built_libraries
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the observer needs Linux")
@@ -57,8 +58,8 @@ def test_a_failed_build_blames_the_standard_only_if_the_compiler_lacks_it(projec
     script = f"#!/bin/sh\ncase $* in *-fsyntax-only*) exit {int(not knows_cpp20)};; esac\nexit 1\n"
     compiler = project.write(script, "compiler")
     compiler.chmod(0o755)
-    with pytest.raises(build.NativeUnavailable) as raised:
-        build._build(build._Library("core", (), list), [str(compiler)], [], project.folder)
+    with pytest.raises(NativeUnavailable) as raised:
+        compile_into(project.folder, "key", "core", [str(compiler)], [])
     assert ("C++20" in raised.value.message) != knows_cpp20
 
 

@@ -1,1 +1,1 @@
-"""The recorder written in C++, built on first use."""
+"""The recorder written in C++, which comes with a wheel or is built on first use."""

@@ -55,10 +55,10 @@ def library_name(key: str, content: bytes) -> str:
     return f"{key}-{hashlib.sha256(content).hexdigest()[:16]}{_SUFFIX}"
 
 
-def find_library(folder: Path, key: str) -> Path | None:
+def find_library(folder: Path, key: str, trusted: bool = False) -> Path | None:
     try:
         for path in sorted(folder.glob(f"{key}-*{_SUFFIX}")):
-            if is_private(path) and path.name == library_name(key, path.read_bytes()):
+            if (trusted or is_private(path)) and path.name == library_name(key, path.read_bytes()):
                 return path.resolve()
     except OSError:
         pass

@@ -1,16 +1,25 @@
-"""Loads the observer's two libraries, and checks the core against the running interpreter."""
+"""Loads the observer's two libraries, each only if it passes its self-check.
 
+A wheel's own come first. What it lacks, or what fails its check, is built on this machine.
+"""
+
+import ctypes
 import functools
 import importlib.util
 import os
 import sys
 import traceback
 from array import array
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from torchblame.record.observers.native.build import NativeUnavailable, built_libraries
+import torch
+
+from torchblame.record.observers.native import prebuilt
+from torchblame.record.observers.native.build import built_libraries
+from torchblame.record.observers.native.compiler import NativeUnavailable, Part, check_platform
 from torchblame.record.protocols import COMPILER_ENTRIES
 
 _MODULE_NAME = "_torchblame_native"
@@ -19,20 +28,37 @@ _MODULE_NAME = "_torchblame_native"
 @functools.cache
 def load_core() -> ModuleType:
     """Connected to the bridge. Its functions have their types in the module `core`."""
-    core_path, bridge_path = built_libraries()
-    core = _import(core_path)
-    if not _reads_frames_rightly(core):
-        raise NativeUnavailable(
-            "the native observer misreads this Python's frames, so its headers do not match the "
-            "interpreter. Install the matching ones, then run `torchblame doctor`."
-        )
+    libraries = choose_libraries()
+    core = _checked_core(libraries["core"])
     try:
-        core.connect(os.fsencode(bridge_path))
+        core.connect(os.fsencode(libraries["bridge"]))
     except RuntimeError as error:
-        raise _does_not_load(bridge_path, error) from error
+        raise _Refused(libraries["bridge"], f"does not load ({error})") from error
     for entry in COMPILER_ENTRIES:
         core.add_compiler_entry(*entry)
     return core
+
+
+def choose_libraries() -> dict[Part, Path]:
+    check_platform()
+    checks: dict[Part, Callable[[Path], object]] = {"core": _checked_core, "bridge": _check_bridge}
+    chosen: dict[Part, Path] = {}
+    why_built: list[str] = []
+    for part, path in _carried(why_built).items():
+        try:
+            checks[part](path)
+            chosen[part] = path
+        except _Refused as refused:
+            why_built.append(f"the wheel's {part} {refused.fault}")
+    missing = [part for part in checks if part not in chosen]
+    try:
+        for part, path in zip(missing, built_libraries(missing), strict=True):
+            checks[part](path)
+            chosen[part] = path
+    except NativeUnavailable as problem:
+        message = ", and ".join([*why_built, problem.message])
+        raise NativeUnavailable(message, problem.details) from problem
+    return chosen
 
 
 def samples_through_pipe() -> bool:
@@ -40,20 +66,60 @@ def samples_through_pipe() -> bool:
     return os.environ.get("TORCHBLAME_SAMPLER") == "pipe"
 
 
-def _import(path: Path) -> ModuleType:
+def _carried(why_built: list[str]) -> dict[Part, Path]:
+    if not (minors := prebuilt.torch_minors()):
+        return {}
+    key = prebuilt.bridge_key(str(torch.__version__), torch._C._GLIBCXX_USE_CXX11_ABI)
+    found: dict[Part, Path | None] = {
+        "core": prebuilt.find(prebuilt.core_key()),
+        "bridge": prebuilt.find(key),
+    }
+    if not found["bridge"]:
+        why_built.append(
+            f"the wheel has no bridge for torch {torch.__version__} "
+            f"(it was built for the releases of {', '.join(minors)})"
+        )
+    return {part: path for part, path in found.items() if path}
+
+
+class _Refused(NativeUnavailable):
+    def __init__(self, path: Path, fault: str, remedy: str = "") -> None:
+        remedy = remedy or f"Delete {path} and run `torchblame doctor`."
+        super().__init__(f"the native observer {fault}. {remedy}")
+        self.fault = fault
+
+
+@functools.cache
+def _checked_core(path: Path) -> ModuleType:
     loader = ExtensionFileLoader(_MODULE_NAME, str(path))
     spec = importlib.util.spec_from_file_location(_MODULE_NAME, path, loader=loader)
     assert spec is not None
     try:
-        return importlib.util.module_from_spec(spec)
+        core = importlib.util.module_from_spec(spec)
     except ImportError as error:
-        raise _does_not_load(path, error) from error
+        raise _Refused(path, f"does not load ({error})") from error
+    if not _reads_frames_rightly(core):
+        raise _Refused(
+            path,
+            "misreads this Python's frames",
+            "Install the headers that match the interpreter, then run `torchblame doctor`.",
+        )
+    return core
 
 
-def _does_not_load(path: Path, error: Exception) -> NativeUnavailable:
-    return NativeUnavailable(
-        f"the native observer does not load ({error}). Delete {path} and run `torchblame doctor`."
-    )
+@functools.cache
+def _check_bridge(path: Path) -> None:
+    try:
+        self_check = ctypes.CDLL(str(path)).torchblame_self_check
+    except (OSError, AttributeError) as error:
+        raise _Refused(path, f"does not load ({error})") from error
+    self_check.restype = ctypes.c_char_p
+    if misread := self_check():
+        raise _Refused(
+            path,
+            f"misreads this torch's {misread.decode()}",
+            "Install torch again, so that its headers match its libraries.",
+        )
 
 
 def _reads_frames_rightly(core: ModuleType) -> bool:

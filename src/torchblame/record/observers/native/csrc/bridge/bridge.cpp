@@ -6,6 +6,7 @@
 #include "callback.h"
 #include "device.h"
 #include "script.h"
+#include "self_check.h"
 #include "shapes.h"
 
 namespace at {
@@ -13,6 +14,11 @@ TORCH_API bool in_parallel_region();
 }
 
 using namespace torchblame;
+
+// The loader asks this first, and connects only a bridge that answers null.
+extern "C" [[gnu::visibility("default")]] const char* torchblame_self_check() {
+  return misread_part();
+}
 
 extern "C" [[gnu::visibility("default")]] Connect torchblame_connect;
 
