@@ -10,7 +10,7 @@ CUDA := .venv-cuda
 SIMULATOR := build/simulator/libcuda.so.1
 DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt portable.txt traces.txt web.txt)
 
-.PHONY: demo test test-gpu lint unit web bench bench-gpu matrix asan
+.PHONY: demo test test-gpu lint unit web bench bench-gpu matrix asan wheel wheel-check
 
 demo: .venv/installed
 	$(BIN)/torchblame demo
@@ -60,6 +60,13 @@ bench: .venv/installed-dev
 bench-gpu: $(CUDA)/installed $(SIMULATOR)
 	$(CUDA)/bin/python -m compileall -q src
 	$(CUDA)/bin/python -m bench.gpu
+
+wheel:
+	PYTHON=$(PYTHON) tools/wheel/build.sh
+
+# Installs what is in dist/ beside a CPU and a CUDA build of torch, and runs the demo.
+wheel-check: wheel .venv/installed $(CUDA)/installed
+	$(PYTHON) tools/wheel/check.py $(BIN)/python $(CUDA)/bin/python
 
 matrix:
 	tools/matrix.sh

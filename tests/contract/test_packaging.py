@@ -49,7 +49,15 @@ def test_an_installed_copy_runs_the_demo_natively(project, requirement):
 def test_a_wheel_carries_libraries_where_the_loader_looks(project):
     (project.folder / "libraries").mkdir()
     project.write("", "libraries/core-key-sum.so")
-    build = ["-m", "hatchling", "build", "--target", "wheel", "--directory", project.folder / "dist"]
+    build = [
+        "-m",
+        "hatchling",
+        "build",
+        "--target",
+        "wheel",
+        "--directory",
+        project.folder / "dist",
+    ]
     environment = os.environ | {"TORCHBLAME_PREBUILT": str(project.folder / "libraries")}
     subprocess.run([sys.executable, *build], cwd=ROOT, env=environment, check=True)
     [wheel] = (project.folder / "dist").iterdir()

@@ -47,16 +47,23 @@ def check(lender: str, requirement: object, compiles: bool) -> None:
         path = os.pathsep.join([str(programs), *[os.environ["PATH"]] * compiles])
         settings = {"TORCHBLAME_CACHE": str(cache), "TORCHBLAME_RECORDER": "native"}
         # The temporary folder may hold a second cache.
-        away = {"cwd": scratch, "env": {"PATH": path, "HOME": scratch, "TMPDIR": scratch} | settings}
+        away = {
+            "cwd": scratch,
+            "env": {"PATH": path, "HOME": scratch, "TMPDIR": scratch} | settings,
+        }
         call(programs / "torchblame", "demo", "--out", "out", **away)
         report = json.loads(call(programs / "torchblame", "report", "--json", "out", **away))
         require(report["recorder"] == "native", f"the recorder was {report['recorder']}")
         require(report["lines"][0]["file"].startswith(own), "the demo was not the installed one")
         require(len(report["findings"]) >= 2, "the demo's faults were not found")
-        require(cache.exists() == compiles, f"expected {'a' if compiles else 'no'} build in {cache}")
+        require(
+            cache.exists() == compiles, f"expected {'a' if compiles else 'no'} build in {cache}"
+        )
         torch = call(programs / "python", "-c", "import torch; print(torch.__version__)", **away)
     name = requirement.name if isinstance(requirement, Path) else requirement
-    print(f"ok  torch {torch:<14} {'built here ' if compiles else 'no compiler'}  {name}", flush=True)
+    print(
+        f"ok  torch {torch:<14} {'built here ' if compiles else 'no compiler'}  {name}", flush=True
+    )
 
 
 def main(lenders: list[str]) -> None:

@@ -41,7 +41,9 @@ def fetch_torch(minor: str, downloads: Path) -> Path:
 def main(out: Path, downloads: Path) -> None:
     compiler.check_platform()
     if os.environ.get("TORCHBLAME_CXXFLAGS"):
-        sys.exit("Unset TORCHBLAME_CXXFLAGS, or only users with the same flags could use the wheel.")
+        sys.exit(
+            "Unset TORCHBLAME_CXXFLAGS, or only users with the same flags could use the wheel."
+        )
     command = [*compiler.find_compiler(), "-Werror", "-s"]
     out.mkdir(parents=True, exist_ok=True)
     for old in out.glob("*.so"):

@@ -11,8 +11,8 @@ import pytest
 from harness import TORCHBLAME
 
 from torchblame.record.observers.native import cache
-from torchblame.record.observers.native.compiler import NativeUnavailable, compile_into
 from torchblame.record.observers.native.build import built_libraries
+from torchblame.record.observers.native.compiler import NativeUnavailable, compile_into
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the observer needs Linux")
 

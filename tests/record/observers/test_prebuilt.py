@@ -18,7 +18,7 @@ ABI = torch._C._GLIBCXX_USE_CXX11_ABI
 
 @pytest.fixture
 def wheel(tmp_path, monkeypatch):
-    """As if a wheel for torch 2.98 were installed, and 2.98.1 running, with nothing to build with."""
+    """As if a wheel for torch 2.98 were installed beside 2.98.1, with no compiler."""
     core, bridge = built_libraries()
     folder = tmp_path / "libraries"
     folder.mkdir()
@@ -86,7 +86,10 @@ def test_a_core_that_misreads_frames_is_refused(wheel, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "fault"),
     [
-        ('const char* torchblame_self_check() { return "tensors"; }', "misreads this torch's tensors"),
+        (
+            'const char* torchblame_self_check() { return "tensors"; }',
+            "misreads this torch's tensors",
+        ),
         ("void* gone(); void* torchblame_self_check() { return gone(); }", "does not load"),
     ],
 )
@@ -110,6 +113,10 @@ def test_the_bridges_check_is_unseen_by_the_program(wheel):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             seen.append(function)
 
-    with torch.autograd.profiler.profile(use_kineto=False) as profiler, torch.inference_mode(), Spy():
+    with (
+        torch.autograd.profiler.profile(use_kineto=False) as profiler,
+        torch.inference_mode(),
+        Spy(),
+    ):
         library.choose_libraries()
     assert seen == list(profiler.function_events) == []

@@ -1,4 +1,4 @@
-"""Compiles one of the observer's two libraries. It imports no torch, so a wheel's build can use it."""
+"""Compiles one of the observer's two libraries. It needs no torch, so a wheel's build uses it."""
 
 import hashlib
 import os
