@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from torchblame import progress
 from torchblame.cli._options import run_option, say_which_run, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report import overwriting
@@ -79,7 +80,7 @@ def command(
     say_which_run(run)
     if device and run.device is None:
         raise TorchblameError("no-device-time", "there are no kernels here. Leave out --device.")
-    with no_more_readable_than(meta.mode for meta in run.metas):
+    with no_more_readable_than(meta.mode for meta in run.metas), progress.shown("exporting"):
         _write(run, form, out, device)
     if not run.summary.recorded_ms:
         say("warning [no-recorded-step]: no step was recorded, so there are no events to export.")

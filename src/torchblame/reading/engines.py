@@ -1,15 +1,13 @@
 """Reduces each rank of a set of traces on its own: here, in a process pool, or on Ray."""
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from torchblame import progress
 from torchblame.errors import TorchblameError
 from torchblame.importers import TraceGroup, find_traces, read_group
 from torchblame.importers.pool import count_cores, map_in_pool
-from torchblame.importers.source import Progress
 from torchblame.store.tables import Process
 
 T = TypeVar("T")
@@ -17,10 +15,10 @@ Engine = Literal["serial", "process", "ray"]
 
 # Below this much JSON, starting workers takes longer than they save.
 POOL_BYTES = 100 << 20
-BAR_BYTES = 50 << 20
 RANK_BYTES = 8 << 20  # analysing a rank, however small, takes as long as reading this much
 GZIP_RATIO = 15
 MAX_WORKERS = 16
+_PARSING_SHARE = 0.6  # of the time that a trace takes; analysing it is the rest
 
 
 class _Outcome(NamedTuple, Generic[T]):
@@ -41,16 +39,16 @@ def reduce_traces(
     work = sum(map(_work, groups))
     cores = count_cores() if engine == "process" else 1
     workers = min(len(groups), cores, MAX_WORKERS)
-    with _progress_bar(sum(group.size for group in groups), work >= BAR_BYTES) as advance:
-        if engine == "ray":
-            from torchblame.reading.ray_engine import map_on_ray
+    advance = progress.counter(sum(group.size for group in groups))
+    if engine == "ray":
+        from torchblame.reading.ray_engine import map_on_ray
 
-            outcomes = map_on_ray(_reduce_group, groups, (reduce, rank), advance)
-        elif workers > 1 and work >= POOL_BYTES:
-            calls = [(group, reduce, rank) for group in groups]
-            outcomes = map_in_pool(_reduce_group, calls, workers, lambda n: advance(groups[n].size))
-        else:
-            outcomes = [_reduce_group(group, reduce, rank, advance, cores) for group in groups]
+        outcomes = map_on_ray(_reduce_group, groups, (reduce, rank), advance)
+    elif workers > 1 and work >= POOL_BYTES:
+        calls = [(group, reduce, rank) for group in groups]
+        outcomes = map_in_pool(_reduce_group, calls, workers, lambda n: advance(groups[n].size))
+    else:
+        outcomes = [_reduce_group(one, reduce, rank, cores) for one in progress.each(groups, _work)]
     results = [result for outcome in outcomes for result in outcome.results]
     if not results:
         ranks = sorted({found for outcome in outcomes for found in outcome.ranks})
@@ -65,38 +63,20 @@ def _reduce_group(
     group: TraceGroup,
     reduce: Callable[[Process, list[Process]], T],
     rank: int | None,
-    progress: Progress | None = None,
     cores: int = 1,
 ) -> _Outcome[T]:
-    processes = read_group(group, progress, cores)
+    with progress.part(0, _PARSING_SHARE):
+        processes = read_group(group, progress.counter(group.size), cores)
     mains = [process for process in processes if process.meta.role == "main"]
-    results = [
-        reduce(main, [worker for worker in processes if worker.meta.parent == main.meta.id])
-        for main in mains
-        if rank in (None, main.meta.rank or 0)
-    ]
+    with progress.part(_PARSING_SHARE, 1):
+        results = [
+            reduce(main, [worker for worker in processes if worker.meta.parent == main.meta.id])
+            for main in progress.each(mains)
+            if rank in (None, main.meta.rank or 0)
+        ]
     return _Outcome(results, [main.meta.rank or 0 for main in mains])
 
 
 def _work(group: TraceGroup) -> int:
     packed = group.files[0].suffix == ".gz"
     return RANK_BYTES + group.size * (GZIP_RATIO if packed else 1)
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, wanted: bool) -> Iterator[Progress]:
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda size: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("Reading traces"),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda size: bar.advance(task, size)

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
+from torchblame import progress
 from torchblame.analysis.link.carried import CallPaths, Forwards
 from torchblame.analysis.link.compiled import Shares
 from torchblame.analysis.link.cuts import find_cuts, fits_one_window
@@ -82,7 +83,7 @@ class _Opened:
     def windows(self) -> Iterator[Linked]:
         carried = Carried()
         self._forwards, self._paths.blame_moved = Forwards(), False
-        for start_ns, end_ns in pairwise(self._edges):
+        for start_ns, end_ns in progress.each([*pairwise(self._edges)]):
             if start_ns != EARLIEST_NS:
                 gc.collect()  # the previous window's caches refer to each other
             yield self._link(start_ns, end_ns, carried, leaves_forwards=end_ns != LATEST_NS)
