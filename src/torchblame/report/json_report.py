@@ -14,6 +14,7 @@ from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import host_memory_json, memory_json
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.replay.what_if import WhatIf
 from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.groups import group
 
@@ -49,6 +50,8 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "ranks": as_rows(run.ranks),
         "stalls": as_rows(run.stalls),
         "findings": as_rows(run.findings),
+        "saving_together_ms": run.saving_together_ms,
+        "what_if": run.asked and _what_if(run.asked),
         "warnings": as_rows(run.warnings),
     }
     if step:
@@ -66,6 +69,11 @@ def _budget(budget: Budget) -> dict[str, Any]:
         **{name: as_rows(getattr(budget, name)) for name in tables},
         "long_steps": as_rows(longest_steps(budget).drop("stretch")),
     }
+
+
+def _what_if(asked: WhatIf) -> dict[str, Any]:
+    changes = [asdict(change) for change in asked.changes]
+    return {**vars(asked), "changes": changes, "lines": as_rows(asked.lines)}
 
 
 def as_rows(frame: pl.DataFrame | None) -> list[dict[str, Any]] | None:

@@ -22,6 +22,7 @@ from torchblame.report.terminal import (
     ranks,
     stalls,
     text,
+    what_if,
 )
 from torchblame.report.terminal import step as step_view
 from torchblame.report.terminal.console import WIDTH, Section, render
@@ -52,6 +53,13 @@ def sections(
     if step and step.sampled_lines is not None:
         sampled = one_step.section(step, width, limit or _TOP_LINES)
         return [_title(run, width, step), [plain(run.verdict, "bold")], sampled]
+    if run.asked:
+        return [
+            _title(run, width, step),
+            what_if.section(run, run.asked, width),
+            *(_view(run, by, width, limit, step) if by else []),
+            warning_section(run.warnings, width),
+        ]
     if by:
         return [
             _title(run, width, step),
