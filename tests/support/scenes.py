@@ -61,11 +61,11 @@ class Scene:
             stack = self._intern("stacks", stack, known, module)
         return stack
 
-    def op(self, name, start, end, stack=None, *, makes=None, thread=LOOP, shapes=None):
+    def op(self, name, start, end, stack=None, *, makes=None, thread=LOOP, shapes=None, **inputs):
         """`makes` is the number of the autograd node that it builds."""
         numbering = NONE if self.meta.recorder == "kineto" else thread
         claim = (NONE, 0, NONE) if makes is None else (makes, 1, numbering)
-        self._op(name, OpKind.OPERATOR, start, end, stack, thread, claim, shapes)
+        self._op(name, OpKind.OPERATOR, start, end, stack, thread, claim, shapes, **inputs)
 
     def node(self, name, start, end, stack=None, *, seq=NONE, by=LOOP, thread=LOOP, task=None):
         """A backward node in its task, which lasts as long unless `task` gives its span."""
@@ -74,10 +74,10 @@ class Scene:
         span = task or (start, end)
         self._op(wrapper, OpKind.BACKWARD_TASK, *span, stack, thread, (NONE, 0, NONE))
 
-    def _op(self, name, kind, start, end, stack, thread, claim, shapes=None):
+    def _op(self, name, kind, start, end, stack, thread, claim, shapes=None, values=None, dtypes=None):
         when = ns(start), ns(end) - ns(start)
         row = thread, self.name(name), kind, *when, self.stack(stack), *claim
-        self.rows["ops"].append((*row, self.name(shapes), NONE))
+        self.rows["ops"].append((*row, *map(self.name, (shapes, values, dtypes))))
 
     def python(self, start, end, stack, thread=LOOP):
         """Python running, as a recorder keeps it: an interval, or a sample a millisecond."""

@@ -19,7 +19,6 @@ from torchblame.analysis.device.join import (
 )
 from torchblame.analysis.device.notices import doubts, not_captured
 from torchblame.analysis.device.phases import paced_phases
-from torchblame.analysis.device.rates import flop_charges
 from torchblame.analysis.device.waits import (
     blocking_calls,
     idle_by_place,
@@ -109,8 +108,6 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     )
     duration, scale = pl.col("end_ns") - pl.col("start_ns"), device_scale(linked)
     charges = kernels.select(*BLAME, device_ns=(duration * scale).round().cast(pl.Int64))
-    if (linked.ops["shapes"] != NONE).any():
-        charges = pl.concat([charges, flop_charges(linked, charges, scale)], how="diagonal")
     as_one = everything.with_columns(busy_ns=_not_yet_covered(everything).length)
     phases = paced_phases(linked, windows, as_one, blocked, starved)
     return Part(detail, charges, doubts(linked, kernels, scale), phases)

@@ -264,14 +264,11 @@ class Part(Generic[T]):
     stacked: pl.DataFrame | None = None
 
 
-# `device_ns`, `alloc_bytes` and `flops` are sums over the recorded steps; `growth_bytes` is per
-# step; `peak_bytes` is a share of the peak, so ranks merge it by their maximum. `flop_device_ns`
-# is the kernels' time again, on the operator that has their FLOPs, and `device_flops` is those
-# FLOPs, scaled as that time is.
-CHARGES = (
-    *("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes"),
-    *("flops", "flop_device_ns", "device_flops"),
-)
+# These come weighed. The `timed_` ones are of the calls that give an operator's rate.
+WORK_CHARGES = ("flops", "bytes", "timed_flops", "timed_bytes", "timed_ns")
+# `growth_bytes` is per step, and `peak_bytes` is a share of the peak, so ranks merge it by their
+# maximum. The others are sums over the recorded steps.
+CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", *WORK_CHARGES)
 
 
 @dataclass

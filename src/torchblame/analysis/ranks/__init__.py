@@ -19,6 +19,7 @@ from torchblame.analysis.ranks.collectives import (
     waiting,
 )
 from torchblame.analysis.ranks.straggler import Straggler, find_straggler
+from torchblame.analysis.ranks.traffic import find_traffic
 
 __all__ = ["RANKS", "Ranks", "Straggler", "reduce_rank"]
 
@@ -48,6 +49,7 @@ class Ranks:
     phases: pl.DataFrame
     # file, line, wait_ms: where hosts stand waiting for others, per step and as a mean over ranks.
     wait_lines: pl.DataFrame
+    traffic: pl.DataFrame  # `Run.collectives`
     straggler: Straggler | None
     # By `ProcessMeta.id`: add to a main process's times to get Unix time on the first rank's clock.
     clock_offsets_ns: dict[str, int]
@@ -82,7 +84,8 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
         [detail.collectives.calls.with_columns(process=i) for i, detail in enumerate(details)]
     )
     numbered = steps.select("process", "step", "rank", "repeat").unique(["process", "step"])
-    seen, weight = seen_steps(collectives.join(numbered, on=["process", "step"]))
+    collectives = collectives.join(numbered, on=["process", "step"])
+    seen, weight = seen_steps(collectives)
     matched = match(seen)
     waits = _waits(details, matched)
     per_step = waits.group_by("rank", "repeat", "step").agg(pl.sum("stall_ms"))
@@ -101,6 +104,7 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
         recorded_steps=recorded,
         phases=_phases(processes, details, waits, recorded),
         wait_lines=_wait_lines(waits, recorded),
+        traffic=find_traffic(collectives, matched),
         straggler=max(filter(None, stragglers), key=lambda slow: slow.loss_ms, default=None),
         clock_offsets_ns={p.meta.id: ns for p, ns in zip(processes, offsets, strict=True)},
         warnings=_warnings(processes, matched),

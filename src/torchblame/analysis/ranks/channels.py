@@ -14,15 +14,19 @@ from torchblame.store.schema import NONE
 EVERYONE = ""
 TRANSFER = "transfer"  # the name of both ends of a send
 _IS_TRANSFER = r"^(send|recv)"
+# What a call was: `ranks` is the size of its group, and `bytes` that of this rank's input.
+DESCRIPTION = {"kind": pl.String, "group": pl.String, "ranks": pl.Int64, "bytes": pl.Int64}
 
 
 def with_channels(linked: Linked, calls: pl.DataFrame, on_device: bool) -> pl.DataFrame:
     """`calls` are in order, with `step`, `name`, `start_ns`, `end_ns` and `issued_ns`, on the host.
 
-    The channel is null where it can't be known, since a wrong partner gives a wrong wait.
+    The channel is null where it can't be known, since a wrong partner gives a wrong wait. The
+    columns of `DESCRIPTION` are added too.
     """
     calls = calls.select("step", "name", "start_ns", "end_ns", "issued_ns")
-    smaller = _smaller_groups(linked)
+    sizes = _group_sizes(linked)
+    smaller = [name for name, size in sizes.items() if size < (linked.meta.world_size or 1)]
     rows = _described(linked, smaller, directed=not on_device)
     found = _by_time(calls, rows) if on_device else _by_order(calls, rows)
     is_transfer = pl.col("kind").str.contains(_IS_TRANSFER).fill_null(False)
@@ -34,20 +38,22 @@ def with_channels(linked: Linked, calls: pl.DataFrame, on_device: bool) -> pl.Da
     return found.with_columns(
         channel=pl.coalesce("channel", assumed.cast(pl.String)),
         name=pl.when(is_transfer).then(pl.lit(TRANSFER)).otherwise("name"),
+        ranks=pl.col("group").replace_strict(
+            sizes, default=None if smaller else linked.meta.world_size, return_dtype=pl.Int64
+        ),
     )
 
 
-def _smaller_groups(linked: Linked) -> list[str]:
-    names = []
+def _group_sizes(linked: Linked) -> dict[str, int]:
+    sizes = {}
     for name, ranks in linked.table("groups").select("name", "ranks").iter_rows():
         with contextlib.suppress(ValueError, TypeError, RecursionError):
-            if len(json.loads(ranks)) < (linked.meta.world_size or 1):
-                names.append(name)
-    return names
+            sizes[name] = len(json.loads(ranks))
+    return sizes
 
 
 def _described(linked: Linked, smaller: list[str], directed: bool) -> pl.DataFrame:
-    """The table `collectives` as time_ns, step, kind and channel."""
+    """The table `collectives` as time_ns, step, kind, group, bytes and channel."""
     rows = linked.table("collectives").sort("time_ns")
     steps = linked.locate(rows.select("time_ns", thread=pl.lit(linked.loop_thread, pl.Int64)))
     rows = rows.with_columns(
@@ -60,7 +66,9 @@ def _described(linked: Linked, smaller: list[str], directed: bool) -> pl.DataFra
     pair = pl.when(pl.col("peer") != NONE).then(_pair(linked, among, pl.col("peer"), directed))
     channel = pl.when(pl.col("kind").str.contains(_IS_TRANSFER)).then(pair).otherwise(among)
     # torch's profiler also describes the waits for a collective.
-    return rows.filter(pl.col("kind") != "wait").select("time_ns", "step", "kind", channel=channel)
+    size = pl.when(pl.col("bytes") != NONE).then("bytes")
+    rows = rows.filter(pl.col("kind") != "wait")
+    return rows.select("time_ns", "step", "kind", "group", size, channel=channel)
 
 
 def _pair(linked: Linked, group: pl.Expr, peer: pl.Expr, directed: bool) -> pl.Expr:
@@ -100,8 +108,10 @@ def _by_time(calls: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
         strategy="nearest",
         check_sortedness=False,
     )
+    # A row that is nearest to several kernels has the size of at most one of them.
+    nearest = nearest.with_columns(pl.when(pl.col("time_ns").is_unique()).then("bytes"))
     known = in_order["kind"].is_not_null()
     return calls.with_columns(
         pl.when(known).then(in_order[name]).otherwise(nearest[name]).alias(name)
-        for name in ("kind", "channel")
+        for name in ("kind", "channel", "group", "bytes")
     )

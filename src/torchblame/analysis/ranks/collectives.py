@@ -15,7 +15,7 @@ from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Intervals, at, cut, subtract, union
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Linked
-from torchblame.analysis.ranks.channels import TRANSFER, with_channels
+from torchblame.analysis.ranks.channels import DESCRIPTION, TRANSFER, with_channels
 from torchblame.store.schema import NONE, KernelKind
 
 # These backends' spans last until the collective is done; NCCL's cover only the launch.
@@ -31,7 +31,8 @@ MATCH = ["repeat", "step", "channel", "name", "order"]
 class Collectives:
     """One process's, in its recorded steps."""
 
-    # step, channel, name, start_ns, end_ns; once `joined`, also order, among the step's like calls
+    # step, channel, name, start_ns, end_ns and `DESCRIPTION`; once `joined`, also order, among
+    # the step's like calls
     calls: pl.DataFrame
     # Where one ran and the rank computed nothing: start_ns, end_ns, and the host's phase, file
     # and line. DDP's first buckets wait for a slow rank while backward goes on, which costs
@@ -46,9 +47,13 @@ def find_collectives(linked: Linked, has_device_comm: bool) -> Collectives:
     if calls.height:
         calls = with_channels(linked, calls, has_device_comm)
     else:
-        calls = calls.with_columns(channel=pl.lit(None, pl.String))
+        calls = calls.with_columns(
+            pl.lit(None, kind).alias(name)
+            for name, kind in {"channel": pl.String, **DESCRIPTION}.items()
+        )
     calls = calls.with_columns(step=linked.steps["step"].gather(calls["step"]))
-    calls = calls.select("step", "channel", "name", "start_ns", "end_ns").sort("start_ns")
+    calls = calls.select("step", "channel", "name", "start_ns", "end_ns", *DESCRIPTION)
+    calls = calls.sort("start_ns")
     idle = subtract(union(intervals_of(calls)), union(intervals_of(work)))
     idle = idle.pick(idle.length >= _SHORTEST_STALL_NS)
     middle = pl.DataFrame({"time_ns": idle.start + idle.length // 2})

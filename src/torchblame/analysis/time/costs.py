@@ -6,13 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.model.flops import op_flops
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import CHARGES, PHASES, Kind, Linked, Outline, Phase
+from torchblame.analysis.model.stages import CHARGES, PHASES, WORK_CHARGES, Kind, Linked, Outline, Phase
 from torchblame.analysis.time.shapes import with_all_shapes
 from torchblame.store.schema import NONE
 
@@ -22,7 +20,8 @@ COMPILING, PROFILER = "(compiling)", "(profiler)"
 TIMES = ("op_ms", "backward_ms", "recompute_ms", "python_ms", "total_ms")
 DEVICE = ("device_ms", "device_backward_ms")
 MEMORY = ("alloc_bytes", "peak_bytes", "growth_bytes")
-OPERATOR = ("calls", "self_ms", "op_total_ms", "flops", "flop_ms")
+WORK = ("flops", "bytes", "timed_flops", "timed_bytes", "timed_ms")
+OPERATOR = ("calls", "self_ms", "op_total_ms", *WORK)
 FIGURES = (*TIMES, *DEVICE, "estimated_ms", "ops", *MEMORY, *OPERATOR)
 
 _KEYS = ("owner", "stack", "module", "kind", "phase", "region", "name", "shapes")
@@ -71,7 +70,7 @@ class Costs:
     def table(self) -> pl.DataFrame:
         """`Reduced.costs`."""
         measured = [column for column in CHARGES if column in self._sums.columns]
-        sums = with_all_shapes(_with_flop_time(self._process, self._sums, measured), _KEYS)
+        sums = with_all_shapes(self._sums, _KEYS)
         return _in_words(self._process, _figures(self._process, sums, measured))
 
     def _by_keys(self, charged: pl.DataFrame) -> pl.DataFrame:
@@ -98,7 +97,7 @@ class Costs:
         return costs.with_columns(
             pl.col(name) * (for_device if "device" in name else weight)
             for name in sums
-            if name not in ("peak_bytes", "growth_bytes")
+            if name not in ("peak_bytes", "growth_bytes", *WORK_CHARGES)
         )
 
 
@@ -154,10 +153,6 @@ def _op_costs(linked: Linked, extra_keys: list[str]) -> pl.DataFrame:
         ops=pl.col("outermost") & (_KIND == Kind.FORWARD),
     )
     sums = [pl.sum("blamed_ns", "self_ns", "total_ns", "calls", "ops")]
-    texts = (linked.text(ops[column]) for column in ("name", "shapes", "values"))
-    calls = ops.select("thread", "start_ns", "dur_ns", *texts)
-    rows = rows.with_columns(op_flops(calls, without_shapes=0))  # for `with_all_shapes` to fill in
-    sums.append(total(["flops"]))
     keys = [key for key in _KEYS if key != "module"]
     grouped = rows.filter("recorded").group_by(*keys, *extra_keys).agg(sums)
     return grouped.with_columns(module=NONE).collect()
@@ -196,20 +191,6 @@ def _charged(linked: Outline, rows: pl.DataFrame) -> pl.DataFrame:
     return rows
 
 
-def _with_flop_time(process: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
-    """Add `flop_ns`, the time that a row's `flops` took."""
-    if "flops" not in measured:
-        costs = costs.with_columns(flops=pl.lit(None, pl.Float64))
-    flop_ns: pl.Expr = pl.when(pl.col("flops").is_not_null()).then("total_ns")
-    # On a device, an operator's time on the host is only that of launching its work.
-    if "device_flops" in measured:
-        timed = pl.when(pl.col("device_flops") > 0).then("device_flops")
-        flop_ns = pl.col("flop_device_ns") * pl.col("flops") / timed
-    elif on_device(process.meta) or "device_ns" in measured:
-        flop_ns = pl.lit(None, pl.Float64)
-    return costs.with_columns(flop_ns=flop_ns).drop("flop_device_ns", "device_flops", strict=False)
-
-
 def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.DataFrame:
     def figure(column: str, covered: pl.Expr | bool = True) -> pl.Expr:
         if column not in measured:
@@ -224,6 +205,7 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
     return costs.select(
         *_KEYS,
         *(figure(column, in_ledger) for column in MEMORY),
+        *(pl.col(name) if name in measured else figure(name) for name in WORK_CHARGES),
         pl.col("ops", "calls").fill_null(0),
         op_ms=ms(_KIND == Kind.FORWARD, host),
         backward_ms=ms(_IS_BACKWARD, host),
@@ -235,9 +217,7 @@ def _figures(linked: Outline, costs: pl.DataFrame, measured: list[str]) -> pl.Da
         device_backward_ms=ms(_IS_BACKWARD, figure("device_ns")),
         self_ms=ms(True, pl.col("self_ns").fill_null(0)),
         op_total_ms=ms(True, pl.col("total_ns").fill_null(0)),
-        flops=pl.col("flops"),
-        flop_ms=ms(True, pl.col("flop_ns")),
-    )
+    ).with_columns(timed_ms=pl.col("timed_ns") / 1e6)
 
 
 def line_keys(linked: Outline) -> list[pl.Expr]:

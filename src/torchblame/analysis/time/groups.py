@@ -7,7 +7,7 @@ import polars as pl
 from torchblame.analysis.device.limits import by_limit
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import DEVICE, MEMORY, TIMES
-from torchblame.analysis.time.operators import sum_operators
+from torchblame.analysis.time.operators import RATES, sum_operators
 from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, sum_costs, whole_counts
 from torchblame.errors import TorchblameError
 
@@ -56,7 +56,7 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
             rows = rows.with_columns(total_ms="self_ms")
         rows = by_limit(rows.filter(pl.col("calls") + pl.col("self_ms") > 0), run.device)
         return rows.select(
-            *keys, "calls", "self_ms", "total_ms", "device_ms", "flops", "flops_per_s", *estimated
+            *keys, "calls", "self_ms", "total_ms", "device_ms", *RATES, *estimated
         )
     rows = by_limit(sum_costs(costs, keys, ranks), run.device)
     return rows.select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)

@@ -5,6 +5,7 @@ import polars as pl
 from torchblame.analysis.time.sums import PLACE, attach, by_cost, sum_costs
 
 _FIGURES = ("calls", "self_ms", "total_ms", "device_ms")
+RATES = ("flops", "flops_per_s", "bytes", "bytes_per_s")
 
 
 def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
@@ -19,15 +20,13 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     fields: list[str | pl.Expr] = [
         pl.col("shapes").alias("inputs"),
         *_FIGURES,
-        "flops",
-        "flops_per_s",
+        *RATES,
     ]
     ops = attach(ops, "shapes", shapes, ["op"], fields)
     return ops.select(
         pl.col("op").alias("name"),
         *_FIGURES,
-        "flops",
-        "flops_per_s",
+        *RATES,
         pl.when(pl.lit(shapes.height > 0)).then("shapes").alias("shapes"),
         "lines",
     )
@@ -37,6 +36,8 @@ def sum_operators(costs: pl.DataFrame, keys: list[str], ranks: int) -> pl.DataFr
     """Here `total_ms` includes nested operators, and `device_ms` is the operator's own kernels'."""
     device_ms = pl.col("device_ms") + pl.col("device_backward_ms")
     rows = sum_costs(costs, keys, ranks)
-    rate = pl.when(pl.col("flop_ms") > 0).then(pl.col("flops") * 1e3 / pl.col("flop_ms"))
-    rows = rows.with_columns(flops_per_s=rate)
+    seconds = pl.when(pl.col("timed_ms") > 0).then(pl.col("timed_ms") / 1e3)
+    rows = rows.with_columns(
+        flops_per_s=pl.col("timed_flops") / seconds, bytes_per_s=pl.col("timed_bytes") / seconds
+    )
     return by_cost(rows.with_columns(total_ms="op_total_ms", device_ms=device_ms), "self_ms", keys)

@@ -9,7 +9,7 @@ from torchblame.analysis.time.costs import FIGURES, total
 PLACE = ("file", "line", "function")
 LINE = (*PLACE, "process", "thread")
 MODULE = ("root", "path")
-COUNTS = ("ops", "calls", "alloc_bytes", "peak_bytes", "growth_bytes", "flops")
+COUNTS = ("ops", "calls", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "bytes")
 
 
 def sum_costs(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:

@@ -18,13 +18,13 @@ _OF_RUN = {
     "lines": f"file line function source process thread {_COST} inclusive_ms estimated_ms "
     f"{_MEMORY} max_ms max_rank modules callers",
     "modules": "root path class calls forward_ms backward_ms device_ms peak_bytes max_ms max_rank",
-    "ops": "name calls self_ms total_ms device_ms flops shapes lines",
+    "ops": "name calls self_ms total_ms device_ms flops bytes shapes lines",
     "regions": "name calls total_ms",
     "ranks": "rank median_ms wait_ms device_busy_ms comm_ms comm_overlap_ms",
     "findings": "id file line module rank saving_ms saving_bytes message",
     "warnings": "id message",
     "costs": "rank process thread stack file line function root path phase op shapes "
-    f"{_COST} calls self_ms flops {_MEMORY}",
+    f"{_COST} calls self_ms flops bytes {_MEMORY}",
 }
 _SIZES = ["peak_bytes", "reserved_bytes", *(f"{part}_bytes" for part in PARTS)]
 # Every file that is written, by its stem.

@@ -26,6 +26,7 @@ _TITLES = {
     "python_ms": "py",
     "device_ms": "GPU",
     "flops_per_s": "GFLOP/s",
+    "bytes_per_s": "GB/s",
 }
 
 
@@ -97,7 +98,7 @@ def _nested(
 def _cell(row: Row, key: str, steps: int) -> str:
     if row[key] is None:
         return ""
-    if key == "flops_per_s":
+    if key.endswith("_per_s"):
         return figure(row[key] / 1e9)
     mark = "~" if key == "total_ms" and row.get("estimated_ms") else ""
     return mark + (count if key == "calls" else figure)(row[key] / steps)

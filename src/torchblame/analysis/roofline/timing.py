@@ -1,0 +1,130 @@
+"""Sums one window's calls that have a formula, with the time that their work took."""
+
+from enum import IntEnum
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.device.join import IS_COMPUTE, join_kernels, name_matches, weights_of
+from torchblame.analysis.device.limits import on_device
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.intervals import Ints, at
+from torchblame.analysis.model.stages import Kind, Linked, Part
+from torchblame.analysis.roofline.holders import find_holders
+from torchblame.store.schema import NONE, KernelKind
+
+
+class Where(IntEnum):
+    """Where a call's work was timed. An operator's rate is that of the highest that it has."""
+
+    UNKNOWN = 0
+    HOST = 1
+    LINK = 2  # a copy between the host and a device, or between devices
+    DEVICE = 3
+
+
+PLACE = ["owner", "stack", "kind", "phase", "region", "in_step", "name"]
+INPUTS = ["shapes", "values", "dtypes"]
+FACTS = ["where", "tf32", "multiplies"]
+
+# These show that a tensor is sparse, so that its shape says nothing of the work.
+_SPARSE = r"^aten::(_?(values|indices)|_nnz|(c?row|c?col)_indices|sparse_dim)$"
+_OVER_A_LINK = r"HtoD|DtoH|PtoP|HtoH"
+_TF32 = r"tf32|xf32|tensorop|s1688|nvjet|fmha_cutlass.*sm[89]"
+# Work with no formula that MFU would have to count: kernels, and the host's operators.
+_MULTIPLYING_KERNEL = (
+    r"(?i)gemm|gemv|matmul|nvjet|^Cijk_|xmma|fmha|flash|attn|attention|conv(olve|\dd|_)"
+    r"|[dw]grad|fprop|^triton_tem"
+)
+_FUSED_AROUND = r"^triton_(poi|red|per)_"  # named after the products that they stand next to
+_MULTIPLYING_OP = r"^(mkl|mkldnn|onednn|quantized|flash_attn\w*|xformers\w*)::|int4pack_mm"
+
+
+def time_calls(linked: Linked) -> Part[pl.DataFrame] | None:
+    """`PLACE`, `INPUTS` and `FACTS`, with `calls` and `time_ns`, weighed as all sums are.
+
+    Rows with no `name` have the time of the work that has no formula.
+    """
+    ops = linked.ops
+    if ops.is_empty() or not (linked.meta.whole_run or (ops["shapes"] != NONE).any()):
+        return None
+    holders = find_holders(ints(ops, "parent"), ints(ops, "name"), linked.names)
+    outside = float(linked.meta.role == "main")
+    ops = ops.with_columns(
+        holder=holders,
+        row=np.arange(ops.height),
+        in_step=pl.col("step") != NONE,
+        weight=at(linked.steps["weight"].to_numpy(), ints(ops, "step"), outside),
+    )
+    sparse = ops["holder"].filter(ops.select(name_matches(linked, _SPARSE)).to_series())
+    ops = ops.filter("recorded", pl.col("op_kind") != NONE, pl.col("kind") <= Kind.RECOMPUTE)
+    calls = ops.filter(pl.col("holder") == pl.col("row")).with_columns(
+        shapes=pl.when(pl.col("row").is_in(sparse.implode())).then(NONE).otherwise("shapes")
+    )
+    if linked.process.tables["kernels"].num_rows:
+        calls, rest = _on_device(linked, calls, holders)
+    elif on_device(linked.meta):  # the host's time is only that of launching the work
+        calls, rest = calls.with_columns(where=Where.UNKNOWN, time_ns=0), ops.clear()
+    else:
+        calls = calls.with_columns(where=Where.HOST, time_ns="dur_ns")
+        rest = ops.filter(holder=NONE).with_columns(
+            where=Where.HOST, time_ns="blamed_ns", multiplies=name_matches(linked, _MULTIPLYING_OP)
+        )
+    rest = rest.with_columns(pl.lit(NONE, pl.Int32).alias(key) for key in ("name", *INPUTS))
+    return Part(pl.concat([_summed(calls), _summed(rest)]))
+
+
+def _summed(rows: pl.DataFrame) -> pl.DataFrame:
+    keys = [*PLACE, *INPUTS, *FACTS]
+    absent = (pl.lit(0).alias(key) for key in (*FACTS, "time_ns") if key not in rows.columns)
+    rows = rows.with_columns(absent)
+    rows = rows.select(pl.col(keys).cast(pl.Int64), "weight", pl.col("time_ns") * pl.col("weight"))
+    return rows.group_by(keys).agg(pl.sum("time_ns"), calls=pl.sum("weight"))
+
+
+def _on_device(
+    linked: Linked, calls: pl.DataFrame, holders: Ints
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    kernels = linked.once(join_kernels).filter(~pl.col("comm"))
+    is_copy = pl.col("activity") == int(KernelKind.COPY)
+    kernels = kernels.with_columns(
+        row=at(holders, ints(kernels, "op")),
+        time_ns=pl.col("end_ns") - pl.col("start_ns"),
+        over_link=is_copy & name_matches(linked, _OVER_A_LINK),
+        tf32=name_matches(linked, _TF32),
+    )
+    launched = kernels.group_by("row").agg(
+        # cuDNN runs some convolutions on several streams at once.
+        time_ns=pl.min_horizontal(pl.sum("time_ns"), pl.max("end_ns") - pl.min("start_ns")),
+        where=pl.when(pl.col("over_link").any()).then(Where.LINK).otherwise(Where.DEVICE),
+        tf32=pl.col("tf32").any(),
+    )
+    calls = calls.join(launched, on="row", how="left", maintain_order="left")
+    collected = at(linked.steps["device"].to_numpy(), ints(calls, "step"), True)
+    on_host = pl.col("where").is_null() & pl.Series(collected & ~_launches_in(linked, calls))
+    calls = calls.with_columns(
+        where=pl.when(on_host).then(Where.HOST).otherwise("where").fill_null(Where.UNKNOWN),
+        time_ns=pl.when(on_host).then("dur_ns").otherwise("time_ns").fill_null(0),
+        tf32=pl.col("tf32").fill_null(False),
+    )
+    rest = kernels.filter("recorded", IS_COMPUTE, pl.col("thread").is_not_null(), row=NONE)
+    return calls, rest.with_columns(
+        weights_of(linked, rest["step"]),
+        region=NONE,
+        where=Where.DEVICE,
+        tf32=False,
+        multiplies=name_matches(linked, _MULTIPLYING_KERNEL) & ~name_matches(linked, _FUSED_AROUND),
+    )
+
+
+def _launches_in(linked: Linked, calls: pl.DataFrame) -> np.ndarray:
+    """A call whose kernels are missing, as at a trace's end or in a capture, is not the host's."""
+    found = np.zeros(calls.height, dtype=bool)
+    threads, start = ints(calls, "thread"), ints(calls, "start_ns")
+    end = start + ints(calls, "dur_ns")
+    for (thread,), launches in linked.table("launches").group_by("thread"):
+        times, here = np.sort(ints(launches, "start_ns")), threads == thread
+        found[here] = np.searchsorted(times, end[here], "right") > np.searchsorted(
+            times, start[here]
+        )
+    return found
