@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from torchblame.analysis.merge import merge
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import Notice, Options, Outline
 from torchblame.analysis.reduce import reduce
+from torchblame.analysis.roofline.peaks import GivenPeak
 from torchblame.analysis.stalls.detection import find_stall
 from torchblame.errors import TorchblameError
 from torchblame.reading.finding import (
@@ -36,16 +37,21 @@ def load(
     rank: int | None = None,
     stage: str | None = None,
     run: int | None = None,
+    peak_tflops: float | Mapping[str, float] | None = None,
+    peak_bandwidth: float | None = None,
 ) -> Run:
     """Read a recording, a torch.profiler trace, a folder of traces, or several of one kind.
 
     With no `path`, it is the newest recording. `include` names installed packages whose lines
     count as your own, `rank` picks one rank, `stage` the steps to report, and `run` one of a
-    folder's runs, counted from 1, in place of the newest.
+    folder's runs, counted from 1, in place of the newest. `peak_tflops`, for every dtype or by
+    dtype, and `peak_bandwidth`, in GB/s, are the processor's peaks for the roofline.
     """
+    peak = GivenPeak.checked(peak_tflops, peak_bandwidth)
     given = [path] if isinstance(path, str | os.PathLike) else path or []
     packages = (include,) if isinstance(include, str) else tuple(include)
     loaded = read_run([Path(one) for one in given], Options(packages, stage), rank, run=run)
+    loaded.roofline = loaded.roofline and loaded.roofline.with_peak(peak)
     loaded.as_html = _inline_html
     return loaded
 

@@ -88,6 +88,7 @@ def _work(process: Outline, rows: pl.DataFrame) -> pl.DataFrame:
         dtype=pl.when(tf32, dtype == "float32").then(pl.lit("tf32")).when(dtype != "").then(dtype),
         multiplies=kind.is_in(MATRIX_KINDS).fill_null(pl.col("multiplies") > 0),
         on_device=pl.lit(not on_host),
+        device=pl.when(_WHERE == Where.DEVICE).then("device"),
         repeated_flops=again,
         total_ms=pl.when(_WHERE != Where.UNKNOWN).then(pl.col("time_ns") / 1e6),
     )

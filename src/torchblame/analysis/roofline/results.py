@@ -1,6 +1,7 @@
 """`Run.roofline`: the work of each line, module and operator against the processor's peak."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -29,12 +30,20 @@ class Roofline:
     on_device: bool  # then times are those of kernels, and the host's own work is left out
     peak: Peak | None
     _work: pl.DataFrame
-    _span_ms: float  # what the steps' sums take at the run's mean pace, on all of a rank's devices
+    _steps_ms: float  # what the recorded steps take at the run's mean pace
+    _devices: float  # that each rank uses
     _stacks: pl.DataFrame
     _sources: dict[str, str]
 
     def with_peak(self, given: GivenPeak) -> "Roofline":
         return replace(self, peak=given.over(self.peak, self.processor))
+
+    def of_one_step(self, step_ms: float) -> "Roofline":
+        return replace(self, _steps_ms=step_ms)
+
+    @property
+    def _span_ms(self) -> float:
+        return self._steps_ms * self._devices
 
     @cached_property
     def work(self) -> pl.DataFrame:
@@ -179,6 +188,17 @@ def _summed(terms: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     return by_cost(whole_counts(rows), "total_ms", keys)
 
 
+def roofline_json(roofline: Roofline | None, as_rows: Callable[[pl.DataFrame], object]) -> object:
+    if roofline is None:
+        return None
+    figures = ("processor", "on_device", "dtype", "model_flops", "flops_per_s", "mfu")
+    return {
+        **{name: getattr(roofline, name) for name in figures},
+        "peak": roofline.peak and asdict(roofline.peak),
+        **{name: as_rows(getattr(roofline, name)) for name in ("lines", "modules", "ops")},
+    }
+
+
 def find_roofline(run: Run) -> Roofline | None:
     """None where no call with a formula had its shapes recorded."""
     work = run.results[WORK]
@@ -187,10 +207,11 @@ def find_roofline(run: Run) -> Roofline | None:
     meta, summary, on_device = run.metas[0], run.summary, bool(work["on_device"].any())
     names = {name for one in run.metas for name in one.devices.values()} if on_device else set()
     name = ", ".join(sorted(names)) or ("GPU" if on_device else meta.cpu or "CPU")
-    span_ms = summary.mean_ms * summary.recorded if summary.mean_ms else summary.recorded_ms
+    steps_ms = summary.mean_ms * summary.recorded if summary.mean_ms else summary.recorded_ms
     if not summary.recorded:  # a trace that marks no steps
         work = work.with_columns(in_step=True)
-    busy = run.device.devices.height / run.ranks.height if run.device else len(meta.devices)
+    used = work.drop_nulls("device").select("rank", "device").unique()
+    devices = max(used.height / work["rank"].n_unique(), 1)
     peak = peak_of(name) if len(names) == 1 else None
-    span_ms *= max(busy, 1) if on_device else 1
-    return Roofline(name, on_device, peak, work.drop("on_device"), span_ms, run.stacks, run.sources)
+    work = work.drop("on_device", "device")
+    return Roofline(name, on_device, peak, work, steps_ms, devices, run.stacks, run.sources)

@@ -25,7 +25,7 @@ class Where(IntEnum):
 
 PLACE = ["owner", "stack", "kind", "phase", "region", "in_step", "name"]
 INPUTS = ["shapes", "values", "dtypes"]
-FACTS = ["where", "tf32", "multiplies"]
+FACTS = ["where", "device", "tf32", "multiplies"]
 
 # These show that a tensor is sparse, so that its shape says nothing of the work.
 _SPARSE = r"^aten::(_?(values|indices)|_nnz|(c?row|c?col)_indices|sparse_dim)$"
@@ -98,6 +98,7 @@ def _on_device(
         time_ns=pl.min_horizontal(pl.sum("time_ns"), pl.max("end_ns") - pl.min("start_ns")),
         where=pl.when(pl.col("over_link").any()).then(Where.LINK).otherwise(Where.DEVICE),
         tf32=pl.col("tf32").any(),
+        device=pl.first("device"),
     )
     calls = calls.join(launched, on="row", how="left", maintain_order="left")
     collected = at(linked.steps["device"].to_numpy(), ints(calls, "step"), True)
@@ -106,6 +107,7 @@ def _on_device(
         where=pl.when(on_host).then(Where.HOST).otherwise("where").fill_null(Where.UNKNOWN),
         time_ns=pl.when(on_host).then("dur_ns").otherwise("time_ns").fill_null(0),
         tf32=pl.col("tf32").fill_null(False),
+        device=pl.col("device").fill_null(NONE),
     )
     rest = kernels.filter("recorded", IS_COMPUTE, pl.col("thread").is_not_null(), row=NONE)
     return calls, rest.with_columns(
