@@ -79,7 +79,8 @@ def test_a_trace_of_the_host_alone_has_no_rates_and_no_host_verdict(corpus, tmp_
         return event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset", *launches)
 
     run = without(corpus, tmp_path, "rocm_mi250_tiny_train", on_device)
-    assert (run.ops["flops"].count(), run.ops["flops_per_s"].count()) == (2, 0)
+    assert {"aten::addmm", "aten::mm"} <= set(run.ops.drop_nulls("flops")["name"])
+    assert run.ops["flops_per_s"].count() == run.ops["bytes_per_s"].count() == 0
     assert run.verdict.startswith("It is not known what limits the step")
 
 

@@ -74,7 +74,9 @@ class Scene:
         span = task or (start, end)
         self._op(wrapper, OpKind.BACKWARD_TASK, *span, stack, thread, (NONE, 0, NONE))
 
-    def _op(self, name, kind, start, end, stack, thread, claim, shapes=None, values=None, dtypes=None):
+    def _op(
+        self, name, kind, start, end, stack, thread, claim, shapes=None, values=None, dtypes=None
+    ):
         when = ns(start), ns(end) - ns(start)
         row = thread, self.name(name), kind, *when, self.stack(stack), *claim
         self.rows["ops"].append((*row, *map(self.name, (shapes, values, dtypes))))

@@ -12,6 +12,7 @@ from torchblame.analysis.model.analysis import Analysis
 from torchblame.analysis.model.stages import Part
 from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.replay.analysis import REPLAY
+from torchblame.analysis.roofline.analysis import WORK
 from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.pauses import find_pauses
 
@@ -34,5 +35,6 @@ ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (
     PAUSES,
     BUDGET,
     GENERATION,
+    WORK,
     REPLAY,
 )

@@ -21,6 +21,7 @@ from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.replay.analysis import REPLAY
 from torchblame.analysis.replay.critical import with_critical_time
 from torchblame.analysis.replay.what_if import what_if
+from torchblame.analysis.roofline.results import find_roofline
 from torchblame.analysis.stalls.results import Place, Stall
 from torchblame.analysis.stalls.table import backward_line, stall_table
 from torchblame.analysis.time.costs import FIGURES, total
@@ -99,6 +100,7 @@ def merge(
     run.lines, run.modules = with_critical_time(
         run.replay, run.lines, run.modules, stacks, summary.divisor
     )
+    run.roofline = find_roofline(run)
     run.findings, run.saving_together_ms = find_findings(run)
     run.verdict = verdict(run)
     return run

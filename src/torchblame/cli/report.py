@@ -10,6 +10,7 @@ from typing import Literal
 import click
 
 from torchblame.cli._options import markdown_option, refuse_two_formats, run_option, split_commas
+from torchblame.cli._peaks import given_peak, roofline_options
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -60,6 +61,7 @@ def _uncollected() -> Iterator[None]:
 @click.option(
     "--include", multiple=True, metavar="PKG", help="Blame this package's lines as your own."
 )
+@roofline_options
 @run_option
 @click.option("--rank", type=int, metavar="N", help="Report on this rank alone.")
 @click.option(
@@ -91,6 +93,9 @@ def command(
     top: int | None,
     html: Path | None,
     include: tuple[str, ...],
+    roofline: bool,
+    peak_tflops: tuple[str, ...],
+    peak_bandwidth: float | None,
     run_number: int | None,
     rank: int | None,
     stage: str | None,
@@ -106,6 +111,8 @@ def command(
     """
     keys = _keys(by)
     refuse_two_formats(to_json, markdown)
+    if roofline and markdown:
+        raise TorchblameError("bad-option", "--roofline has no Markdown form. Leave out one of them.")
     if html and not launch:  # `run` has looked, and its summary is wanted whatever has changed
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
@@ -117,10 +124,12 @@ def command(
         from torchblame.report.terminal.text import ALL_ROWS
 
     factors = parse_changes(what_if)
+    peak = given_peak(peak_tflops, peak_bandwidth)
     packages = split_commas(include)
     run = read_run(
         paths, Options(packages, stage, step=step), rank, engine, launch, process, run=run_number
     )
+    run.roofline = run.roofline and run.roofline.with_peak(peak)
     chosen = None
     if step is not None:
         run, chosen = one_step(run, step)
@@ -141,7 +150,7 @@ def command(
         from torchblame.report.terminal import console, screen
 
         width = console.width_of(sys.stdout)
-        console.show(screen.sections(run, keys, width, limit, chosen), sys.stdout)
+        console.show(screen.sections(run, keys, width, limit, chosen, roofline), sys.stdout)
     if html:
         from torchblame.report.html import write_html
 

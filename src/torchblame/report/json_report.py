@@ -15,6 +15,7 @@ from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import host_memory_json, memory_json
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.replay.what_if import WhatIf
+from torchblame.analysis.roofline.results import roofline_json
 from torchblame.analysis.time.generation import GENERATION
 from torchblame.analysis.time.groups import group
 
@@ -44,6 +45,8 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "lines": as_rows(run.lines),
         "modules": as_rows(run.modules),
         "ops": ops,
+        "roofline": roofline_json(run.roofline, as_rows),
+        "collectives": as_rows(run.collectives),
         "regions": as_rows(run.regions),
         "kernels": as_rows(run.kernels)
         or (None if "device-not-captured" in run.warnings["id"] else []),

@@ -39,7 +39,11 @@ def one_step(run: Run, number: int) -> tuple[Run, OneStep]:
     for file, line in lines.drop_nulls("file").select("file", "line").head(1).iter_rows():
         sentence += f"; its costliest line is {place(file, line)}"
     alone = dataclasses.replace(
-        run, verdict=f"{sentence}.", findings=run.findings.clear(), budget=None,
+        run,
+        verdict=f"{sentence}.",
+        findings=run.findings.clear(),
+        budget=None,
+        saving_together_ms=None,
         roofline=run.roofline and run.roofline.of_one_step(total_ms),
     )
     return alone, OneStep(number, total_ms, sampled)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torchblame.analysis.ranks import Ranks
     from torchblame.analysis.replay.model import Replay
     from torchblame.analysis.replay.what_if import Factors, WhatIf
+    from torchblame.analysis.roofline.results import Roofline
     from torchblame.analysis.stalls.results import Stall
 
 FINDINGS = pl.Schema(
@@ -103,8 +104,8 @@ class Run:
     # file, line, function, root, path. Rows with no line have a `function` in brackets.
     # The figures, already divided by the number of ranks so that a plain sum is the mean:
     #   op_ms, backward_ms, recompute_ms, python_ms, total_ms, device_ms, device_backward_ms, ops,
-    #   alloc_bytes, growth_bytes, flops, and the operator's calls, self_ms and op_total_ms;
-    #   flop_ms is the time that those flops took, on the device if there is one.
+    #   alloc_bytes, growth_bytes, flops, bytes, and the operator's calls, self_ms and op_total_ms;
+    #   timed_flops and timed_bytes took timed_ms, on the device if there is one.
     # `peak_bytes` is not divided.
     costs: pl.DataFrame
 
@@ -133,6 +134,7 @@ class Run:
     outlines: Callable[[], Iterator[Outline]]
 
     budget: Budget | None = None
+    roofline: Roofline | None = None
     stall: Stall | None = None  # what `stalls` is made from
     # What all the findings' fixes save in a step together, which is not their sum.
     saving_together_ms: float | None = None
@@ -144,6 +146,11 @@ class Run:
         """Links the processes again, a window at a time."""
         for process in self.outlines():
             yield from process.linker.windows()
+
+    @property
+    def collectives(self) -> pl.DataFrame:
+        """Their sizes and bus bandwidth, by group and name."""
+        return self.rank_comparison.traffic
 
     @property
     def whole_run(self) -> bool:

@@ -15,8 +15,9 @@ from torchblame.analysis.time.lines import source_of
 from torchblame.analysis.time.modules import with_children
 from torchblame.analysis.time.sums import MODULE, PLACE, by_cost, whole_counts
 
-# In FLOPs a byte. Every processor's roof bends between these, so outside them no peak is needed.
-_LOWEST_RIDGE, _HIGHEST_CPU_RIDGE, _HIGHEST_GPU_RIDGE = 2, 50, 600
+# In FLOPs a byte. Processors' roofs bend between these, so outside them no peak is needed.
+_LOWEST_RIDGE, _HIGHEST_RIDGE = 2, 600
+_HIGHEST_CPU_RIDGE = 25  # in 32 or 64 bits, which its matrix units don't take
 _MOST_UNCOUNTED = 0.05  # of the products' time, for an MFU
 _MS, _FLOPS, _BYTES = pl.col("total_ms"), pl.col("flops"), pl.col("bytes")
 _COUNTED = _FLOPS.is_not_null()
@@ -62,7 +63,8 @@ class Roofline:
         rate = pl.Series([rates[dtype] for dtype in unit], dtype=pl.Float64)
         computing = _FLOPS * 1e3 / rate
         moving = _BYTES * 1e3 / pl.lit(peak.bytes_per_s, pl.Float64)
-        ridge = _HIGHEST_GPU_RIDGE if self.on_device else _HIGHEST_CPU_RIDGE
+        wide = pl.col("dtype").is_in(["float32", "float64"]) & (not self.on_device)
+        ridge = pl.when(wide).then(_HIGHEST_CPU_RIDGE).otherwise(_HIGHEST_RIDGE)
         far_left = ~pl.col("multiplies") | (_FLOPS < _LOWEST_RIDGE * _BYTES)
         by_memory = pl.coalesce(
             moving > computing,

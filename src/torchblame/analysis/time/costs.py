@@ -10,7 +10,15 @@ from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import CHARGES, PHASES, WORK_CHARGES, Kind, Linked, Outline, Phase
+from torchblame.analysis.model.stages import (
+    CHARGES,
+    PHASES,
+    WORK_CHARGES,
+    Kind,
+    Linked,
+    Outline,
+    Phase,
+)
 from torchblame.analysis.time.shapes import with_all_shapes
 from torchblame.store.schema import NONE
 

@@ -55,9 +55,7 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
         if "op" not in keys:  # different operators nest, so their totals would count twice
             rows = rows.with_columns(total_ms="self_ms")
         rows = by_limit(rows.filter(pl.col("calls") + pl.col("self_ms") > 0), run.device)
-        return rows.select(
-            *keys, "calls", "self_ms", "total_ms", "device_ms", *RATES, *estimated
-        )
+        return rows.select(*keys, "calls", "self_ms", "total_ms", "device_ms", *RATES, *estimated)
     rows = by_limit(sum_costs(costs, keys, ranks), run.device)
     return rows.select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
 

@@ -11,7 +11,8 @@ from torchblame.store.schema import NONE
 def with_all_shapes(costs: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     """Share an operator's costs without shapes among the shapes that it had at the same place.
 
-    `keys` include `name` and `shapes`, and the other columns are sums. `WORK_CHARGES` are whole already.
+    `keys` include `name` and `shapes`, and the other columns are sums.
+    `WORK_CHARGES` are whole already.
     """
     place = [key for key in keys if key != "shapes"]
     has_shapes = pl.col("shapes") != NONE

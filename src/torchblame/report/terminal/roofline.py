@@ -66,10 +66,9 @@ def _with_prefix(value: float, unit: str) -> str:
 
 def _utilisation(roofline: Roofline) -> str:
     peak = roofline.peak and roofline.peak.of(roofline.dtype)
-    return (
-        f"MFU {share(roofline.mfu, 1)}: {_with_prefix(roofline.flops_per_s or 0, 'FLOP/s')} of "
-        f"{_with_prefix(peak or 0, 'FLOP/s')}{f' in {roofline.dtype}' if roofline.dtype else ''}"
-    )
+    reached, most = (_with_prefix(rate or 0, "FLOP/s") for rate in (roofline.flops_per_s, peak))
+    dtype = f" in {roofline.dtype}" if roofline.dtype else ""
+    return f"MFU {figure(100 * (roofline.mfu or 0))}%: {reached} of {most}{dtype}"
 
 
 def _summary(run: Run, roofline: Roofline) -> Section:

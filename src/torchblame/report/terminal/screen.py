@@ -20,6 +20,7 @@ from torchblame.report.terminal import (
     modules,
     one_step,
     ranks,
+    roofline,
     stalls,
     text,
     what_if,
@@ -48,22 +49,18 @@ def sections(
     width: int = WIDTH,
     limit: int | None = None,
     step: OneStep | None = None,
+    with_roofline: bool = False,
 ) -> list[Section]:
     """`limit` is the most rows in a table; without it, a `--by` view has them all."""
     if step and step.sampled_lines is not None:
         sampled = one_step.section(step, width, limit or _TOP_LINES)
         return [_title(run, width, step), [plain(run.verdict, "bold")], sampled]
-    if run.asked:
+    if by or with_roofline or run.asked:
         return [
             _title(run, width, step),
-            what_if.section(run, run.asked, width),
+            what_if.section(run, run.asked, width) if run.asked else [],
             *(_view(run, by, width, limit, step) if by else []),
-            warning_section(run.warnings, width),
-        ]
-    if by:
-        return [
-            _title(run, width, step),
-            *_view(run, by, width, limit, step),
+            *(roofline.sections(run, width, limit) if with_roofline else []),
             warning_section(run.warnings, width),
         ]
     return [
@@ -74,7 +71,9 @@ def sections(
         stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
         findings.section(run, width, limit),
         generation.section(run),
-        step_view.section(run, width, step) if run.steps.height or not run.stall else [],
+        [*step_view.section(run, width, step), *roofline.headline(run, width)]
+        if run.steps.height or not run.stall
+        else [],
         ranks.section(run, width),
         *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
         modules.section(run, width, limit or _TOP_MODULES, fold=True),
