@@ -112,7 +112,9 @@ def command(
     keys = _keys(by)
     refuse_two_formats(to_json, markdown)
     if roofline and markdown:
-        raise TorchblameError("bad-option", "--roofline has no Markdown form. Leave out one of them.")
+        raise TorchblameError(
+            "bad-option", "--roofline has no Markdown form. Leave out one of them."
+        )
     if html and not launch:  # `run` has looked, and its summary is wanted whatever has changed
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.

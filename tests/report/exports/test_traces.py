@@ -49,7 +49,7 @@ PROGRAM = textwrap.dedent(
 TOTALS = {
     "lines": "file line process op_ms backward_ms python_ms device_ms ops alloc_bytes",
     "modules": "root path calls forward_ms backward_ms device_ms",
-    "ops": "name calls self_ms total_ms device_ms flops",
+    "ops": "name calls self_ms total_ms device_ms flops bytes",
     "phases": "name total_ms device_ms",
     "regions": "name calls total_ms",
     "kernels": "name calls total_ms",

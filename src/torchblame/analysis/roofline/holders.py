@@ -19,7 +19,7 @@ def find_holders(parent: Ints, name: Ints, names: pl.Series) -> Ints:
     """
 
     def named(wanted: list[str]) -> Flags:
-        return np.r_[names.is_in(wanted).fill_null(False).to_numpy(), False][name]
+        return np.isin(name, names.is_in(wanted).arg_true().to_numpy())
 
     known, matrix, product = named(list(KIND_OF)), named(_MATRIX), named(_PRODUCTS)
     # A product is worked out by in-place ones, but vmap turns it into a whole other product.

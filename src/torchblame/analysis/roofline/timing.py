@@ -27,6 +27,7 @@ PLACE = ["owner", "stack", "kind", "phase", "region", "in_step", "name"]
 INPUTS = ["shapes", "values", "dtypes"]
 FACTS = ["where", "device", "tf32", "multiplies"]
 
+_SHAPES = "[["  # how they begin among a process's names
 # These show that a tensor is sparse, so that its shape says nothing of the work.
 _SPARSE = r"^aten::(_?(values|indices)|_nnz|(c?row|c?col)_indices|sparse_dim)$"
 _OVER_A_LINK = r"HtoD|DtoH|PtoP|HtoH"
@@ -46,7 +47,7 @@ def time_calls(linked: Linked) -> Part[pl.DataFrame] | None:
     Rows with no `name` have the time of the work that has no formula.
     """
     ops = linked.ops
-    if ops.is_empty() or not (linked.meta.whole_run or (ops["shapes"] != NONE).any()):
+    if ops.is_empty() or not linked.names.str.starts_with(_SHAPES).any():
         return None
     holders = find_holders(ints(ops, "parent"), ints(ops, "name"), linked.names)
     outside = float(linked.meta.role == "main")

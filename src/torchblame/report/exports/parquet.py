@@ -16,8 +16,10 @@ _OF_RUN = {
     "steps": "rank step start_ms total_ms warmup recorded",
     "phases": "name total_ms device_ms",
     "lines": f"file line function source process thread {_COST} inclusive_ms estimated_ms "
+    "critical_ms "
     f"{_MEMORY} max_ms max_rank modules callers",
-    "modules": "root path class calls forward_ms backward_ms device_ms peak_bytes max_ms max_rank",
+    "modules": "root path class calls forward_ms backward_ms device_ms critical_ms peak_bytes "
+    "max_ms max_rank",
     "ops": "name calls self_ms total_ms device_ms flops bytes shapes lines",
     "regions": "name calls total_ms",
     "ranks": "rank median_ms wait_ms device_busy_ms comm_ms comm_overlap_ms",

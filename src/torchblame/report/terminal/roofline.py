@@ -124,7 +124,7 @@ def _table(
     cells = {key: cell for key, cell in cells.items() if rows[key].cast(pl.String).count()}
     if not rows["uncounted_ms"].sum():
         del cells["uncounted_ms"]
-    body = [
+    body: list[list[str | Text]] = [
         [*(show(row[key]) for key, (_, show) in cells.items()), label(row)]
         for row in rows.iter_rows(named=True)
     ]

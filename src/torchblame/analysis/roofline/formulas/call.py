@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 from torchblame.store.dtypes import ELEMENT_BYTES
 
 
+def width_of(dtype: str) -> float:
+    return ELEMENT_BYTES.get(dtype, nan)
+
+
 class Work(NamedTuple):
     flops: float
     bytes: float  # NaN where the inputs don't determine it, as it then is in any sum
@@ -41,7 +45,7 @@ class Call:
         return prod(self.shapes[index])
 
     def width(self, index: int) -> float:
-        return ELEMENT_BYTES.get(self.dtype(index), nan)
+        return width_of(self.dtype(index))
 
     def has_tensor(self, index: int) -> bool:
         return index < len(self.shapes) and bool(self.shapes[index] or self.dtype(index))

@@ -7,7 +7,7 @@ as one operation for each element, whatever it is.
 from itertools import zip_longest
 from math import nan, prod
 
-from torchblame.analysis.roofline.formulas.call import Call, Formula, Work
+from torchblame.analysis.roofline.formulas.call import Call, Formula, Work, width_of
 from torchblame.store.dtypes import ELEMENT_BYTES
 
 _INDEX = ELEMENT_BYTES["int64"]
@@ -32,7 +32,7 @@ def _elementwise(arity: int, result_width: int = 0, in_place: bool = False) -> F
         operands = [index for index, shape in enumerate(call.shapes[:arity]) if shape] or [0]
         elements = _broadcast([call.shapes[index] for index in operands])
         dtype = call.dtype(0) if in_place else _promoted(call, operands)
-        width = (not in_place and result_width) or ELEMENT_BYTES.get(dtype, nan)
+        width = result_width if result_width and not in_place else width_of(dtype)
         return Work(elements, call.size(*operands) + elements * width, dtype)
 
     return count
