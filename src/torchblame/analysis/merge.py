@@ -32,6 +32,7 @@ from torchblame.analysis.time.summary import step_table, summarise
 from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, whole_counts
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
+from torchblame.store.schema import NONE
 
 _MOST_ALIKE_WARNINGS = 3
 _STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
@@ -82,6 +83,7 @@ def merge(
         costs=costs,
         step_lines=_per_step(processes, by_step, LINE),
         step_phases=_step_phases(processes),
+        outside_steps_ms=_outside_steps_ms(processes) / ranks,
         compiles=_compiles(processes),
         pauses=results[PAUSES],
         sources=sources,
@@ -199,6 +201,10 @@ def _per_step(processes: list[Reduced], rows: pl.DataFrame, keys: Iterable[str])
 def _step_phases(processes: list[Reduced]) -> pl.DataFrame:
     rows = _phase_names(pl.concat(process.step_phases for process in processes))
     return _per_step(processes, rows, ["name"])
+
+
+def _outside_steps_ms(processes: list[Reduced]) -> float:
+    return sum(float(p.step_phases.filter(step=NONE)["total_ns"].sum()) for p in processes) / 1e6
 
 
 def _compiles(processes: list[Reduced]) -> pl.DataFrame:

@@ -218,7 +218,9 @@ def test_a_recording_written_in_windows_reads_back_with_its_weights(tmp_path, mo
     monkeypatch.undo()
     steps = [e["name"] for e in events_of(trace) if e["name"].startswith("ProfilerStep")]
     assert steps == [f"ProfilerStep#{n}" for n in range(4)]
-    assert_same_totals(run, torchblame.load(trace))
+    back = torchblame.load(trace)
+    assert_same_totals(run, back)
+    assert back.outside_steps_ms == 0
 
 
 @pytest.mark.parametrize("form", ["perfetto", "tensorboard", "speedscope", "folded"])

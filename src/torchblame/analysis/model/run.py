@@ -113,6 +113,7 @@ class Run:
     # step, process, thread, file, line, function, calls, total_ms, backward_ms, device_ms
     step_lines: pl.DataFrame
     step_phases: pl.DataFrame  # step, name, total_ms
+    outside_steps_ms: float  # what a trace's sums cover beside its steps
 
     compiles: pl.DataFrame  # rank, file, line, function, reason, total_ms; over the whole run
     # rank, step, cause, ms, for every step; `time/pauses.py` has the causes.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from torchblame.analysis.breakdowns.one_step import OneStep
-from torchblame.analysis.breakdowns.steps import around_steps_ms, phases_ms, phases_per_step
+from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
 from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import text
@@ -68,6 +68,7 @@ def _notes(run: Run) -> Iterator[str]:
     """Why the phases don't add up to the median."""
     summary, whole = run.summary, phases_ms(run)
     differs = summary.median_ms and abs(whole / summary.median_ms - 1) >= _NOTABLE_CHANGE
+    outside = run.outside_steps_ms / summary.divisor
     add_up = f"These add up to {ms(whole)}"
     if differs and on_device(run.metas[0]) and not run.device:
         yield f"{add_up}, the host's part of a recorded step."
@@ -75,7 +76,7 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"Recorded steps ran {summary.overhead:.0%} slower than the unrecorded ones nearby."
         if run.whole_run and run.metas[0].lines == "traced":
             yield "The cost of tracing is taken out of these figures."
-    elif differs and (outside := around_steps_ms(run)) >= _NOTABLE_CHANGE * whole:
+    elif differs and outside >= _NOTABLE_CHANGE * whole:
         yield f"{add_up}, of which {ms(outside)} is from outside the steps."
     elif differs:
         yield f"{add_up}, the mean recorded step."
