@@ -1,7 +1,9 @@
 """`%%torchblame`, for IPython and Jupyter."""
 
 import ast
+import itertools
 import linecache
+import os
 import shlex
 import sys
 import tempfile
@@ -34,7 +36,9 @@ _COMMAND = click.Command(
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext torchblame` calls."""
+    from IPython.core.magic import output_can_be_silenced
 
+    @output_can_be_silenced
     def torchblame(line: str, cell: str) -> object:
         __tracebackhide__ = True
         return _profile_cell(shell, line, cell)
@@ -51,6 +55,8 @@ def _profile_cell(shell: Any, line: str, cell: str) -> object:
         profiler, page = _profiler_for(line)
         statements, last = _compile(shell, cell)
         profiler.start()
+    except SyntaxError as problem:
+        raise problem.with_traceback(None) from None
     except click.exceptions.Exit:  # after --help
         return None
     except click.ClickException as problem:
@@ -73,11 +79,11 @@ def _profile_cell(shell: Any, line: str, cell: str) -> object:
 
 def _profiler_for(line: str) -> tuple[profile, Path | None]:
     try:
-        options = _COMMAND.make_context(_COMMAND.name, shlex.split(line, comments=True)).params
+        options = _COMMAND.make_context(_COMMAND.name, _words(line)).params
         if options["schedule"] and options["all_steps"]:
             raise ValueError("--schedule and --all-steps conflict. Give one of them")
         profiler = profile(
-            options["out"],
+            options["out"] and os.path.expanduser(options["out"]),
             schedule="all" if options["all_steps"] else options["schedule"],
             recorder=options["recorder"],
             stacks=not options["no_stacks"],
@@ -89,9 +95,16 @@ def _profiler_for(line: str) -> tuple[profile, Path | None]:
         )
     except ValueError as error:
         raise TorchblameError("bad-option", f"{error}.") from None
-    if page := options["html"] and Path(options["html"]).absolute():
+    if page := options["html"] and Path(os.path.expanduser(options["html"])).absolute():
         check_file(page, Kind.PAGE, [])
     return profiler, page
+
+
+def _words(line: str) -> list[str]:
+    """As a shell reads them. shlex alone would take `runs/try#2` for a word and a comment."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    return list(itertools.takewhile(lambda word: not word.startswith("#"), lexer))
 
 
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
@@ -103,6 +116,11 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     # The first line is the magic's own, and IPython drops the empty ones after it.
     skipped = 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
     text = "\n" * skipped + shell.transform_cell(cell)
+    if shell.should_run_async(cell, transformed_cell=text):
+        raise TorchblameError(
+            "cell-awaits",
+            "a cell magic cannot use `await`. Put the code under `with torchblame.profile():`.",
+        )
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     tree = shell.transform_ast(shell.compile.ast_parse(text, file))
     ends_in_value = tree.body and isinstance(tree.body[-1], ast.Expr)

@@ -6,6 +6,7 @@ import pytest
 from harness import Project, line_of
 
 import torchblame
+from torchblame.record.observers.native.build import built_libraries
 
 SETUP = """\
 %load_ext torchblame
@@ -31,6 +32,9 @@ CELLS = {
     "diff": "assert step == 11\ntorchblame.diff(torchblame.load('out', run=1), 'out')",
     "failing": "%%torchblame --out failed\nmodel(torch.ones(8))\n1 / 0",
     "misspelt": "%%torchblame --shape\nran = True",
+    "silenced": "%%torchblame --out ~/try#2  # it's quiet\nmodel(torch.ones(8));",
+    "unfinished": "%%torchblame\nran = (",
+    "awaiting": "%%torchblame\nran = True\nawait __import__('asyncio').sleep(0)",
     "afterwards": "'ran' in globals()",
 }
 
@@ -40,7 +44,8 @@ def notebook(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("notebook"), "native")
     manager = pytest.importorskip("jupyter_client").KernelManager(ip="127.0.0.1")
     manager.kernel_spec.argv[0] = sys.executable
-    home = {"IPYTHONDIR": str(project.folder / "ipython")}
+    home = {"IPYTHONDIR": str(project.folder / "ipython"), "HOME": str(project.folder / "home")}
+    home["TORCHBLAME_CACHE"] = str(built_libraries()[0].parent)
     manager.start_kernel(cwd=project.folder, env=project.environment(home))
     client, project.cells = manager.client(), {}
     try:
@@ -95,6 +100,21 @@ def test_an_exception_fails_the_cell_after_the_report(notebook):
 def test_a_bad_option_runs_nothing(notebook):
     assert "--shapes" in notebook.cells["misspelt"]["evalue"]
     assert notebook.cells["afterwards"]["execute_result"]["data"]["text/plain"] == "False"
+
+
+def test_a_semicolon_hides_the_value_and_the_line_reads_as_in_a_shell(notebook):
+    assert "execute_result" not in notebook.cells["silenced"]
+    assert torchblame.load(notebook.folder / "home/try#2").summary.seen == 1
+
+
+def test_the_text_has_no_colours_though_the_kernel_asks_for_them(notebook):
+    assert "\x1b" not in notebook.cells["first"]["display_data"]["data"]["text/plain"]
+
+
+def test_a_cell_that_cannot_run_says_why(notebook):
+    assert notebook.cells["unfinished"]["ename"] == "SyntaxError"
+    assert "ast_parse" not in "".join(notebook.cells["unfinished"]["traceback"])
+    assert "cell-awaits" in notebook.cells["awaiting"]["evalue"]
 
 
 def test_a_terminal_gets_text(project):

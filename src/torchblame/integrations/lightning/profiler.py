@@ -188,7 +188,8 @@ class BlameProfiler(Profiler):
         """By the time that Lightning asks for the report, it has closed its loggers."""
         trainer = marker.trainer
         last_hook, stage = _LAST_HOOKS[trainer.state.fn.value]
-        if hook == last_hook and trainer.is_global_zero and stage in marker.stages:
+        has_loggers = trainer.is_global_zero and trainer.loggers
+        if hook == last_hook and has_loggers and stage in marker.stages:
             with warning_only("log-failed", "the figures were not logged"):
                 figures = headline_figures(self.profiler, stage)
                 for logger in trainer.loggers:

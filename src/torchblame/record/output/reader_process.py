@@ -21,6 +21,8 @@ def read_in_child(
 ) -> subprocess.CompletedProcess[str]:
     """Run a verb. If it fails, its last words are raised under `failure_id`."""
     inherited = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_KEY}
+    if stdout == subprocess.PIPE:  # Jupyter sets this, and the text may be going to a file
+        inherited.pop("FORCE_COLOR", None)
     try:
         done = subprocess.run(
             # -P: a file of the user's in the working directory must not stand in for a library.
