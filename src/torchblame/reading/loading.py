@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from torchblame import progress
 from torchblame.analysis.link.linker import open_process
 from torchblame.analysis.merge import merge
 from torchblame.analysis.model.run import Run
@@ -25,6 +26,7 @@ from torchblame.reading.finding import (
 )
 from torchblame.reading.live import live_processes
 from torchblame.store.reader import Stored
+from torchblame.store.tables import Process
 
 PathLike = str | os.PathLike[str]
 Engine = Literal["serial", "process", "ray"]
@@ -62,6 +64,7 @@ def _inline_html(run: Run) -> str:
     return inline_html(run)
 
 
+@progress.shown("reading")
 def read_run(
     paths: Sequence[Path],
     options: Options,
@@ -93,7 +96,7 @@ def read_run(
     families = select_families(everyone, rank, run_id, process, run)
     reduced = [
         reduce(Stored(family.folder), [*map(Stored, family.workers)], options)
-        for family in families
+        for family in progress.each(families)
     ]
     if process is not None:
         reduced[0].meta.complete = True
@@ -103,10 +106,9 @@ def read_run(
 
     def read_again() -> Iterator[Outline]:
         reported = {meta.id for meta in merged.metas}
-        for family in families:
-            if family.meta.id in reported:
-                for folder in (family.folder, *family.workers):
-                    yield open_process(Stored(folder), replace(options, stage=merged.stage))
+        for family in progress.each([one for one in families if one.meta.id in reported]):
+            for folder in progress.each([family.folder, *family.workers]):
+                yield open_process(Stored(folder), replace(options, stage=merged.stage))
 
     # Even for one rank's report, a stall is judged from all. Heartbeats are read last, to be fresh.
     whole = select_families(everyone, None, run_id, process, run) if rank is not None else families
@@ -128,12 +130,18 @@ def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: 
     from torchblame.reading.engines import reduce_traces
 
     def read_again() -> Iterator[Outline]:
-        for group in find_traces(paths):
-            for process in read_group(group, None):
-                if process.meta.role == "main":  # its workers follow it
-                    wanted = rank in (None, process.meta.rank or 0)
-                if wanted:
-                    yield open_process(process, options)
+        for group in progress.each(find_traces(paths)):
+            with progress.part(0, 0.5):
+                processes = read_group(group, progress.counter(group.size))
+            with progress.part(0.5, 1):
+                yield from opened(processes)
+
+    def opened(processes: list[Process]) -> Iterator[Outline]:
+        for process in progress.each(processes):
+            if process.meta.role == "main":  # its workers follow it
+                wanted = rank in (None, process.meta.rank or 0)
+            if wanted:
+                yield open_process(process, options)
 
     reduce_one = functools.partial(reduce, options=options)
     return merge(reduce_traces(paths, reduce_one, engine, rank), read_again)

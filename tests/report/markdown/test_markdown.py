@@ -5,12 +5,18 @@ import re
 
 import pytest
 from click.testing import CliRunner
+from harness import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kineto_events import kernel, launch, op, step, write
 from markdown_it import MarkdownIt
 from scenes import training
 
+from torchblame.analysis.breakdowns.one_step import one_step
+from torchblame.analysis.model.stages import Options
 from torchblame.cli import diff, report
+from torchblame.reading.loading import load, read_run
+from torchblame.report.markdown.report import as_markdown
 from torchblame.report.markdown.text import code, document, sentence, table
 
 NASTY = "x = a | b  # <script>`@ann` **[y](http://e.example)** \\| #12"
@@ -50,6 +56,29 @@ def test_the_first_screen(tmp_path):
 def test_a_grouping(tmp_path, by, key):
     page = printed(report.command, saved(tmp_path, 0), "--by", by)
     assert any(key in row for row in cells(page))
+
+
+def test_the_workers_lines_are_apart_from_the_steps():
+    run = load(ROOT / "tests/fixtures/format-2")
+    tables = {part.partition(",")[0]: part for part in as_markdown(run).split("### ")}
+    costliest = run.lines.filter(process="worker").sort("total_ms").row(-1, named=True)
+    assert f":{costliest['line']}`" in tables["DataLoader workers"]
+    assert f":{costliest['line']}`" not in tables["Lines"]
+
+
+def test_one_step_has_its_own_time(tmp_path):
+    run, alone = one_step(read_run([saved(tmp_path, 30)], Options(step=7)), 7)
+    text = as_markdown(run, step=alone)
+    assert "step 7 alone" in text
+    assert "### Step 7: 50.0 ms" in text
+
+
+def test_a_gpus_kernels(tmp_path):
+    events = [step(0, 0, 9000), op("aten::mm", 100, 100), launch(1, 110)]
+    write(tmp_path / "trace.json", [*events, kernel("void at::native::gemm(int)", 1, 200, 4000)])
+    page = printed(report.command, tmp_path / "trace.json")
+    assert "the GPU is busy for 4.00 ms" in page
+    assert ["4.00", "gemm"] in cells(page)
 
 
 def test_a_diff(tmp_path):

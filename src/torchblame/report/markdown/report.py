@@ -5,44 +5,55 @@ from typing import Any
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import ranks_by_device
+from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
+from torchblame.analysis.device.merge import ranked
 from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.groups import group
 from torchblame.report.markdown.text import Block, code, document, sentence, table, warnings
 from torchblame.report.terminal import what_if
+from torchblame.report.terminal.device import kernel_label
 from torchblame.report.terminal.text import figure, ms, place, plural, share, size
 
 _TOP_ROWS = 10
+_HOST = {"total_ms": "total:", "op_ms": "fwd:", "backward_ms": "bwd:", "python_ms": "py:"}
+_DEVICE = {"device_ms": "GPU fwd:", "device_backward_ms": "GPU bwd:"}
 
 
-def as_markdown(run: Run, by: Sequence[str] = (), limit: int | None = None) -> str:
-    rows = limit or _TOP_ROWS
+def as_markdown(
+    run: Run, by: Sequence[str] = (), limit: int | None = None, step: OneStep | None = None
+) -> str:
+    rows, title, verdict = limit or _TOP_ROWS, _title(run, step), [f"**{sentence(run.verdict)}**"]
+    if step and step.sampled_lines is not None:
+        return document([title, verdict, _sampled_lines(step.sampled_lines, rows)])
     if by:
-        return document(
-            [_title(run), _what_if(run), _groups(run, by, limit), warnings(run.warnings)]
-        )
+        return document([title, _what_if(run), _groups(run, by, limit), warnings(run.warnings)])
     return document(
         [
-            _title(run),
-            [f"**{sentence(run.verdict)}**"],
+            title,
+            verdict,
             _what_if(run),
             _findings(run, rows),
             _budget(run),
-            _step(run),
-            _lines(run, rows) or _groups(run, ["op"], rows),
+            _step(run, step),
+            *(_lines(run, rows) or [_groups(run, ["op"], rows)]),
             _modules(run, rows),
+            _kernels(run, rows),
             _memory(run),
             warnings(run.warnings),
         ]
     )
 
 
-def _title(run: Run) -> Block:
+def _title(run: Run, step: OneStep | None) -> Block:
     argv, summary = run.metas[0].argv, run.summary
     program = code(argv[0].replace("\\", "/").rpartition("/")[2]) if argv else "imported trace"
     facts = [f"{summary.recorded:,} of {plural(summary.seen, 'step')} recorded"]
+    if step:
+        facts = [f"step {step.step} alone"]
     facts += [f"mean of {run.ranks.height} ranks"] * (run.ranks.height > 1)
     return [f"## torchblame: {program}", "", f"Stage {code(run.stage)}, {', '.join(facts)}."]
 
@@ -86,7 +97,7 @@ def _budget(run: Run) -> Block:
     return table(f"Whole run: {ms(budget.total_ms)}", header, rows)
 
 
-def _step(run: Run) -> Block:
+def _step(run: Run, step: OneStep | None) -> Block:
     if not run.summary.recorded_ms:
         return []
     median, whole = run.summary.median_ms, phases_ms(run)
@@ -95,6 +106,8 @@ def _step(run: Run) -> Block:
         for name, device_ms, took in phases_per_step(run).iter_rows()
     ]
     title = "Phases" if median is None else f"Step: {ms(median)} median"
+    if step:
+        title = f"Step {step.step}: {ms(step.total_ms)}"
     return table(title, ["phase", "ms:", "share:", *(["GPU ms:"] if run.device else [])], rows)
 
 
@@ -103,18 +116,54 @@ def _per_step(run: Run, row: dict[str, Any], columns: Sequence[str]) -> list[str
     return [figure(None if row[name] is None else row[name] / steps) for name in columns]
 
 
-def _lines(run: Run, limit: int) -> Block:
+def _lines(run: Run, limit: int) -> list[Block]:
+    """Workers and other threads run beside the loop, so their time is no part of the step's."""
     if not run.lines["file"].count():
         return []
-    titles = {"total_ms": "total:", "op_ms": "fwd:", "backward_ms": "bwd:", "python_ms": "py:"}
+
+    def listed(title: str, lines: pl.DataFrame, titles: dict[str, str], most: int) -> Block:
+        rows = [
+            [*_per_step(run, row, list(titles)), _where(row), code(row["source"])]
+            for row in lines.head(most).to_dicts()
+        ]
+        return table(f"{title}, ms per step", [*titles.values(), "line", "source"], rows)
+
+    lines = run.lines.sort("total_ms", descending=True, maintain_order=True)
+    main, fewer = lines.filter(process="main"), max(limit // 2, 1)
+    # A thread that idles can't be told from one that runs Python.
+    working = main.filter(~pl.col("loop"), pl.col("total_ms") > pl.col("python_ms"))
+    blocks = [
+        listed("Lines by host time" if run.device else "Lines", main.filter("loop"), _HOST, limit),
+        listed("DataLoader workers", lines.filter(process="worker"), _HOST, fewer),
+        listed("Other threads", working, _HOST, fewer),
+    ]
     if run.device:
-        titles |= {"device_ms": "GPU fwd:", "device_backward_ms": "GPU bwd:"}
-    rows = []
-    for row in run.lines.head(limit).to_dicts():
-        beside = "in a worker" if row["process"] == "worker" else f"on {code(row['thread'])}"
-        where = _where(row) if row["loop"] else f"{_where(row)} {beside}"
-        rows.append([*_per_step(run, row, list(titles)), where, code(row["source"])])
-    return table("Lines, ms per step", [*titles.values(), "line", "source"], rows)
+        took = pl.sum_horizontal(*_DEVICE)
+        launching = lines.filter(took > 0).sort(took, descending=True, maintain_order=True)
+        on_device = listed("Lines by GPU time", launching, _DEVICE, limit)
+        blocks.insert(0 if ranks_by_device(run) else 1, on_device)
+    return blocks
+
+
+def _sampled_lines(lines: pl.DataFrame, limit: int) -> Block:
+    rows = [
+        [figure(row["total_ms"]), _where(row), code(row["source"])]
+        for row in lines.head(limit).to_dicts()
+    ]
+    title = "Lines, ms, from samples: the step was not recorded"
+    return table(title, ["total:", "line", "source"], rows)
+
+
+def _kernels(run: Run, limit: int) -> Block:
+    if run.device is None:
+        return []
+    work = run.device.work.filter("in_step", pl.col("type").is_in(["compute", "communication"]))
+    rows = [
+        [*_per_step(run, row, ["total_ms"]), code(kernel_label(row["name"]))]
+        for row in ranked(work, ["name"], ["total_ms"], "total_ms").head(limit).to_dicts()
+    ]
+    title = f"Kernels, ms per step: the GPU is busy for {ms(run.device.step.busy_ms)}"
+    return table(title, ["total:", "kernel"], rows)
 
 
 def _modules(run: Run, limit: int) -> Block:
