@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchblame.store.schema import NONE, FrameKind
@@ -34,6 +34,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self.names = _Ids()
+        self.note_function: Callable[[str], None] = lambda function: None  # at each new call path
         self._frames = _Ids()
         self._stacks = _Ids()
         self._modules: dict[int, int] = {}
@@ -49,11 +50,8 @@ class Catalog:
     ) -> int:
         stack = self._stacks[parent, self._frames[file, function, line, kind], module]
         self._modules[stack] = self.innermost_module(parent) if module == NONE else module
+        self.note_function(function)
         return stack
-
-    def functions(self) -> set[str]:
-        """The last part of the name of each function that has been seen to run."""
-        return {function.rpartition(".")[2] for _, function, _, _ in list(self._frames)}
 
     def innermost_module(self, stack: int) -> int:
         return self._modules.get(stack, NONE)

@@ -60,7 +60,7 @@ class PortableObserver:
         meta.recorder = "portable"
 
     def want_shapes(self, wanted: bool) -> None:
-        by_default = wanted and self._settings.stacks and not self._shape_risks.seen()
+        by_default = wanted and self._settings.stacks and not self._shape_risks.seen
         self._runs.shapes = self._settings.shapes or by_default
 
     def start(self, device: bool) -> bool:

@@ -25,17 +25,19 @@ _RISKY_FUNCTIONS = {
 
 class ShapeRisks:
     def __init__(self, catalog: Catalog, release_tensors: Callable[[], None]) -> None:
-        """`release_tensors` is called on the program's thread, just before it swaps two."""
-        self._catalog = catalog
-        self._found = False
+        """`release_tensors` is called on the program's thread, just before it runs a risk."""
+        self.seen = False
+        self._release_tensors = release_tensors
+        catalog.note_function = self._note_function
         self._patches = Patches()
         before = outside_compiler(lambda args, kwargs: release_tensors())
         after = outside_compiler(lambda args, result: None)
         self._patches.replace(torch._C, "_swap_tensor_impl", between(before, after))
 
-    def seen(self) -> bool:
-        self._found = self._found or bool(self._catalog.functions() & _RISKY_FUNCTIONS)
-        return self._found
+    def _note_function(self, function: str) -> None:
+        if not self.seen and function.rpartition(".")[2] in _RISKY_FUNCTIONS:
+            self.seen = True
+            self._release_tensors()
 
     def remove(self) -> None:
         self._patches.undo()
