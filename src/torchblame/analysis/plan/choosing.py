@@ -25,7 +25,8 @@ class Modules:
 
     def name(self, module: int) -> str:
         root, path, _ = self._rows[module]
-        return f"{root}.{path}" if path and self._several_roots else path or root
+        needs_root = self._several_roots or path[:1].isdigit()
+        return f"{root}.{path}" if path and needs_root else path or root
 
     def matching(self, pattern: str) -> set[int]:
         """By the whole path, else by its end, else by class."""

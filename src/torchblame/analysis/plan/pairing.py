@@ -56,4 +56,5 @@ def settled(scaling: Scaling, sizes: Floats, factor: float, on_cpu: bool) -> Sca
         size,
         np.where(fitted, varying, scaling.varying),
         np.where(fitted[:, None], power[:, None], scaling.powers),
+        scaling.ceiling,
     )

@@ -76,11 +76,9 @@ def answer(
             warnings.append(Notice("plan-unsure", message + _second_recording(model)))
         elif at_most.peak_bytes is None and at_most.least_bytes <= memory_bytes:
             doubtful, max_batch, spare_batch = at_most, None, None
-        if predicted.peak_bytes or predicted.most_bytes <= memory_bytes:
+        if not predicted.least_bytes <= memory_bytes < predicted.most_bytes:
             fits = predicted.most_bytes <= memory_bytes
-        elif predicted.least_bytes > memory_bytes:
-            fits = False
-        if fits is False and predicted.peak_bytes:
+        if not fits and predicted.peak_bytes:
             more = model.cheapest_to_fit(predicted.batch, memory_bytes, checkpointed)
             suggested = model.peak(predicted.batch, checkpointed | more) if more else None
     if doubtful.peak_bytes is None:

@@ -20,6 +20,8 @@ Floats = NDArray[np.float64]
 
 # A GPU's allocator rounds every request up, and leaves a large one the rest of a block up to this.
 ROUNDING_BYTES, UNSPLIT_BYTES = 511, 1 << 20
+# A GPU's reduction keeps partial sums for as many thread blocks as fill a large device.
+_REDUCTIONS, _MOST_PARTIAL_SUMS_BYTES = ("aten::sum", "aten::mean"), 32 << 20
 _MOST_FED = 2  # more tensors of an input's size than this are a data set
 # Their input only lends its type, or is yet to be given its size.
 _FACTORIES = ("aten::empty_strided", "aten::new_", "aten::resize_")
@@ -44,10 +46,12 @@ class Scaling:
     bytes: Floats
     varying: Floats
     powers: Floats  # a row of `Powers` for each
+    ceiling: Floats
 
     def at(self, factor: float) -> tuple[Floats, Floats, Floats]:
         """The least, likely and greatest sizes at `factor` times the batch."""
         sizes = (self.bytes - self.varying)[:, None] + self.varying[:, None] * factor**self.powers
+        sizes = sizes.clip(max=self.ceiling[:, None])
         return sizes.min(axis=1), sizes[:, 1], sizes.max(axis=1)
 
 
@@ -61,6 +65,7 @@ def find_scaling(step: RecordedStep, shapes: Shapes) -> Scaling:
         np.array([block.bytes for block in blocks], dtype=float),
         np.array([judge.requested(block.bytes) for block in blocks], dtype=float),
         np.array(powers, dtype=float),
+        np.array([judge.ceiling(block) for block in blocks], dtype=float),
     )
 
 
@@ -106,6 +111,14 @@ class _Judge:
         slack = UNSPLIT_BYTES if below > UNSPLIT_BYTES else ROUNDING_BYTES
         return below if below and size - below <= slack else size
 
+    def ceiling(self, block: _Block) -> float:
+        return max(block.bytes, _MOST_PARTIAL_SUMS_BYTES) if self._is_partial_sums(block) else np.inf
+
+    def _is_partial_sums(self, block: _Block) -> bool:
+        if self._step.device == "cpu" or block.op == NONE or block.died_ns > self._end_ns[block.op]:
+            return False
+        return self._shapes.calls[block.op].name in _REDUCTIONS
+
     def _among(self, size: int, sizes: Container[int]) -> bool:
         return self.requested(size) in sizes
 
@@ -133,11 +146,12 @@ class _Judge:
         made = step.blocks.filter(pl.col("born_ns") >= step.start_ns).reverse()
         first_made = {self.requested(size): at for size, at in made["bytes", "born_ns"].iter_rows()}
         fed = set()
-        for op, start_ns in step.ops.filter(parent=NONE, kind=Kind.FORWARD)["op", "start_ns"].rows():
+        forward = step.ops.filter(parent=NONE, kind=Kind.FORWARD)
+        for op, start_ns in forward.select("op", "start_ns").iter_rows():
             call = self._shapes.calls[op]
             for tensor in call.tensors:
                 is_new = start_ns < first_made.get(tensor.bytes, step.end_ns)
-                if is_new and self._is_batched(tensor, call):
+                if is_new and self._shapes.is_whole_batch(tensor.shape) and self._is_batched(tensor, call):
                     fed.add(tensor.bytes)
         return fed
 
@@ -175,6 +189,8 @@ class _Judge:
         ]
         if not batched:
             return self._without_batch(inputs, weights)
+        if self._is_partial_sums(block):
+            return LINEAR
         is_result = block.died_ns > self._end_ns[maker]
         if self._among(block.bytes, sizes_of(weights)):
             if origin != NONE and is_result:
@@ -186,6 +202,8 @@ class _Judge:
             return LINEAR
         if self._among(block.bytes, self._weight_sizes):
             return FIXED
+        if is_result and len(asked) == 1 and block.bytes > max(sizes_of(batched)):
+            return LINEAR  # a recurrent layer keeps all its activations in one flat buffer
         return MAYBE_LINEAR if is_result else MAYBE_FIXED
 
     def _without_batch(self, inputs: list[tuple[Tensor, Call]], weights: list[Tensor]) -> Powers:

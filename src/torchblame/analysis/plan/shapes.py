@@ -17,6 +17,7 @@ from torchblame.store.schema import NONE, Role
 Shape = tuple[int, ...]
 
 _VIEWS = {"aten::view", "aten::reshape", "aten::_unsafe_view", "aten::_reshape_alias"}
+_ATTENTION = "aten::scaled_dot_product_attention"
 _BATCH_AXES = 3  # as late as in [3, length, batch, width]
 
 
@@ -131,6 +132,7 @@ class Shapes:
         self.tensors = {tensor for call in everywhere for tensor in call.tensors}
         self._loaders = [loader.get("batch_size") for loader in step.linked.meta.loaders]
         self._extents: set[int] = set()
+        self._is_second = False  # the batch's axis, after the sequence's
         self.pairs: int | None = None  # the batch size, if the step compares all pairs of samples
 
     def find_batch(self) -> tuple[int, str] | None:
@@ -139,7 +141,12 @@ class Shapes:
         for size in self._loaders:
             if isinstance(size, int) and (not inputs or any(size in s[:2] for s in inputs[:3])):
                 return size, "loader"
-        return (inputs[0][0], "shapes") if inputs else None
+        if not inputs:
+            return None
+        # Attention always has the batch first, also in a model that has the sequence first.
+        queries = (c.tensors[0].shape for c in self._forward if c.name == _ATTENTION and c.tensors)
+        sizes = (shape[0] for shape in queries if len(shape) == 4 and shape[0] in inputs[0][:2])
+        return next(sizes, inputs[0][0]), "shapes"
 
     def _inputs(self) -> list[Shape]:
         """What the modules' forward works on, in order."""
@@ -154,6 +161,10 @@ class Shapes:
             if call.name in ("aten::linear", "aten::conv2d"):
                 others = shapes
             found += others[:1]
+        # The first layer may get the model's input transposed or flattened.
+        for shape in (tensor.shape for call in calls for tensor in call.tensors if found):
+            if prod(shape) == prod(found[0]) and len(shape) >= len(found[0]):
+                return [shape, *found[1:]]
         return found
 
     def set_batch(self, batch: int) -> None:
@@ -164,6 +175,7 @@ class Shapes:
         lead = inputs[0][0]
         if 2 * sum(batch in shape[:2] for shape in inputs) > len(inputs) or batch == lead:
             axis = batch
+            self._is_second = batch != lead
         elif lead % batch == 0 or batch % lead == 0:  # several crops, or a micro-batch
             axis = lead
         else:
@@ -178,6 +190,10 @@ class Shapes:
 
     def carries_batch(self, shape: Shape) -> bool:
         return self._batch_axis(shape) is not None
+
+    def is_whole_batch(self, shape: Shape) -> bool:
+        """Not a data set whose width happens to be the batch size."""
+        return self._batch_axis(shape) in (0, int(self._is_second))
 
     def _batch_axis(self, shape: Shape) -> int | None:
         for axis, size in enumerate(shape[:_BATCH_AXES]):

@@ -40,7 +40,7 @@ def largest_batch(plan: Plan) -> str | None:
 
 def what_to_checkpoint(plan: Plan) -> str | None:
     peak = plan.suggested
-    if plan.fits is not False or plan.memory_bytes is None or not plan.predicted.peak_bytes:
+    if plan.fits or plan.memory_bytes is None or not plan.predicted.peak_bytes:
         return None
     batch = f"a batch of {plan.predicted.batch:,}"
     if peak is None:
