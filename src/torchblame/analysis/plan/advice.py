@@ -18,6 +18,7 @@ from torchblame.errors import TorchblameError
 _FREE = re.compile(r"of which ([1-9][\d.]* \w+) is free")
 _CAPACITY = re.compile(r"total capacity of ([1-9][\d.]* \w+)")
 _NOTABLY_LARGER = 1.05
+_PERCENT = 100
 _MOST_STEPS_READ = 20
 _STEPS = 7  # to the end of the first window
 
@@ -64,6 +65,9 @@ def _from_earlier_step(run: Run, failure: OutOfMemory) -> str | None:
     failed = failed.head(int(process.steps["observed"].sum() <= _MOST_STEPS_READ))
     step = read_step(process, failure.device, max(failed["end_ns"], default=0))
     model = MemoryModel(step, run.sources, None)
+    room = _room(run, failure)
+    if not model.has_shapes:
+        return _by_sizes_alone(model, room)
     if not model.batch:
         return None
     factor = 1.0
@@ -77,7 +81,6 @@ def _from_earlier_step(run: Run, failure: OutOfMemory) -> str | None:
             factor = float(np.median(sizes[grows] / model.scaling.varying[grows]))
     is_larger = factor > _NOTABLY_LARGER
     batch = round(model.batch * factor) if is_larger else model.batch
-    room = _room(run, failure)
     plan = answer(model, run, batch, set(), room, [model.batch])
     if plan.max_batch is None or not plan.predicted.peak_bytes:
         return None
@@ -96,3 +99,21 @@ def _from_earlier_step(run: Run, failure: OutOfMemory) -> str | None:
         cause = f"A batch of {batch:,} needs {need}."
     sentences = cause, wording.largest_batch(plan), wording.what_to_checkpoint(plan)
     return " ".join(filter(None, sentences))
+
+
+def _by_sizes_alone(model: MemoryModel, room: int) -> str | None:
+    """The second step is often the one to fail: the first had no optimizer state beside it."""
+    known, model.batch = model.batch, model.batch or _PERCENT
+    model.scaling = model.scaling.without_doubt()
+    need = model.peak(model.batch).most_bytes
+    if need <= room:
+        return None
+    most = model.largest_batch(room)
+    batch = f"a batch of {most:,}, in place of {known:,}," if known else f"{most}% of the batch"
+    sentences = [
+        f"Going by the first step's sizes alone, a step needs about {amount(need)}, and "
+        f"{batch if most else 'no batch'} fits in {amount(room)}."
+    ]
+    if modules := model.cheapest_to_fit(model.batch, room, set()):
+        sentences.append(wording.to_fit("this batch", model.peak(model.batch, modules), room))
+    return " ".join(sentences)

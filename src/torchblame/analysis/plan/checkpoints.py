@@ -68,7 +68,7 @@ def find_calls(step: RecordedStep, shapes: Shapes) -> list[ModuleCall]:
         is_saved = len(results) and np.isin(results, saved).all()
         stop_ns = int(op_end[makers[np.isin(made, saved)].max()]) if len(saved) else start_ns
 
-        older = np.flatnonzero((died[: np.searchsorted(born, start_ns)] > start_ns))
+        older = np.flatnonzero(died[: np.searchsorted(born, start_ns)] > start_ns)
         older = older[unlabelled[older]]
         used = (shapes.calls[each] for each in op[first : last + 1].tolist())
         taken = next(filter(None, (_activations(shapes, call) for call in used)), set())

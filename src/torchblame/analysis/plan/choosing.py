@@ -62,7 +62,7 @@ class Modules:
     def _by_depth(self) -> list[int]:
         inner = [call for call in self.calls if self._rows[call.module][1]]
         callers = {module for call in self.calls for module in call.callers}
-        return [c.module for c in sorted(inner, key=lambda c: (c.module not in callers))]
+        return [c.module for c in sorted(inner, key=lambda c: c.module not in callers)]
 
     def families(self) -> list[list[int]]:
         """What one would checkpoint together: like places, one class, or one depth."""

@@ -31,6 +31,7 @@ class MemoryModel:
         """`batch` is the recorded size, if the user has said."""
         self.step, self._sources = step, sources
         self._shapes = shapes = Shapes(step)
+        self.has_shapes = bool(shapes.tensors)
         found = (batch, "option") if batch else shapes.find_batch()
         self.batch, self.batch_found_by = found or (None, None)
         if self.batch:
@@ -67,7 +68,9 @@ class MemoryModel:
         how = names, self.modules.in_short(modules) if modules else [], added_ms, added_share
         if max(most - likely, likely - least) > _MOST_DOUBT * likely:
             doubtful = self._held(timeline.block[timeline.live(highest_tick)], sizes[2] - sizes[0])
-            return Peak(batch, None, least, most, None, None, None, None, self._lines(doubtful), *how)
+            return Peak(
+                batch, None, least, most, None, None, None, None, self._lines(doubtful), *how
+            )
 
         live = timeline.live(tick)
         held = self._held(timeline.block[live], sizes[1])
@@ -117,7 +120,9 @@ class MemoryModel:
         chosen = cheapest(
             self.modules.families(),
             lambda more: self._timeline(given | set(more)).peak(sizes)[0],
-            lambda more: sum(cost[m] for m in {c.module for c in outermost(calls, [*given, *more])}),
+            lambda more: sum(
+                cost[m] for m in {c.module for c in outermost(calls, [*given, *more])}
+            ),
             lambda module: saved[module] / (cost[module] + 1e-6),
             limit_bytes,
         )

@@ -36,7 +36,9 @@ def sizes_in_part(step: RecordedStep, blocks: pl.DataFrame, start_ns: int) -> Fl
 
 def _matched(step: RecordedStep, theirs: pl.DataFrame, keys: list[str]) -> Floats:
     ours = _named(step, step.blocks, step.start_ns).drop("bytes")
-    both = ours.join(theirs, on=[*_PLACE, *keys], how="left", nulls_equal=True, maintain_order="left")
+    both = ours.join(
+        theirs, on=[*_PLACE, *keys], how="left", nulls_equal=True, maintain_order="left"
+    )
     return both["bytes"].cast(pl.Float64).to_numpy()
 
 

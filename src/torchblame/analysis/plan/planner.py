@@ -8,12 +8,31 @@ from torchblame.analysis.model.wording import amount
 from torchblame.analysis.plan.model import LARGEST_BATCH, MemoryModel
 from torchblame.analysis.plan.pairing import settled, sizes_in
 from torchblame.analysis.plan.results import Peak, Plan
+from torchblame.analysis.plan.sizes import parse_size
 from torchblame.analysis.plan.step import read_step
 from torchblame.errors import TorchblameError
 
 _SPARE = 0.1
 _NOTABLY_HIGHER = 1.05
 _LEAST_PAIRED = 0.5  # of a step's blocks, for two recordings to be of one program
+
+
+def plan_of(
+    run: Run,
+    *others: Run,
+    batch: int | None = None,
+    checkpoint: str | Sequence[str] = (),
+    memory: int | str | None = None,
+    recorded_batch: int | Sequence[int] = (),
+) -> Plan:
+    """`Run.plan`. `memory` is in bytes, or as on the command line."""
+    return make_plan(
+        [run, *others],
+        batch,
+        [checkpoint] if isinstance(checkpoint, str) else checkpoint,
+        None if memory is None else parse_size(memory if isinstance(memory, str) else f"{memory}B"),
+        [recorded_batch] if isinstance(recorded_batch, int) else recorded_batch,
+    )
 
 
 def make_plan(

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +53,9 @@ class Scaling:
         sizes = (self.bytes - self.varying)[:, None] + self.varying[:, None] * factor**self.powers
         sizes = sizes.clip(max=self.ceiling[:, None])
         return sizes.min(axis=1), sizes[:, 1], sizes.max(axis=1)
+
+    def without_doubt(self) -> "Scaling":
+        return replace(self, powers=self.powers[:, [1, 1, 1]])
 
 
 def find_scaling(step: RecordedStep, shapes: Shapes) -> Scaling:
@@ -112,7 +115,9 @@ class _Judge:
         return below if below and size - below <= slack else size
 
     def ceiling(self, block: _Block) -> float:
-        return max(block.bytes, _MOST_PARTIAL_SUMS_BYTES) if self._is_partial_sums(block) else np.inf
+        return (
+            max(block.bytes, _MOST_PARTIAL_SUMS_BYTES) if self._is_partial_sums(block) else np.inf
+        )
 
     def _is_partial_sums(self, block: _Block) -> bool:
         if self._step.device == "cpu" or block.op == NONE or block.died_ns > self._end_ns[block.op]:
@@ -151,7 +156,11 @@ class _Judge:
             call = self._shapes.calls[op]
             for tensor in call.tensors:
                 is_new = start_ns < first_made.get(tensor.bytes, step.end_ns)
-                if is_new and self._shapes.is_whole_batch(tensor.shape) and self._is_batched(tensor, call):
+                if (
+                    is_new
+                    and self._shapes.is_whole_batch(tensor.shape)
+                    and self._is_batched(tensor, call)
+                ):
                     fed.add(tensor.bytes)
         return fed
 

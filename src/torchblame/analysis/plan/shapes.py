@@ -39,7 +39,9 @@ class Calls:
     def __init__(self, step: RecordedStep) -> None:
         linked = step.linked
         self._names = linked.names
-        self._ops = linked.with_lines(linked.ops.select("stack", "name", "shapes", "dtypes", "values"))
+        self._ops = linked.with_lines(
+            linked.ops.select("stack", "name", "shapes", "dtypes", "values")
+        )
         self._keys = self._ops.select("name", "shapes", "dtypes", "values", "module").to_numpy()
         self._describe = functools.cache(self._described)
 

@@ -19,6 +19,7 @@ class Timing:
 
     def __init__(self, step: RecordedStep) -> None:
         linked, self._on_cpu = step.linked, step.device == "cpu"
+        self._is_warmup = linked.steps["warmup"][step.row]
         tops = {row: ops_of(linked, row).filter(parent=NONE) for row in step.alike}
         own = tops[step.row]
         self._start_ns = ints(own, "start_ns")
@@ -42,8 +43,8 @@ class Timing:
         return self._sum(self._host_ms if self._work_ms is None else self._work_ms, [call])
 
     def added(self, calls: list[ModuleCall], factor: float) -> tuple[float, float] | None:
-        """In milliseconds, and as a share of the step. None where the GPU's time is unknown."""
-        if self._work_ms is None:
+        """In milliseconds, and as a share of the step. None without a steady step's times."""
+        if self._work_ms is None or self._is_warmup:
             return None
         work = float((self._work_ms * np.where(self._is_optimizer, 1, factor)).sum())
         before, after = work, work + factor * self._sum(self._work_ms, calls)

@@ -23,7 +23,7 @@ def modules(peak: Peak) -> str:
 
 def added_time(peak: Peak) -> str:
     if peak.added_ms is None:
-        return "an unknown time, since the GPU's activity was not recorded"
+        return "time that this recording can't measure"
     return f"about {duration(peak.added_ms)} ({peak.added_share:.0%}) to a step"
 
 
@@ -45,8 +45,12 @@ def what_to_checkpoint(plan: Plan) -> str | None:
     batch = f"a batch of {plan.predicted.batch:,}"
     if peak is None:
         return f"Checkpointing no module lowers the peak at {batch}."
+    return to_fit(batch, peak, plan.memory_bytes)
+
+
+def to_fit(batch: str, peak: Peak, limit_bytes: int) -> str:
     size = amount(peak.peak_bytes or peak.most_bytes)
-    if peak.most_bytes > plan.memory_bytes:
+    if peak.most_bytes > limit_bytes:
         return (
             f"No checkpointing makes {batch} fit: {modules(peak)} comes closest, at {size}. "
             "Accumulate gradients over smaller batches."

@@ -75,7 +75,12 @@ def _predicted(peak: Peak, width: int) -> list[Text]:
 def _split(peak: Peak, width: int) -> list[Text]:
     whole = peak.peak_bytes or 0
     parts = [
-        (part.replace("_", " "), size(held), share(held, whole), bar([(held, PLAIN)], whole, _BAR_WIDTH))
+        (
+            part.replace("_", " "),
+            size(held),
+            share(held, whole),
+            bar([(held, PLAIN)], whole, _BAR_WIDTH),
+        )
         for part, held in (peak.parts or {}).items()
         if held
     ]
