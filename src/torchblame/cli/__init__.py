@@ -11,6 +11,7 @@ from torchblame.errors import TorchblameError, say
 
 _QUESTIONS = {
     "Why is it slow, or out of memory?": ("run", "report", "try"),
+    "What batch size fits?": ("plan",),
     "What is it doing now, and has it hung?": ("watch", "capture"),
     "Did a change make it worse?": ("diff",),
     "How do I see it in another tool?": ("export",),
@@ -51,7 +52,7 @@ def prepare_to_read() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["report"], ["watch"], ["diff"], ["export"]):
+    if sys.argv[1:2] in (["report"], ["watch"], ["diff"], ["plan"], ["export"]):
         prepare_to_read()
     try:
         _torchblame(prog_name="torchblame")

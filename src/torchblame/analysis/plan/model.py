@@ -33,7 +33,8 @@ class MemoryModel:
         self._shapes = shapes = Shapes(step)
         self.has_shapes = bool(shapes.tensors)
         found = (batch, "option") if batch else shapes.find_batch()
-        self.batch, self.batch_found_by = found or (None, None)
+        self.batch = found[0] if found else None
+        self.batch_found_by = found[1] if found else None
         if self.batch:
             shapes.set_batch(self.batch)
         self.scaling = find_scaling(step, shapes)
