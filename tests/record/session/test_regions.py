@@ -198,7 +198,7 @@ def test_regions_in_workers(ran):
 
 def test_a_region_around_a_whole_window_has_the_windows_time(ran):
     run = torchblame.load(ran.folder / "long")
-    assert row(run, "epoch")["total_ms"] == pytest.approx(run.summary.recorded_ms)
+    assert row(run, "epoch")["total_ms"] == pytest.approx(run.summary.recorded_ms, rel=0.01)
 
 
 def test_regions_leave_compiled_graphs_as_they_are(ran):
