@@ -1,21 +1,40 @@
 """Does the replay give the measured step, predict a change that is really made, and cost little?"""
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
+import polars as pl
+
 import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
-from torchblame.analysis.replay import analysis
+from torchblame.analysis.replay.analysis import REPLAY
 
 PROGRAM = Path(__file__).with_name("replay_program.py")
 CUDA, SIMULATOR = ROOT / ".venv-cuda" / "bin", ROOT / "build" / "simulator" / "libcuda.so.1"
 LARGEST_TRACE = "ddp_v100_memory"
+EXAMPLES = ROOT / "examples"
+# These record themselves, and import a framework or a model each.
+SLOW_EXAMPLES = ("python_api", "with_lightning", "with_transformers", "finetune_distilgpt2")
+# One process for the others: importing torch takes longer than most of them.
+EACH_EXAMPLE = """
+import pathlib, runpy, sys
+import torchblame
+
+folder, *scripts = map(pathlib.Path, sys.argv[1:])
+for script in scripts:
+    sys.argv = [str(script)]
+    with torchblame.profile(folder / script.stem):
+        runpy.run_path(str(script), run_name="__main__")
+"""
 
 # For each scene: where it runs, its ranks, and the changes, each a factor for some of its knobs.
 SCENES = {
@@ -23,6 +42,7 @@ SCENES = {
     "workers": ("cpu", 1, [{"load": 0.75}, {"load": 0.1}, {"compute": 0.5}]),
     "thread": ("cpu", 1, [{"helper": 0.25}]),
     "two-ranks": ("cpu", 2, [{"late": 0}]),
+    "pipeline": ("cpu", 2, [{"stage": 0.5}, {"next": 0}]),
     "four-ranks": ("cpu", 4, [{"late": 0.25}]),
     "gpu": ("simulated GPU", 1, [{"kernel": 0.5}, {"kernel": 0.1}, {"host": 0.5}]),
     "gpu-sync": ("simulated GPU", 1, [{"read": 0}, {"side": 3}]),
@@ -37,81 +57,75 @@ def line_of(knob):
     return f"{PROGRAM.name}:{number}"
 
 
-def measure(out, scene, changes):
-    """One launch records the scene, and another times it under each change with no profiler."""
-    machine, ranks, _ = SCENES[scene]
-    python, environment = sys.executable, os.environ
-    if machine != "cpu":
-        python, environment = CUDA / "python", os.environ | {"LD_PRELOAD": str(SIMULATOR)}
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    program = [python, *([*launcher, f"--nproc-per-node={ranks}"] * (ranks > 1)), PROGRAM, scene]
-    times = out.with_suffix(".txt")
-    if not times.exists():
-        run(python, "-m", "torchblame", "run", "--out", out, "--", *program, env=environment)
-        settings = [",".join(f"{knob}={f}" for knob, f in change.items()) for change in changes]
-        times.write_text(run(*program, *settings, env=environment).stdout)
-    return torchblame.load(out), list(map(float, times.read_text().split()))
+def launcher(ranks):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*torchrun, f"--nproc-per-node={ranks}"] if ranks > 1 else []
 
 
-def unchanged_row(name, recording):
-    replay = recording.replay
-    replayed = replay.step_ms(replay.as_recorded)
-    path = replay.critical(replay.as_recorded)
-    lanes = path.group_by("lane").agg(ms=path["critical_ms"].alias("ms").sum()).height
-    shares = {lane: rows["critical_ms"].sum() / replayed for (lane,), rows in path.group_by("lane")}
-    ranked = sorted(shares.items(), key=lambda pair: -pair[1])[:lanes]
-    through = ", ".join(f"{lane} {share:.0%}" for lane, share in ranked if share >= 0.005)
-    error = replayed / replay.measured_ms - 1
-    return abs(error), (
-        name,
-        f"{replay.measured_ms:.2f}",
-        f"{replayed:.2f}",
-        f"{error:+.1%}",
-        through,
-    )
+def measure(folder, scenes):
+    """Scenes that run in the same place share a launch."""
+    launches = defaultdict(dict)
+    for scene in scenes:
+        machine, ranks, changes = SCENES[scene]
+        if not (folder / f"{scene}.json").exists():
+            launches[machine, ranks][scene] = changes
+    for (machine, ranks), together in launches.items():
+        python, environment = sys.executable, os.environ
+        if machine != "cpu":
+            python, environment = CUDA / "python", os.environ | {"LD_PRELOAD": str(SIMULATOR)}
+        run(python, *launcher(ranks), PROGRAM, folder, json.dumps(together), env=environment)
 
 
-def unchanged(folder, corpus):
-    found = []
-    for case in sorted(corpus.iterdir()) if corpus else ():
-        if any(case.glob("*.json.gz")) and (trace := torchblame.load(case)).summary.seen:
-            found.append(unchanged_row(case.name, trace))
-    for script in examples():
-        if not (out := folder / script.stem).exists():
-            two = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--nproc-per-node=2",
-            ]
-            command = ["--", *two, script] if script.stem == "straggler" else [script]
-            run(*TORCHBLAME, "run", "--out", out, "--stop-after", 20, *command)
-        found.append(unchanged_row(script.name, torchblame.load(out)))
+def unchanged(title, recordings):
+    rows, worst = [], 0
+    for name, recording in recordings:
+        replay = recording.replay
+        replayed = replay.step_ms(replay.as_recorded)
+        lanes = replay.critical(replay.as_recorded).group_by("lane")
+        shares = lanes.agg(share=pl.sum("critical_ms") / replayed).filter(pl.col("share") > 0.005)
+        through = (f"{lane} {s:.0%}" for lane, s in shares.sort("share", descending=True).rows())
+        worst = max(worst, abs(error := replayed / replay.measured_ms - 1))
+        figures = f"{replay.measured_ms:.2f}", f"{replayed:.2f}", f"{error:+.1%}"
+        rows.append((name, *figures, ", ".join(through)))
     header = "input", "measured ms", "replayed ms", "error (3%)", "the critical path"
-    print_table("The unchanged replay", header, [row for _, row in found])
-    return all(error <= 0.03 for error, _ in found)
+    print_table(f"The unchanged replay of {title}", header, rows)
+    return worst <= 0.03
 
 
-def examples():
-    """Less those that download a model or record themselves, unless --all-examples is given."""
-    scripts = [
-        *(ROOT / "examples").glob("tutorial_*.py"),
-        *(ROOT / "examples").glob("findings/*.py"),
-    ]
-    return sorted(scripts)
+def traces(corpus):
+    for case in sorted(corpus.iterdir()):
+        if any(case.glob("*.json.gz")) and (trace := torchblame.load(case)).summary.seen:
+            yield case.name, trace
+
+
+def examples(folder, with_slow):
+    scripts = sorted([*EXAMPLES.glob("tutorial_*.py"), *EXAMPLES.glob("findings/*.py")])
+    scripts += [EXAMPLES / f"{name}.py" for name in SLOW_EXAMPLES] * with_slow
+    together = []
+    for script in scripts:
+        if (out := folder / script.stem).exists():
+            continue
+        ranks = 2 if "init_process_group" in script.read_text() else 1
+        if ranks > 1 or script.stem in SLOW_EXAMPLES:
+            command = [*TORCHBLAME, "run", "--out", out, "--", sys.executable, *launcher(ranks)]
+            subprocess.run([*command, script], cwd=folder, capture_output=True, check=True)
+        else:
+            together.append(script)
+    if together:
+        run(sys.executable, "-c", EACH_EXAMPLE, folder, *together)
+    return ((script.name, torchblame.load(folder / script.stem)) for script in scripts)
 
 
 def planted(folder, scenes):
+    if not (SIMULATOR.exists() and CUDA.exists()):
+        print("The simulated GPU is left out: `make bench-gpu` sets it up.")
+        scenes = [scene for scene in scenes if SCENES[scene][0] == "cpu"]
+    measure(folder, scenes)
     rows, errors = [], []
     for scene in scenes:
         machine, ranks, changes = SCENES[scene]
-        if machine != "cpu" and not (SIMULATOR.exists() and CUDA.exists()):
-            print(
-                f"{scene} is left out: it needs .venv-cuda and `make {SIMULATOR.relative_to(ROOT)}`."
-            )
-            continue
-        recording, (before, *afters) = measure(folder / scene, scene, changes)
+        recording = torchblame.load(folder / scene)
+        before, *afters = json.loads((folder / f"{scene}.json").read_text())
         for change, after in zip(changes, afters, strict=True):
             result = recording.what_if({line_of(knob): factor for knob, factor in change.items()})
             errors.append(abs(error := result.after_ms / after - 1))
@@ -137,7 +151,7 @@ def added_time(corpus):
 
     pairs = []
     for _ in range(3):
-        with mock.patch.object(analysis.REPLAY.reduce, "__code__", (lambda window: None).__code__):
+        with mock.patch.dict(vars(REPLAY), reduce=None):
             without = seconds()
         pairs.append((without, seconds()))
     without, whole = map(min, zip(*pairs, strict=True))
@@ -150,7 +164,8 @@ def added_time(corpus):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["unchanged", "planted", "time"])
+    parser.add_argument("--only", choices=["traces", "examples", "planted", "time"])
+    parser.add_argument("--all-examples", action="store_true", help="the slow ones too")
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
     parser.add_argument("--keep", type=Path, help="a folder for the recordings, which are reused")
     args = parser.parse_args()
@@ -161,7 +176,8 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         (folder := (args.keep or Path(temporary)).resolve()).mkdir(exist_ok=True)
         parts = {
-            "unchanged": lambda: unchanged(folder, corpus),
+            "traces": lambda: corpus is None or unchanged("the traces", traces(corpus)),
+            "examples": lambda: unchanged("the examples", examples(folder, args.all_examples)),
             "planted": lambda: planted(folder, args.scenes),
             "time": lambda: corpus is None or added_time(corpus),
         }

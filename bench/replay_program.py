@@ -1,22 +1,26 @@
 """Loops whose costs can be turned up and down, for `bench.replay`.
 
-`SCENE` runs one as it is. `SCENE KNOB=FACTOR,… …` prints its mean step in milliseconds as it is,
-and then under each setting.
+It takes a folder, and as JSON each scene's settings. It records each scene there, and beside that
+writes its mean step in milliseconds with no profiler: as it is, and then under each setting.
 """
 
+import json
 import os
 import statistics
 import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-STEPS, WARMUP, ROUNDS = 18, 6, 3
+import torchblame
+
+RECORDED, WARMUP, TIMED, ROUNDS = 24, 4, 8, 3
 MS = 1_000_000  # of `torch.cuda._sleep`, on the simulated GPU
 knobs = defaultdict(lambda: 1.0)
 rank = int(os.environ.get("RANK", 0))
@@ -100,6 +104,21 @@ def ranks():
         yield train()
 
 
+def pipeline():
+    train, message = trainer(*small()), torch.ones(16)
+    while True:
+        if rank == 0:
+            time.sleep(0.02 * knobs["stage"])  # knob: stage
+            dist.send(message, 1)
+            time.sleep(0.005)
+            dist.recv(message, 1)
+        else:
+            dist.recv(message, 0)
+            time.sleep(0.02 * knobs["next"])  # knob: next
+            dist.send(message, 0)
+        yield train()
+
+
 def gpu():
     train = trainer(*small("cuda"))
     while True:
@@ -134,39 +153,47 @@ def gpu_ranks():
         yield train()
 
 
-SCENES = {"cpu": cpu, "workers": workers, "thread": thread, "two-ranks": ranks, "four-ranks": ranks}
+SCENES = {"cpu": cpu, "workers": workers, "thread": thread}
+SCENES |= {"two-ranks": ranks, "four-ranks": ranks, "pipeline": pipeline}
 SCENES |= {"gpu": gpu, "gpu-sync": gpu_sync, "gpu-ranks": gpu_ranks}
 
 
-def mean_step_ms(scene, setting):
+def times_after(scene, setting, *counts):
+    """Runs that many steps, and then that many more."""
     knobs.clear()
-    knobs.update((k, float(f)) for k, f in (pair.split("=") for pair in setting.split(",") if pair))
+    knobs.update(setting)
     steps, times = SCENES[scene](), []
-    for count in (WARMUP, STEPS - WARMUP):
+    for count in counts:
         for _ in range(count):
             next(steps)
         if scene.startswith("gpu"):
             torch.cuda.synchronize()
         times.append(time.perf_counter())
     steps.close()
-    return (times[1] - times[0]) * 1000 / (STEPS - WARMUP)
+    return times
 
 
-def main(scene, *settings):
-    if scene.startswith("gpu"):
+def mean_step_ms(scene, setting):
+    start, end = times_after(scene, setting, WARMUP, TIMED)
+    return (end - start) * 1000 / TIMED
+
+
+def main(folder, scenes):
+    on_gpu = any(scene.startswith("gpu") for scene in scenes)
+    if on_gpu:
         torch.cuda.set_device(rank)
     if "RANK" in os.environ:
-        dist.init_process_group("nccl" if scene.startswith("gpu") else "gloo")
-    if not settings:
-        for _ in zip(range(2 * STEPS), SCENES[scene](), strict=False):
-            pass
-    else:
-        rounds = [[mean_step_ms(scene, one) for one in ("", *settings)] for _ in range(ROUNDS)]
+        dist.init_process_group("nccl" if on_gpu else "gloo")
+    for scene, settings in scenes.items():
+        with torchblame.profile(folder / scene):
+            times_after(scene, {}, RECORDED)
+        rounds = [[mean_step_ms(scene, one) for one in ({}, *settings)] for _ in range(ROUNDS)]
         if rank == 0:
-            print(*map(statistics.median, zip(*rounds, strict=True)))
+            medians = list(map(statistics.median, zip(*rounds, strict=True)))
+            (folder / f"{scene}.json").write_text(json.dumps(medians))
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

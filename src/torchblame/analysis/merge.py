@@ -99,9 +99,7 @@ def merge(
         what_if=partial(what_if, results[REPLAY], stacks, device.kernels if device else None),
         outlines=read_again or (lambda: iter(())),
     )
-    run.lines, run.modules = with_critical_time(
-        run.replay, run.lines, run.modules, stacks, summary.divisor
-    )
+    run.lines, run.modules = with_critical_time(run)
     run.roofline = find_roofline(run)
     run.findings, run.saving_together_ms = find_findings(run)
     run.verdict = verdict(run)

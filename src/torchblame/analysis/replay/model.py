@@ -62,6 +62,11 @@ class Replay:
         """The mean of the steps that are replayed."""
         return self._mean_ms([step.measured_ns for step in self.steps])
 
+    @property
+    def step_weights(self) -> dict[int, float]:
+        """By the number of each step that is replayed. They add up to 1."""
+        return {step.step: float(w) for step, w in zip(self.steps, self._weights, strict=True)}
+
     @cached_property
     def as_recorded(self) -> Outcome:
         return self._replay([np.ones(self._size)] * len(self.steps))
@@ -119,14 +124,18 @@ class Replay:
         return float(saved[order][np.searchsorted(self._weights[order].cumsum(), 0.5 - 1e-9)]) / 1e6
 
     def critical(self, outcome: Outcome) -> pl.DataFrame:
-        """The rows of `activities` on the critical path, with their `critical_ms` in a step."""
+        """Those of `with_critical` that are on the critical path."""
+        return self.with_critical(outcome).filter(pl.col("critical_ms") > 0)
+
+    def with_critical(self, outcome: Outcome) -> pl.DataFrame:
+        """The work among `activities`, with its `critical_ms` in a step."""
         sums = np.zeros(self._size)
         for step, weight, cycle, factors in zip(
             self.steps, self._weights, outcome.cycles, outcome.factors, strict=True
         ):
             sums += weight * step.on_cycle(cycle, factors)
         rows = self.activities.with_columns(critical_ms=sums[self._activity] * self._share / 1e6)
-        return rows.filter(pl.col("critical_ms") > 0, pl.col("lane") != "sync")
+        return rows.filter(pl.col("lane") != "sync")
 
     def path(self, step: int) -> pl.DataFrame | None:
         """Where the critical path runs in a recorded step; None if that step is not replayed.

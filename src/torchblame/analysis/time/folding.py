@@ -9,7 +9,8 @@ import polars as pl
 
 from torchblame.analysis.forest import ModulePaths
 
-_SUMS = ("calls", "forward_ms", "backward_ms", "total_ms", "device_ms", "peak_bytes")
+_TIMES = ("forward_ms", "backward_ms", "total_ms", "device_ms", "critical_ms")
+_SUMS = ("calls", *_TIMES, "peak_bytes")
 _OUTLIER = 3  # a layer this many times costlier than its like is worth seeing by itself
 
 

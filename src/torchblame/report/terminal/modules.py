@@ -27,6 +27,7 @@ def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
 
     figures = {"total": "total_ms", "fwd": "forward_ms", "bwd": "backward_ms"}
     figures |= {"GPU": "device_ms"} if run.device else {}
+    figures |= {} if fold or not run.modules["critical_ms"].count() else {"critical": "critical_ms"}
     steps = run.summary.divisor
     titles = [*figures, "calls"]
     numbers = [

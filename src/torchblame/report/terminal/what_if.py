@@ -51,8 +51,8 @@ def remarks(result: WhatIf) -> list[str]:
     idle = [change for change in result.changes if change.work_ms < _NOTABLE * result.before_ms]
     if idle and abs(result.after_ms - result.before_ms) <= _NOTABLE * result.before_ms:
         return [
-            f"{change.target} does only {ms(change.work_ms)} of work in a replayed step. Waiting "
-            "is not work: scale what it waits for."
+            f"{change.target} works for only {ms(change.work_ms)} in the steps that were "
+            "replayed. If it waits, scale what it waits for."
             for change in idle
         ]
     return []
