@@ -81,6 +81,10 @@ class JoinedStep:
         lengths[self.edge[removed[self.activity]]] = -np.inf
         return self._repeating.slowest_cycle(lengths)
 
+    def activities_on(self, cycle: Cycle) -> Ints:
+        found: Ints = self.activity[np.isin(self.edge, cycle.edges)]
+        return found
+
     def on_cycle(self, cycle: Cycle, factors: Floats) -> Floats:
         """Each activity's part of the period."""
         rows = np.isin(self.edge, cycle.edges)

@@ -69,30 +69,31 @@ class Replay:
 
     @cached_property
     def as_recorded(self) -> Outcome:
-        return self._replay([np.ones(self._size)] * len(self.steps))
+        return self._replay(np.ones(self._size))
 
     @cached_property
     def unchanged(self) -> Outcome:
         """Without what recording added."""
         factors = self._without_recorder()
-        return (
-            self.as_recorded if (factors == 1).all() else self._replay([factors] * len(self.steps))
-        )
+        return self.as_recorded if (factors == 1).all() else self._replay(factors)
 
     def changed(self, changes: Sequence[Change]) -> Outcome:
         """Where changes overlap, their factors multiply."""
         chosen = [self._rows(change) for change in changes]
-        found = []
-        for step, base in zip(self.steps, self.unchanged.factors, strict=True):
+        outcome, before = Outcome([], []), self.unchanged
+        for step, cycle, base in zip(self.steps, before.cycles, before.factors, strict=True):
             factors = np.ones(len(self._share))
             for change, rows in zip(changes, chosen, strict=True):
                 for in_lane in rows:
                     factors[in_lane] *= self._factor(change, in_lane, step, base)
             # Shares add up to 1 only nearly, and what is unchanged must stay exactly so.
-            found.append(
-                base * (1 + np.bincount(self._activity, self._share * (factors - 1))).clip(0)
-            )
-        return self._replay(found)
+            own = base * (1 + np.bincount(self._activity, self._share * (factors - 1))).clip(0)
+            # Shortening what is not on the critical path leaves it as it is.
+            if (own > base).any() or (own != base)[step.activities_on(cycle)].any():
+                cycle = self._slowest_cycle(step, own)
+            outcome.cycles.append(cycle)
+            outcome.factors.append(own)
+        return outcome
 
     def step_ms(self, outcome: Outcome) -> float:
         return self._mean_ms([cycle.period_ns for cycle in outcome.cycles])
@@ -154,12 +155,12 @@ class Replay:
         rows = rows.group_by(*keys, stretch, maintain_order=True).agg(start.min(), end.max())
         return rows.drop("stretch").with_columns(pl.col("lane").replace_strict(Lane.names()))
 
-    def _replay(self, factors: list[Floats]) -> Outcome:
-        cycles = [
-            step.replay(own, self._is_sync & (own < 1e-9))
-            for step, own in zip(self.steps, factors, strict=True)
-        ]
-        return Outcome(cycles, factors)
+    def _replay(self, factors: Floats) -> Outcome:
+        cycles = [self._slowest_cycle(step, factors) for step in self.steps]
+        return Outcome(cycles, [factors] * len(cycles))
+
+    def _slowest_cycle(self, step: JoinedStep, factors: Floats) -> Cycle:
+        return step.replay(factors, removed=self._is_sync & (factors < 1e-9))
 
     def _chosen(self, work: pl.Expr) -> Flags:
         return self.activities.with_columns(chosen=work.fill_null(False))["chosen"].to_numpy()
