@@ -273,3 +273,6 @@ def test_the_headline_figures_reach_the_trainers_logger(ran):
     run = ran.load("logged")
     assert float(logged["torchblame/step_ms"]) == pytest.approx(run.summary.median_ms)
     assert float(logged["torchblame/peak_bytes_cpu"]) > 0
+    # The wait for them, which starts another Python, is not charged to the program.
+    parts = dict(run.budget.parts.iter_rows())
+    assert parts["torchblame"] > parts.get("exit", 0)

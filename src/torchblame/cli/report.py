@@ -146,7 +146,7 @@ def command(
     elif markdown:
         from torchblame.report.markdown.report import as_markdown
 
-        sys.stdout.buffer.write(as_markdown(run, keys, limit).encode(errors="replace"))
+        sys.stdout.buffer.write(as_markdown(run, keys, limit, chosen).encode(errors="replace"))
         sys.stdout.flush()
     else:
         from torchblame.report.terminal import console, screen

@@ -12,10 +12,8 @@ from kineto_events import kernel, launch, op, step, write
 from markdown_it import MarkdownIt
 from scenes import training
 
-from torchblame.analysis.breakdowns.one_step import one_step
-from torchblame.analysis.model.stages import Options
 from torchblame.cli import diff, report
-from torchblame.reading.loading import load, read_run
+from torchblame.reading.loading import load
 from torchblame.report.markdown.report import as_markdown
 from torchblame.report.markdown.text import code, document, sentence, table
 
@@ -67,10 +65,10 @@ def test_the_workers_lines_are_apart_from_the_steps():
 
 
 def test_one_step_has_its_own_time(tmp_path):
-    run, alone = one_step(read_run([saved(tmp_path, 30)], Options(step=7)), 7)
-    text = as_markdown(run, step=alone)
-    assert "step 7 alone" in text
-    assert "### Step 7: 50.0 ms" in text
+    page = printed(report.command, saved(tmp_path, 30), "--step", 7)
+    assert "step 7 alone" in page
+    assert "<h3>Step 7: 50.0 ms</h3>" in page
+    assert ["all", "50.0", ""] in cells(page)
 
 
 def test_a_gpus_kernels(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from torchblame.analysis.budget.backward import backward_sums, share_backward
-from torchblame.analysis.budget.results import BETWEEN, OWN_WORK
+from torchblame.analysis.budget.results import BETWEEN, EXIT, OWN_WORK
 from torchblame.analysis.budget.sightings import find_sightings
 from torchblame.analysis.device.budget import charge_waits, line_sums
 from torchblame.analysis.model.stages import Linked, Outline, Part
@@ -54,7 +54,7 @@ def gather_budget(process: Outline, windows: list[WindowSums]) -> Part[ProcessBu
     stretches, by_stretch = charge_waits(process, stretches, seen_lines, on_device)
     by_stretch = by_stretch.join(stretches.select("stretch", "part", "steady"), on="stretch")
     sums = pl.col("total_ns", "backward_ns", "variance")
-    is_ours = (pl.col("function") == PROFILER) & (pl.col("part") == BETWEEN)
+    is_ours = (pl.col("function") == PROFILER) & pl.col("part").is_in([BETWEEN, EXIT])
     part = pl.when(is_ours).then(pl.lit(OWN_WORK)).otherwise("part").alias("part")
     lines = by_stretch.group_by(part, "steady", *PLACE).agg(sums.sum())
     sources = dict(process.table("sources").select("file", "text").iter_rows())

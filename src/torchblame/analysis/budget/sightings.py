@@ -66,8 +66,8 @@ def _labelled(process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame) -> 
 def _flags_by_stack(process: Outline) -> Flags:
     """Four rows, by stored id.
 
-    It ends in torchblame; it has none of the user's code below torchblame's; it is under
-    `.backward()`; it is in the compiler.
+    It ends in torchblame, or waits for one of its reports; it has none of the user's code below
+    torchblame's; it is under `.backward()`; it is in the compiler.
     """
     packages = dict(process.table("sources").select("file", "package").iter_rows())
     frames = {
@@ -77,12 +77,15 @@ def _flags_by_stack(process: Outline) -> Flags:
     stacks = process.table("stacks").filter(pl.col("id") >= 0).sort("id")
     # The last answers for NONE.
     flags = [(False, False, False, False)] * (stacks["id"][-1] + 2 if stacks.height else 1)
+    awaiting_report: set[int] = set()
     for stack, parent, number in stacks.select("id", "parent", "frame").iter_rows():
         if (frame := frames.get(number)) and NONE <= parent < stack:
             _, called_by_us, in_backward, compiling = flags[parent]
             own = frame.author is Author.TORCHBLAME
+            if parent in awaiting_report or (own and frame.function == "read_in_child"):
+                awaiting_report.add(stack)
             flags[stack] = (
-                own,
+                own or stack in awaiting_report,
                 own or (called_by_us and frame.author is not Author.USER),
                 in_backward or frame.starts_backward,
                 compiling or frame.compiles,

@@ -105,6 +105,8 @@ def _step(run: Run, step: OneStep | None) -> Block:
         [name, figure(took), share(took, whole), *([figure(device_ms)] if run.device else [])]
         for name, device_ms, took in phases_per_step(run).iter_rows()
     ]
+    # The recorded steps, whose phases these are, need not add up to the median.
+    rows.append(["all", figure(whole), "", *[""] * bool(run.device)])
     title = "Phases" if median is None else f"Step: {ms(median)} median"
     if step:
         title = f"Step {step.step}: {ms(step.total_ms)}"
