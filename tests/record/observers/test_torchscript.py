@@ -43,6 +43,12 @@ class Saved(nn.Module):
         small = x[:2] + 1  # loaded light
         return torch.mm(x, self.w).sum() + small.sum()  # loaded heavy
 
+@torch.jit.script
+def whole(x, w, v):
+    first = torch.mm(x, w)  # whole heavy
+    gate = torch.tanh(first)  # whole pointwise
+    return torch.mm(gate, v).relu()  # whole light
+
 x, w = torch.randn(1024, 256), torch.randn(256, 256, requires_grad=True)
 traced = torch.jit.trace(traceable, (x, w))
 torch.jit.script(Saved()).save("saved.pt")
@@ -51,12 +57,14 @@ models = nn.ModuleDict({
     "traced": torch.jit.trace(Outer(), x),
     "loaded": torch.jit.load("saved.pt"),
 })
+u, v = x.clone().requires_grad_(), torch.randn(256, 2, requires_grad=True)
 optimizer = torch.optim.SGD([w], lr=0)
 for step in range(12):
     loss = scripted(x, w)  # calls scripted
     loss = loss + traced(x, w)  # calls traced
     loss = loss + models["loaded"](x)  # calls loaded
     loss = loss + models["scripted"](x) + models["traced"](x)
+    loss = loss + whole(u, w, v).sum()  # calls whole
     loss.backward()
     optimizer.step()
 """
@@ -73,6 +81,18 @@ def test_the_line_inside_is_blamed_forward_and_backward(report, kind):
     assert heavy["op_ms"] > 3 * light["op_ms"] > 0
     assert heavy["backward_ms"] > 0.3 * heavy["op_ms"]
     assert report.line(f"calls {kind}")["inclusive_ms"] > heavy["total_ms"]
+
+
+def test_a_graph_that_is_differentiated_as_a_whole_has_its_backward_on_its_own_lines(report):
+    heavy, pointwise, light = (report.line(f"whole {n}") for n in ("heavy", "pointwise", "light"))
+    assert any(op["name"].endswith("DifferentiableGraphBackward") for op in report["ops"])
+    assert heavy["backward_ms"] > heavy["op_ms"] > light["backward_ms"] > 0
+    assert heavy["estimated_ms"] == 0  # a product is found by its place in the order
+    assert pointwise["estimated_ms"] == pytest.approx(pointwise["backward_ms"], abs=0.01)
+    assert pointwise["backward_ms"] > 0
+    assert report.line("calls whole")["backward_ms"] < 0.2 * heavy["backward_ms"]
+    assert {line["function"] for line in (heavy, pointwise, light)} == {"whole"}
+    assert "script-graphs" in report.ids("warnings")
 
 
 @pytest.mark.parametrize("kind", ["scripted", "traced"])

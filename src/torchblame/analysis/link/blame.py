@@ -9,6 +9,7 @@ import polars as pl
 from torchblame.analysis.link.backward import Backward
 from torchblame.analysis.link.compiled import Compiled
 from torchblame.analysis.link.events import Events, ints
+from torchblame.analysis.link.script_graphs import ScriptGraphs
 from torchblame.analysis.model.frames import Author
 from torchblame.analysis.model.intervals import Flags, Ints, at
 from torchblame.analysis.model.stages import Kind
@@ -37,12 +38,13 @@ class Blame:
         events: Events,
         backward: Backward,
         compiled: Compiled,
+        script_graphs: ScriptGraphs,
         loop_thread: int,
         earlier: pl.DataFrame | None,
     ) -> None:
         self._events, self._backward, self._stacks = events, backward, events.stacks
         self._thread = ints(events.ops.rows, "thread")
-        self._compiled = compiled
+        self._compiled, self._script_graphs = compiled, script_graphs
         self._in_task = functools.cache(self._stack_in_task)
         span_kind = ints(events.ops.rows, "span_kind")
         self._apart = at(span_kind, events.enclosing(span_kind >= 0))
@@ -86,6 +88,13 @@ class Blame:
             columns = op_stack[task], stack[rows], inner[has_python], in_node
             found = list(map(self._in_task, *(column.tolist() for column in columns)))
             stack[rows], kind[rows] = np.array(found).T
+
+        # A hook or a reduction in the graph's task has found its own line already.
+        in_graph = self._script_graphs.stacks_of(op)
+        rows = np.flatnonzero(in_graph >= 0)
+        is_forward = self._backward.task[op[rows]] < 0
+        rows = rows[(is_forward | (kind[rows] == Kind.BACKWARD)) & ~self._reduces[op[rows]]]
+        stack[rows] = in_graph[rows]
 
         apart = at(self._apart, op)
         kind[(apart == SpanKind.COMPILE) | at(self._events.in_compiler, own, False)] = Kind.COMPILE

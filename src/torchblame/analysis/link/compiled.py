@@ -27,7 +27,7 @@ _SHARES = Notice(
 
 
 class Shares(dict[int, dict[int, float]]):
-    """Each stack that stands for a fused kernel, with the parts that it is shared among."""
+    """Each stack that stands for the work of several lines, with the parts that it is shared among."""
 
     def table(self) -> pl.DataFrame:
         rows = [(stack, *part) for stack, parts in self.items() for part in parts.items()]
@@ -76,7 +76,7 @@ class Compiled:
         return blamed
 
     def warnings(self) -> list[Notice]:
-        if self._shares:
+        if self._shares and self._paths:
             return [_SHARES]
         return [_CALL_SITES] if (self._site >= 0).any() and not self._paths else []
 

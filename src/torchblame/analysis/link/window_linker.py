@@ -12,6 +12,7 @@ from torchblame.analysis.link.compiled import Compiled, Shares
 from torchblame.analysis.link.events import Events, ints
 from torchblame.analysis.link.phases import find_phases
 from torchblame.analysis.link.regions import Regions
+from torchblame.analysis.link.script_graphs import ScriptGraphs
 from torchblame.analysis.link.steps import Steps
 from torchblame.analysis.model.intervals import LONG_NS, Flags, Intervals, Ints, at, cut
 from torchblame.analysis.model.stages import Carried, Kind, Linked, Outline
@@ -32,7 +33,8 @@ class WindowLinker:
         self.process, self.events, self.axis, self.steps = process, events, events.axis, steps
         self.backward = Backward(events, steps.at(ints(events.ops.rows, "start_ns")), earlier)
         self.compiled = compiled = Compiled(events, process, shares)
-        self.blame = Blame(events, self.backward, compiled, steps.loop_thread, earlier)
+        self.script_graphs = graphs = ScriptGraphs(events, self.backward, shares)
+        self.blame = Blame(events, self.backward, compiled, graphs, steps.loop_thread, earlier)
         gaps = python_time.Gaps(events, self.backward, steps)
         seen = gaps.sightings()
         self.phases = find_phases(
@@ -50,7 +52,7 @@ class WindowLinker:
             outline,
             process=self.process,
             windows=self.steps.windows,
-            warnings=self.compiled.warnings(),
+            warnings=self.compiled.warnings() + self.script_graphs.warnings(),
         )
         return Linked(
             **vars(own),

@@ -8,7 +8,11 @@ from torchblame.store.schema import COMPILED_MODULE_MARKER, RESUMED_FUNCTION, Fr
 
 # The file of the frame that enters a module inside TorchScript, whose calls can't be counted.
 SCRIPT_MODULE_MARKER = "<torchscript>"
+# What the JIT calls the part of a function that it differentiates as a whole.
+SCRIPT_GRAPH = "<forward op>"
 
+_MADE_BY_JIT = (SCRIPT_GRAPH, "fallback_function")
+_DEFINITION = re.compile(r"\s*def (\w+)")
 _TORCH_PACKAGES = {"torch", "functorch", "torchgen", "triton"}
 _TYPED_IN = ("<ipython-input", "<python-input", "<stdin>", "<console>")
 _INDUCTOR_FILE = re.compile(r"/torchinductor_[^/]*/|/[a-z0-9]{2}/c[a-z0-9]{51}\.py$")
@@ -52,6 +56,21 @@ class Frame:
     wraps_optimizer: bool
     loads_data: bool
     starts_worker: bool
+
+
+def written_function(function: str, kind: int, text: str | None, line: int) -> str:
+    """Where the JIT has moved a line into a function of its own, the one that it was written in."""
+    if kind != FrameKind.SCRIPT or function not in _MADE_BY_JIT:
+        return function
+    depth = None
+    for source in reversed((text or "").split("\n")[:line]):
+        indent = len(source) - len(source.lstrip())
+        # A `)` at the start of a line may end a signature.
+        if source.strip()[:1] not in ("", "#", ")") and (depth is None or indent < depth):
+            if found := _DEFINITION.match(source):
+                return found[1]
+            depth = indent or depth  # only a string's text is at the margin
+    return "forward"
 
 
 def describe(

@@ -3,9 +3,15 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.model.frames import Author, Frame, describe
+from torchblame.analysis.model.frames import (
+    SCRIPT_MODULE_MARKER,
+    Author,
+    Frame,
+    describe,
+    written_function,
+)
 from torchblame.analysis.model.intervals import Ints, at
-from torchblame.store.schema import NONE
+from torchblame.store.schema import NONE, FrameKind
 from torchblame.store.tables import Process
 
 _FRAME_SCHEMA = {
@@ -36,7 +42,9 @@ class Stacks:
         self.frames: list[Frame] = []
         frame_ids: dict[int, int] = {}
         distinct: dict[tuple[str, str, int, int], int] = {}
-        for stored, file, function, line, kind in pl.DataFrame(tables["frames"]).iter_rows():
+        self._marks: dict[str, int] = {}
+        for stored, file, name, line, kind in pl.DataFrame(tables["frames"]).iter_rows():
+            function = written_function(name, kind, self._texts.get(file), line)
             frame_ids[stored] = distinct.setdefault((file, function, line, kind), len(distinct))
             if len(distinct) > len(self.frames):
                 package = packages.get(file, "")
@@ -130,6 +138,15 @@ class Stacks:
         for stack in branch:
             base = self.child(base, self.frame_id[stack], self.entered[stack])
         return base
+
+    def marked(self, base: int, function: str, key: str) -> int:
+        """A stack that is blamed as `base` is, and is another one for each `key`."""
+        if key not in self._marks:
+            self._marks[key] = len(self.frames)
+            self.frames.append(
+                describe(SCRIPT_MODULE_MARKER, function, 0, FrameKind.SCRIPT, "", ())
+            )
+        return self.child(base, self._marks[key], NONE)
 
     def child(self, parent: int, frame_id: int, entered: int) -> int:
         stack = self._ids.setdefault((parent, frame_id, entered), len(self.parent))

@@ -110,8 +110,7 @@ class ScriptStacks:
                 stack = catalog.child(stack, *marker, FrameKind.SCRIPT, module)
             frame = _FRAME.fullmatch(text)
             if frame and (source := self._original(module, (frame[1], int(frame[2])))):
-                function = "forward" if frame[3] == "<forward op>" else frame[3]
-                stack = catalog.child(stack, source[0], function, source[1], FrameKind.SCRIPT)
+                stack = catalog.child(stack, source[0], frame[3], source[1], FrameKind.SCRIPT)
         return stack
 
     def _original(self, module: int, line: Line) -> Line | None:
