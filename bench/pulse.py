@@ -36,10 +36,11 @@ def time_cost(workload, recorder, pairs, seconds=1.6):
     """One process trains with the pulse alone on and off by turns, each long enough for a beat."""
     from bench import workloads
     from torchblame.record.parts import Step
-    from torchblame.record.pulse import pulses
+    from torchblame.record.pulse import pulses, thread_sampler
     from torchblame.record.pulse.part import PulsePart
 
     pulses._CLOSE_LOOK_NS = 0  # paid once in a run
+    thread_sampler._TICK_S = pulses._LONGEST_TICK_S  # as after its first half minute
     train, clock = workloads.build(workload), time.perf_counter_ns
 
     def turn(part):

@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+from sys import getswitchinterval as true_interval
 
 import pytest
 
@@ -49,9 +50,34 @@ def test_the_switch_interval_is_given_back_and_the_programs_own_stays(chosen_s):
     try:
         while not sampler.watched:
             time.sleep(0.01)
+        assert sys.getswitchinterval() == usual_s
         if chosen_s:
             sys.setswitchinterval(chosen_s)
         sampler.stop()
-        assert sys.getswitchinterval() == pytest.approx(chosen_s or usual_s, abs=2e-6)
+        assert sys.getswitchinterval is true_interval
+        assert true_interval() == pytest.approx(chosen_s or usual_s, abs=2e-6)
     finally:
         sys.setswitchinterval(usual_s + 1e-7)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a thread's time on a core tells")
+def test_threads_that_compete_keep_their_switch_interval_even_in_the_close_look():
+    usual_s, sampler, done = true_interval(), ThreadSampler(), []
+
+    def spin():
+        while not done:
+            pass
+
+    sampler.close_look_ns, sampler.may_look_closely = 10**12, True
+    thread = threading.Thread(target=spin)
+    thread.start()
+    sampler.start()
+    try:
+        deadline = time.monotonic() + 30
+        while not (sampler.crowded_ns and true_interval() == usual_s):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    finally:
+        done.append(True)
+        thread.join()
+        sampler.stop()

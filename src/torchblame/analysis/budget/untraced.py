@@ -17,7 +17,7 @@ from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Ints, at
 from torchblame.analysis.model.stages import Kind, Linked, Phase
 from torchblame.store.schema import NONE
-from torchblame.store.schema.pulse import StretchKind
+from torchblame.store.schema.pulse import UNCHECKED_PYTHON, StretchKind
 
 _SHORT_NS, _NEARLY_ALWAYS = 100_000, 0.99
 _TRACER_QUANTILE = 0.1  # the pieces up to here are nearly all tracing
@@ -36,7 +36,7 @@ class _Untraced:
 
     def read(self, window: Linked) -> None:
         seen, self._read = None if self._read else find_sightings(window), True
-        if seen is None:
+        if seen is None or UNCHECKED_PYTHON in window.table("notes")["id"]:
             return
         usual = seen.stretches.with_row_index("stretch").cast({"stretch": pl.Int64})
         usual = usual.filter("steady", kind=int(StretchKind.USUAL), stage=window.stage)

@@ -12,6 +12,7 @@ from torchblame.record.pulse.resident import ResidentLog, resident_bytes
 from torchblame.record.pulse.steering import Steering
 from torchblame.record.pulse.stretches import Stretches
 from torchblame.store.heartbeat import heartbeat_files, heartbeat_path
+from torchblame.store.schema.pulse import UNCHECKED_PYTHON
 
 _LEAST_GAP_NS = 10**9  # the writer's thread wakes often inside a window
 
@@ -101,6 +102,13 @@ class PulsePart(Part):
             self._counted_ns, self._ended = now_ns, last
             steps = [self._steps.popleft() for _ in range(len(self._steps))]
             self._stretches.add(self._tree.add(self._pulse.take()), steps, now_ns)
+            if self._pulse.misses_short_python(last):
+                self._context.rows.note(
+                    UNCHECKED_PYTHON,
+                    "Other threads were at work, so the portable recorder could not check its "
+                    "traced lines against untraced steps. A loop of plain Python may read several "
+                    "times too long. The native recorder is exact: see `torchblame doctor`.",
+                )
             size = resident_bytes()
             if size:
                 self._resident.add(now_ns, size, last)

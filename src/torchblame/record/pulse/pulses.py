@@ -24,6 +24,8 @@ _MOST_FRAMES_SHOWN = 200
 _WORKER_TICK_S, _STACKLESS_TICK_S = 0.1, 0.5
 # Tracing slows Python, so the portable recorder's figures are checked against untraced steps.
 _CLOSE_LOOK_NS = 3 * 10**9
+# Each of its samples stops the loop, so they thin out once there are many.
+_TICK_SHARE_OF_RUN, _LONGEST_TICK_S = 0.002, 0.07
 
 
 class Pulse(Protocol):
@@ -37,6 +39,9 @@ class Pulse(Protocol):
 
     def set_observed(self, observed: bool) -> None:
         """After the first step: whether a window is open."""
+
+    def misses_short_python(self, last: bool) -> bool:
+        """Whether other threads have kept it from seeing Python that runs between operators."""
 
     def take(self) -> Taken: ...
 
@@ -86,6 +91,9 @@ class NativePulse:
     def set_observed(self, observed: bool) -> None:
         pass
 
+    def misses_short_python(self, last: bool) -> bool:
+        return False
+
     def take(self) -> Taken:
         if not (taken := core.take_pulse()):
             return Taken()
@@ -109,7 +117,8 @@ class PortablePulse:
         self._identity = identity
         self._stage: str | None = None
         self._steps = self._last_step_ns = self._longest_pause_ns = 0
-        self._next_beat_ns = time.perf_counter_ns() + _FIRST_BEAT_NS
+        self._start_ns = time.perf_counter_ns()
+        self._next_beat_ns = self._start_ns + _FIRST_BEAT_NS
         self._has_folder = False
         self._sampler = sampler = ThreadSampler(identity.role == "main", COMPILER_ENTRIES)
         if not with_stacks or identity.role == "worker":
@@ -135,6 +144,11 @@ class PortablePulse:
     def set_observed(self, observed: bool) -> None:
         self._sampler.may_look_closely = not observed
 
+    def misses_short_python(self, last: bool) -> bool:
+        sampler = self._sampler
+        looked_ns = _CLOSE_LOOK_NS - sampler.close_look_ns if last else _CLOSE_LOOK_NS
+        return sampler.crowded_ns > looked_ns and 2 * sampler.close_look_ns > _CLOSE_LOOK_NS
+
     def take(self) -> Taken:
         return self._sampler.take()
 
@@ -145,6 +159,8 @@ class PortablePulse:
         if now_ns < self._next_beat_ns:
             return
         self._next_beat_ns = now_ns + heartbeat.BEAT_NS
+        tick_s = min((now_ns - self._start_ns) / 1e9 * _TICK_SHARE_OF_RUN, _LONGEST_TICK_S)
+        self._sampler.tick_s = max(self._sampler.tick_s, tick_s)
         offset_ns = time.time_ns() - time.perf_counter_ns()
         beat = Heartbeat(
             process=self._identity,

@@ -12,13 +12,15 @@ from typing import Any
 
 from torchblame.record.pulse.frames import read_stacks
 from torchblame.record.pulse.samples import NO_STACK, Place, Taken
+from torchblame.record.pulse.switch_interval import SwitchInterval, cpu_ns
 
 _TICK_S, _CLOSE_TICK_S = 0.02, 0.001
 _MOST_STACKS, _MOST_SAMPLES = 200_000, 1 << 18
 _IMPORT = "<frozen importlib._bootstrap>", "_find_and_load"
 _GOLDEN_FRACTION = 0.618033988749895
-_PROMPT_SWITCH_S = 2e-5
-_CROWDED_NS = _NAMES_HOLD_NS = 10**9
+_NAMES_HOLD_NS = 10**9
+# The loop has company if other threads have worked for this share of about the last 0.2 s.
+_COMPANY_SHARE, _COMPANY_MEMORY_NS = 0.05, 2 * 10**8
 # A library such as gevent may replace these later.
 _start_thread, _new_lock = _thread.start_new_thread, _thread.allocate_lock
 
@@ -32,6 +34,14 @@ class Watched:
     since_ns: list[int] = field(default_factory=list)  # when each frame came to where it is
     stack: int = NO_STACK
     last_sample: int = -1
+    cpu_ns: int | None = None
+
+    def worked_ns(self, now_cpu_ns: int | None, moved: bool, now_ns: int) -> int:
+        """Since it was last sampled."""
+        before, self.cpu_ns = self.cpu_ns, now_cpu_ns
+        if before is None or now_cpu_ns is None:
+            return (now_ns - self.sampled_ns) * moved
+        return now_cpu_ns - before
 
     def move_to(self, places: list[Place], now_ns: int) -> None:
         same = 0
@@ -53,7 +63,8 @@ class ThreadSampler:
         self.folds_imports = True  # start-up's imports would bring in thousands of files
         self.close_look_ns = 0  # how much longer to sample at a high rate, while `may_look_closely`
         self.may_look_closely = False
-        self.may_hurry_the_gil = counts  # see `_SwitchInterval`
+        self.may_hurry_the_gil = counts  # see `switch_interval.py`
+        self.crowded_ns = 0  # how long other threads have kept it from looking closely
         self.watched: dict[int, Watched] = {}
         self._counts = counts
         self._compiler_entries = compiler_entries
@@ -63,8 +74,8 @@ class ThreadSampler:
         self._children: dict[tuple[int, Place], tuple[int, bool]] = {}
         self._new_stacks: list[tuple[int, Place]] = []
         self._samples = array("q")
-        self._others_moved_ns = -_CROWDED_NS
-        self._switch = _SwitchInterval()
+        self._company = 0.0
+        self._switch = SwitchInterval()
         self._lock, self._running, self._asked_to_stop = _new_lock(), _new_lock(), _new_lock()
 
     def start(
@@ -105,9 +116,10 @@ class ThreadSampler:
         try:
             begin()
             while True:
-                closely = self.may_look_closely and self.close_look_ns > 0
-                alone = previous_ns - self._others_moved_ns > _CROWDED_NS
-                self._switch.shorten(with_stacks and self.may_hurry_the_gil and (closely or alone))
+                alone = self._company < _COMPANY_SHARE
+                wants_close_look = self.may_look_closely and self.close_look_ns > 0
+                closely = wants_close_look and alone
+                self._switch.shorten(with_stacks and self.may_hurry_the_gil and alone)
                 # Jitter keeps the samples from locking on to a loop's period.
                 phase = (phase + _GOLDEN_FRACTION) % 1
                 wait_s = (_CLOSE_TICK_S if closely else self.tick_s) * (0.6 + 0.8 * phase)
@@ -118,6 +130,7 @@ class ThreadSampler:
                 if with_stacks:
                     self._tick(read_stacks(), previous_ns, now_ns)
                 self.close_look_ns -= (now_ns - previous_ns) * closely
+                self.crowded_ns += (now_ns - previous_ns) * (wants_close_look and not alone)
                 previous_ns = now_ns
                 after_tick(now_ns)
         except Exception:  # such as an audit hook's refusal; the rest is reported as unexplained
@@ -126,19 +139,22 @@ class ThreadSampler:
             self._running.release()
 
     def _tick(self, stacks: dict[int, list[Place]], previous_ns: int, now_ns: int) -> None:
-        watched = {}
+        watched, others_ns = {}, 0
         with self._lock:
             for ident, native_id in self._threads(stacks, now_ns).items():
                 if places := stacks.get(ident):
                     thread = self.watched.get(native_id) or Watched(previous_ns)
                     watched[native_id] = thread
-                    if places != thread.places:
-                        if thread.places and native_id != self.loop_thread:
-                            self._others_moved_ns = now_ns
+                    moved = places != thread.places
+                    if native_id != self.loop_thread and self.may_hurry_the_gil:
+                        others_ns += thread.worked_ns(cpu_ns(native_id), moved, now_ns)
+                    if moved:
                         thread.move_to(places, now_ns)
                         thread.stack = self._stack_of(places) if self._counts else NO_STACK
                     self._add_sample(native_id, thread, now_ns)
         self.watched = watched
+        kept = _COMPANY_MEMORY_NS / (_COMPANY_MEMORY_NS + now_ns - previous_ns)
+        self._company = kept * (self._company + others_ns / _COMPANY_MEMORY_NS)
 
     def _threads(self, stacks: dict[int, list[Place]], now_ns: int) -> dict[int, int]:
         """The native ids of those that `threading` knows, which leaves out torchblame's own."""
@@ -184,31 +200,6 @@ class ThreadSampler:
             file.endswith(file_end) and place[1].startswith(function_start)
             for file_end, function_start in self._compiler_entries
         )
-
-
-class _SwitchInterval:
-    """How long a thread waits for the GIL before it makes the holder give way.
-
-    At Python's 5 ms, a sample that falls in plain Python would be taken at the next operator, which
-    releases the GIL. So it is shortened, except while the program's threads compete for the GIL,
-    and unless the program has chosen its own.
-    """
-
-    def __init__(self) -> None:
-        self._usual_s = sys.getswitchinterval()
-        self._short_s: float | None = None  # as it reads back, while it is ours
-
-    def shorten(self, wanted: bool) -> None:
-        if wanted == (self._short_s is not None):
-            return
-        present_s = sys.getswitchinterval()
-        if wanted and present_s == self._usual_s:
-            sys.setswitchinterval(_PROMPT_SWITCH_S)
-            self._short_s = sys.getswitchinterval()
-        elif not wanted:
-            if present_s == self._short_s:
-                sys.setswitchinterval(self._usual_s + 1e-7)  # it is rounded down to microseconds
-            self._short_s = None
 
 
 @contextlib.contextmanager

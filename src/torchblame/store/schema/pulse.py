@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+# The id of a note: the samples lean toward operators, where the loop gives up the GIL.
+UNCHECKED_PYTHON = "python-time-unchecked"
+
 
 class StretchKind(IntEnum):
     USUAL = 0  # steps that were not observed
