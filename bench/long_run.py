@@ -1,105 +1,159 @@
-"""What leaving it on costs: `python -m bench.long_run`.
+"""What leaving it on costs: `python -m bench.long_run [--steps N] [--seconds S] [ROW…]`.
 
-Two processes differ by a few percent through their memory layout alone, so the profiled and the
-unprofiled one are forks of one parent. They take turns of a few steps on one core, so that both
-meet the same noise. Each figure is the median of several pairs (`PAIRS` in the environment).
+A profiled and an unprofiled fork of one process take turns on one core, a step each, so that both
+meet the same noise. Two processes still differ by a percent through where their memory happens to
+lie, and whether malloc gives it back after each step. So both draw that anew for each block of
+steps, and the interval comes from the spread between blocks. malloc keeps its default settings.
+
+The clock runs on while a twin waits, so what torchblame does by the clock comes twice as often for
+each step as in a real run.
 """
 
+import argparse
 import contextlib
 import ctypes
 import multiprocessing
 import os
-import statistics
+import random
 import tempfile
 import time
+from pathlib import Path
+
+import numpy as np
 
 import torchblame
 from bench import workloads
-from bench.common import TORCHBLAME, print_table, run
+from bench.common import print_table
+from torchblame.store.reader import read_process
 
-STEPS, TURN, PAIRS = 2000, 5, int(os.environ.get("PAIRS", 3))
-PROGRAM = ["-m", "bench.program"]
+BLOCK = 10
+# The workload, the options of `torchblame.profile`, and the row's share of the time.
+ROWS = {
+    "lstm": ("lstm", {}, 3),
+    "noise": ("lstm", None, 1),  # neither twin is profiled
+    "transformer": ("transformer", {}, 8),
+}
+ON_REQUEST = {
+    "transformer-noise": ("transformer", None, 8),
+    "transformer-no-memory": ("transformer", {"memory": False}, 8),
+    "lstm-portable": ("lstm", {"recorder": "portable"}, 3),
+}
 
 
-def keep_freed_memory():
-    """Whether glibc gives a step's memory back, at up to 2,000 page faults a step, is chance."""
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+class HeapShuffle:
+    def __init__(self):
+        self._libc = libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        self._chance, self._pads = random.Random(), []
+
+    def __call__(self):
+        """Moves the gaps that a step's tensors fall into, and has the kernel back them anew."""
+        sizes = [int(2 ** self._chance.uniform(5, 17)) for _ in range(64)]
+        former, self._pads = self._pads, list(map(self._libc.malloc, sizes))
+        for pad in former:
+            self._libc.free(pad)
+        self._libc.malloc_trim(0)
 
 
-def twin(step, profiler, line):
-    """After each turn, sends its wall time, and the CPU time of all threads so far."""
+def twin(step, steps, profiler, own_turn, next_turn, results):
+    """Sends each step's wall time, and the CPU time of all threads since the step before."""
+    shuffle, times = HeapShuffle(), np.zeros((steps, 2))
+    for _ in range(3):  # copies the pages that it shares with its parent
+        step()
     with profiler:
+        step()  # start-up
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # this thread alone
-        while line.recv():
-            start = time.perf_counter()
-            for _ in range(TURN):
-                step()
-            line.send((time.perf_counter() - start, time.process_time()))
+        others = time.process_time() - time.thread_time()
+        for number in range(steps):
+            own_turn.acquire()
+            if number % BLOCK == 0:
+                shuffle()
+            cpu, start = time.thread_time(), time.perf_counter()
+            step()
+            wall, cpu = time.perf_counter() - start, time.thread_time() - cpu
+            before, others = others, time.process_time() - time.thread_time()
+            times[number] = wall, cpu + others - before
+            next_turn.release()
+        own_turn.acquire()  # the other's last step is not to meet this one's exit
+        next_turn.release()
+    results.send(times)
 
 
-def take_turns(step, profilers):
-    """Each twin's wall time and CPU time, after its first turn, which is start-up."""
-    forking, readings, twins = multiprocessing.get_context("fork"), {}, []
-    for profiler in profilers:
-        line, far_end = forking.Pipe()
-        twins.append(forking.Process(target=twin, args=(step, profiler, far_end)))
-        twins[-1].start()
-        far_end.close()
-        readings[line] = []
-    for number in range(1 + STEPS // TURN):
-        for line in list(readings)[:: 1 if number % 2 else -1]:
-            line.send(True)
-            readings[line].append(line.recv())
-    for line, process in zip(readings, twins, strict=True):
-        line.send(False)
-        process.join()
-    return [(sum(wall for wall, _ in r[1:]), r[-1][1] - r[0][1]) for r in readings.values()]
+def one_run(step, steps, options):
+    """Both twins' times by block, and which steps were observed."""
+    forking = multiprocessing.get_context("fork")
+    turns, pipes = [forking.Semaphore(0) for _ in range(2)], [forking.Pipe() for _ in range(2)]
+    with tempfile.TemporaryDirectory() as out:
+        idle = contextlib.nullcontext()
+        profilers = [idle, idle if options is None else torchblame.profile(out, **options)]
+        twins = [
+            forking.Process(
+                target=twin,
+                args=(step, steps, profilers[n], turns[n], turns[1 - n], pipes[n][1]),
+                daemon=True,
+            )
+            for n in (0, 1)
+        ]
+        for process in twins:
+            process.start()
+        turns[1].release()
+        while not all(near.poll(1) for near, _ in pipes):
+            if any(process.exitcode for process in twins):
+                raise SystemExit("a twin has failed")
+        plain, ours = (near.recv().reshape(-1, BLOCK, 2).sum(axis=1) for near, _ in pipes)
+        for process in twins:
+            process.join()
+        observed = np.zeros(steps, dtype=bool)
+        for meta in Path(out).glob("*/process.json"):
+            observed = read_process(meta.parent).tables["steps"]["observed"].to_numpy()[1:]
+    return plain, ours, observed.reshape(-1, BLOCK)
 
 
-def slowdown(label, workload, profiler):
-    step = workloads.build(workload)
+def slowdown(name, steps, deadline):
+    workload, options, _ = (ROWS | ON_REQUEST)[name]
+    step, runs, run_s = workloads.build(workload), [], 0
     for _ in range(10):
         step()
-    pairs = [take_turns(step, [contextlib.nullcontext(), profiler()]) for _ in range(PAIRS)]
-    row = [label]
-    for measure in (0, 1):
-        changes = sorted(ours[measure] / plain[measure] - 1 for plain, ours in pairs)
-        row.append(f"{statistics.median(changes):+.1%} ({changes[0]:+.1%} to {changes[-1]:+.1%})")
-    return row
-
-
-def growth(label, workload, steps, *flags):
-    with tempfile.TemporaryDirectory() as out:
-        program = [*PROGRAM, workload, steps, "watching_memory"]
-        grown = int(run(*TORCHBLAME, "run", "--out", out, *flags, *program).stdout)
-    return [label, f"{grown / 1e6:.0f} MB"]
+    while not runs or time.monotonic() + run_s < deadline:
+        start = time.monotonic()
+        runs.append(one_run(step, steps, options))
+        run_s = time.monotonic() - start
+    plain, ours, observed = map(np.concatenate, zip(*runs, strict=True))
+    added, calm = (ours - plain) / plain.mean(axis=0), ~observed.any(axis=1)
+    # What a window adds to its block is no noise.
+    margins = 1.96 * added[calm].std(axis=0, ddof=1) / len(added) ** 0.5
+    wall, cpu = (f"{m:+.2%} ± {e:.2%}" for m, e in zip(added.mean(axis=0), margins, strict=True))
+    each = ", ".join(f"{part.mean():+.2%}" for part in np.split(added[:, 0], len(runs)))
+    return [
+        name,
+        f"{plain[:, 0].mean() / BLOCK * 1e3:.1f}",
+        wall,
+        "0" if options is None else "1%",
+        each,
+        f"{np.median(added[calm, 0]):+.2%}",
+        round(observed.sum() / len(runs)),
+        cpu,
+    ]
 
 
 def main():
-    keep_freed_memory()
-    with tempfile.TemporaryDirectory() as scratch:
-        with torchblame.profile(scratch):
-            pass  # loads the recorder before the model is built, as the launcher does
-        rows = [
-            slowdown("LSTM", "lstm", lambda: torchblame.profile(scratch)),
-            slowdown("transformer", "transformer", lambda: torchblame.profile(scratch)),
-            slowdown("the noise: LSTM, neither profiled", "lstm", contextlib.nullcontext),
-        ]
-    header = ["", "wall time", "CPU time, all threads"]
-    print_table(f"{STEPS:,} steps at the default schedule, against unprofiled", header, rows)
-    print_table(
-        "Growth of the training process's resident memory",
-        ["", "highest"],
-        [
-            growth("100,000 steps", "linear", 100_000),
-            growth("100,000 steps, `--all-steps`", "linear", 100_000, "--all-steps"),
-            growth(
-                "one step of 10 million operators, `--all-steps`", "tiny", 10_000, "--all-steps"
-            ),
-        ],
-    )
+    parser = argparse.ArgumentParser()
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS | ON_REQUEST))
+    parser.add_argument("--steps", type=int, default=2000, help=f"a multiple of {BLOCK}")
+    parser.add_argument("--seconds", type=float, default=340, help="each row has one run at least")
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, torchblame.profile(scratch):
+        pass  # loads the recorder before the model is built, as the launcher does
+    shares = {name: (ROWS | ON_REQUEST)[name][2] for name in asked.rows or ROWS}
+    rows, deadline = [], time.monotonic()
+    for name, share in shares.items():
+        deadline += asked.seconds * share / sum(shares.values())
+        rows.append(slowdown(name, asked.steps, deadline))
+    header = [
+        *("", "step ms", "wall time, 95% interval", "target", "in each run"),
+        *("between windows, median", "steps observed", "CPU time, all threads"),
+    ]
+    print_table(f"{asked.steps:,} steps at the default schedule, against unprofiled", header, rows)
 
 
 if __name__ == "__main__":
