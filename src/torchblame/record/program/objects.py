@@ -4,7 +4,7 @@
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -15,6 +15,9 @@ T = TypeVar("T")
 
 _TensorBase: Any = torch._C.TensorBase
 _PYTHON_DISPATCH = torch._C.DispatchKey.Python
+_gradient: Callable[[torch.Tensor], torch.Tensor | None] = _TensorBase.grad.__get__
+_META = torch.device("meta")
+_is_leaf = _TensorBase.is_leaf.__get__
 
 
 def is_a(value: object, kind: type[T]) -> TypeGuard[T]:
@@ -38,7 +41,8 @@ def tensor_property(tensor: torch.Tensor, name: str) -> Any:
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """None unless it is a leaf: torch warns when another is asked."""
-    return tensor_property(tensor, "grad") if tensor_property(tensor, "is_leaf") else None
+    with torch._C.DisableTorchFunction():
+        return _gradient(tensor) if _is_leaf(tensor) else None
 
 
 def parameters_of(optimizer: object) -> list[torch.Tensor]:
@@ -48,29 +52,34 @@ def parameters_of(optimizer: object) -> list[torch.Tensor]:
 
 def storages_of(value: object) -> Iterator[torch.UntypedStorage]:
     """Those behind a tensor, one that wraps others (a sharded one), or a list of them."""
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if type(item) is list or type(item) is tuple:
-            pending += item
-        elif is_a(item, torch.Tensor):
-            if torch._C._dispatch_keys(item).has(_PYTHON_DISPATCH):
-                held = [*gc.get_referents(item), *attributes(item).values()]
-                pending += [inner for inner in held if is_a(inner, torch.Tensor)]
+    pending, seen, found = [value], set(), []
+    with torch._C.DisableTorchFunction():
+        while pending:
+            item: Any = pending.pop()
+            kind = type(item)
+            # Most are plain tensors, and a window looks at hundreds in each step.
+            if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+                if id(item) in seen:
+                    continue
+                seen.add(id(item))
+                if kind is list or kind is tuple:
+                    pending += item
+                if not is_a(item, torch.Tensor):
+                    continue
+                if torch._C._dispatch_keys(item).has(_PYTHON_DISPATCH):
+                    held = [*gc.get_referents(item), *attributes(item).values()]
+                    pending += [inner for inner in held if is_a(inner, torch.Tensor)]
             if (storage := _own_storage(item)) is not None:
-                yield storage
+                found.append(storage)
+    return iter(found)
 
 
 def _own_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    with torch._C.DisableTorchFunction():
-        if not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor):
-            return None
-        try:
-            storage: torch.UntypedStorage = _TensorBase.untyped_storage(tensor)
-            return storage if storage.device.type != "meta" and storage.data_ptr() else None
-        except RuntimeError as error:  # a wrapper's, or inside a torch.func transform
-            pass_on(error)
-            return None
+    if not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor):
+        return None
+    try:
+        storage: torch.UntypedStorage = _TensorBase.untyped_storage(tensor)
+        return storage if storage.device != _META and storage.data_ptr() else None
+    except RuntimeError as error:  # a wrapper's, or inside a torch.func transform
+        pass_on(error)
+        return None

@@ -15,6 +15,7 @@ from torchblame.record.steps.schedule import LATER_WINDOW_STEPS, Action, Plan
 
 _ENDINGS = ("run", "error")  # ways in which a step is found that is no pass of the loop
 _UNOBSERVED = (False,) * 5  # the flags in such a step's row
+_MARKS_WITH_SHAPES = range(2, 64)
 
 
 class Capture(Enum):
@@ -63,7 +64,7 @@ class StepKeeper:
         self._told_stage: str | None = None
         self._recent_train: deque[Step] = deque(maxlen=2)
         self._marked_ns = self._last_end_ns = self._halted_ns = 0
-        self._closed_when_halted = 0
+        self._closed_when_halted = self._early_marks = 0
         self._thinned = False
         self._requests: deque[int] = deque(maxlen=1)  # the length of an extra window
         self._device_since_ns: int | None = None
@@ -88,6 +89,10 @@ class StepKeeper:
 
     def may_end(self, now_ns: int) -> None:
         """At each moment that may later be given to `close`. That of the call itself needs none."""
+        if not self.closed:
+            # Steps that are believed late have passed by then, so a repeat must do for shapes.
+            self._early_marks += 1
+            self._observer.want_shapes(self._early_marks in _MARKS_WITH_SHAPES)
         if now_ns > self._marked_ns:
             self._marked_ns = now_ns
             tell(self._parts.step_may_end, now_ns)

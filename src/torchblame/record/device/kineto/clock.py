@@ -1,9 +1,10 @@
 """Puts the profiler's times on our clock."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter_ns
 
+import numpy as np
 from torch._C._profiler import _RecordFunctionFast
 
 PROBE = "torchblame::clock"
@@ -45,3 +46,8 @@ class Clock:
 
     def __call__(self, theirs: int) -> int:
         return self._ours + int((theirs - self._theirs) * self._rate)
+
+    def of_all(self, theirs: Iterable[int]) -> list[int]:
+        since = np.fromiter(theirs, np.int64) - self._theirs
+        ours: list[int] = ((since * self._rate).astype(np.int64) + self._ours).tolist()
+        return ours

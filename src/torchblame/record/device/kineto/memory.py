@@ -1,27 +1,29 @@
 """Reads Kineto's allocation events."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
+from operator import attrgetter, not_
 from typing import Any
-
-from torch._C._profiler import _EventType
 
 from torchblame.record.device.kineto.clock import Clock
 from torchblame.store.schema import NONE
 
 Row = tuple[int, ...]
 
+_ALLOCATION = "[memory]"
+_NAME, _CHILDREN, _START = map(attrgetter, ("name", "children", "start_time_ns"))
+_BLOCK = attrgetter("device", "ptr", "alloc_size")
+
 
 def allocation_events(result: Any) -> list[Any]:
     """In time order. Only the tree has their addresses."""
-    found, pending = [], list(reversed(result.experimental_event_tree()))
-    allocation = _EventType.Allocation
-    while pending:
-        event = pending.pop()
-        if event.tag == allocation:
-            found.append(event)
-        else:
-            pending += reversed(event.children)
-    return sorted(found, key=lambda event: event.start_time_ns)
+    found: list[Any] = []
+    level = result.experimental_event_tree()
+    while level:  # in bulk, since each call into torch costs about what an operator does
+        is_allocation = [name == _ALLOCATION for name in map(_NAME, level)]
+        found += compress(level, is_allocation)
+        level = list(chain.from_iterable(map(_CHILDREN, compress(level, map(not_, is_allocation)))))
+    return sorted(found, key=_START)
 
 
 class Allocations:
@@ -34,21 +36,21 @@ class Allocations:
     def lose_sight(self) -> None:
         self._live.clear()
 
-    def rows(self, events: Iterable[Any], threads: dict[int, int], clock: Clock) -> list[Row]:
+    def rows(self, events: Sequence[Any], threads: dict[int, int], clock: Clock) -> list[Row]:
         """`threads` has the system's id for each of the profiler's."""
         rows: list[Row] = []
-        for event in events:
-            block = event.extra_fields
-            if (place := block.device) not in self._devices:
+        for event, time_ns in zip(events, clock.of_all(map(_START, events)), strict=True):
+            place, address, size = _BLOCK(block := event.extra_fields)
+            if place not in self._devices:
                 self._devices[place] = self._name(str(place)), place.type == "cpu"
-            (device, on_cpu), address, size = self._devices[place], block.ptr, block.alloc_size
+            device, on_cpu = self._devices[place]
             if not on_cpu:
                 totals = block.total_allocated, block.total_reserved
             elif self._with_cpu and self._is_true(address, size):
                 totals = NONE, NONE  # they count only what was allocated under a profiler
             else:
                 continue
-            thread, time_ns = threads.get(event.start_tid, NONE), clock(event.start_time_ns)
+            thread = threads.get(event.start_tid, NONE)
             rows.append((thread, time_ns, device, address, size, NONE, *totals))
         return rows
 

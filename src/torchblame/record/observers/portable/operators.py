@@ -1,9 +1,8 @@
 """Makes rows of the events that torch's profilers give."""
 
 import bisect
-import functools
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ USER_SCOPE = int(RecordScope.USER_SCOPE.value)
 _TASK = "autograd::engine::evaluate_function"
 _SCRIPT_NODE = "DifferentiableGraphBackward"
 _LONGEST_VALUE_LIST = 16
+_UNLINKED, _UNDESCRIBED = (NONE, 0, NONE), (NONE, NONE, NONE)
 
 
 class ScriptPlace(NamedTuple):
@@ -49,43 +49,66 @@ def add_events(
     events: list[Event], followed_ranges: Container[str], catalog: Catalog, columns: Columns
 ) -> None:
     names = catalog.names
-    ops, spans = [], []
-    for event in events:
-        name, scope, thread = event.name, event.scope, event.thread
-        when = event.start_ns, max(event.end_ns - event.start_ns, 0)
-        if scope == USER_SCOPE:
-            if name not in followed_ranges:
-                spans.append((thread, SpanKind.ANNOTATION, names[name], *when, NONE, NONE))
-            continue
-        shapes = values = dtypes = NONE
-        if scope == BACKWARD_SCOPE:
-            kind = OpKind.BACKWARD_NODE
-        elif scope == SCRIPT_SCOPE:
-            kind = OpKind.SCRIPT_FUNCTION
-        elif name.startswith(_TASK):
-            kind = OpKind.BACKWARD_TASK
-        else:
-            kind = OpKind.OPERATOR
-            if event.shapes is not None:
-                shapes = names[_json(event.shapes)]
-            if event.values is not None:
-                values = names[_json([_value(value) for value in event.values])]
-            if event.types is not None:
-                dtypes = names[_dtypes(tuple(event.types))]
-        numbered = event.seq_count or (scope == BACKWARD_SCOPE and event.seq >= 0)
-        link = (event.seq, event.seq_count, event.seq_thread) if numbered else (NONE, 0, NONE)
-        ops.append((thread, names[name], kind, *when, event.stack, *link, shapes, values, dtypes))
-    columns.add_rows("ops", ops)
+    spans = [
+        (
+            e.thread,
+            SpanKind.ANNOTATION,
+            names[e.name],
+            e.start_ns,
+            max(e.end_ns - e.start_ns, 0),
+            NONE,
+            NONE,
+        )
+        for e in events
+        if e.scope == USER_SCOPE and e.name not in followed_ranges
+    ]
     columns.add_rows("spans", spans)
+    # A step repeats a few operators many times, so each is worked out once.
+    known: dict[tuple[str, int], tuple[int, int]] = {}
+    inputs: dict[str, tuple[int, int, int]] = {}
+    ops = []
+    for e in events:
+        if (scope := e.scope) == USER_SCOPE:
+            continue
+        if (key := (e.name, scope)) not in known:
+            known[key] = names[e.name], _kind(*key).value
+        name, kind = known[key]
+        described = _UNDESCRIBED
+        if e.shapes is not None and kind == OpKind.OPERATOR:
+            values = e.values and [_value(value) for value in e.values]
+            if (text := repr((e.shapes, values, e.types))) not in inputs:
+                inputs[text] = _describe_inputs(e.shapes, values, e.types, names)
+            described = inputs[text]
+        numbered = e.seq_count or (scope == BACKWARD_SCOPE and e.seq >= 0)
+        link = (e.seq, e.seq_count, e.seq_thread) if numbered else _UNLINKED
+        length_ns = e.end_ns - e.start_ns if e.end_ns > e.start_ns else 0
+        ops.append((e.thread, name, kind, e.start_ns, length_ns, e.stack) + link + described)  # noqa: RUF005 - twice as fast
+    columns.add_rows("ops", ops)
+
+
+def _kind(name: str, scope: int) -> OpKind:
+    if scope == BACKWARD_SCOPE:
+        return OpKind.BACKWARD_NODE
+    if scope == SCRIPT_SCOPE:
+        return OpKind.SCRIPT_FUNCTION
+    return OpKind.BACKWARD_TASK if name.startswith(_TASK) else OpKind.OPERATOR
+
+
+def _describe_inputs(
+    shapes: Sequence[Any],
+    values: Sequence[Any] | None,
+    types: Sequence[str] | None,
+    names: Mapping[str, int],
+) -> tuple[int, int, int]:
+    return (
+        names[_json(shapes)],
+        NONE if values is None else names[_json(values)],
+        NONE if types is None else names[_json([tensor_dtype(spelled) for spelled in types])],
+    )
 
 
 def _json(items: Sequence[Any]) -> str:
     return json.dumps(items, separators=(",", ":"))
-
-
-@functools.lru_cache(maxsize=1024)
-def _dtypes(types: tuple[str, ...]) -> str:
-    return _json([tensor_dtype(spelled) for spelled in types])
 
 
 def _value(value: Any) -> Any:

@@ -7,6 +7,8 @@ a forked child. The legacy profiler has operators alone, and any number of threa
 import sys
 import threading
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import add, attrgetter, not_
 from time import perf_counter_ns
 from typing import Any
 
@@ -26,6 +28,9 @@ from torchblame.record.observers.portable.script import module_hierarchies, real
 
 HAS_LEGACY = hasattr(control.autograd, "_enable_profiler_legacy")
 _ROOT = "torchblame::run"
+_INPUTS = "shapes", "concrete_inputs", "dtypes"
+_USUAL = "aten::", "autograd::", "[memory]"  # whose names spare us asking what they are
+_START = attrgetter("start_ns")
 # The range around the run of Kineto, which ends with its last reference. It is kept here, for an
 # exception that holds on to an unfinished run must not keep it open past that run.
 _open_root: list[Any] = []
@@ -84,7 +89,7 @@ class LegacyRun:
         clock = Clock.from_probes(probes, self._readings)
         for event in events:
             event.start_ns, event.end_ns = clock(event.start_ns), clock(event.end_ns)
-        return Harvest(sorted(events, key=_start), clock, cut_an_operator=bool(begun))
+        return Harvest(sorted(events, key=_START), clock, cut_an_operator=bool(begun))
 
     def _event(self, mark: Any, thread: int, start_ns: int, end_ns: int) -> Event:
         scope = mark.scope()
@@ -122,56 +127,81 @@ class KinetoRun:
             # Stopping that tracer has taken the program's profiler away.
             sys.setprofile(hook) if callable(hook) else hook.enable()
 
-        given = result.events()
-        sent = [event for event in given if event.name() == PROBE]
+        everything = result.events()
+        given = list(filter(is_from_torch, everything)) if self.with_device else everything
+        # Not memory, nor Python. An allocation outside any operator still needs its thread known.
+        is_range = _column("correlation_id", given)
+        ranges, others = list(compress(given, is_range)), list(compress(given, map(not_, is_range)))
+        names = _column("name", ranges)
+        sent = [event for event, name in zip(ranges, names, strict=True) if name == PROBE]
         probes = sorted((e.start_ns(), e.start_ns() + e.duration_ns()) for e in sent)
-        # In a forked child, an older Kineto still knows this thread by its id in the parent.
-        true_ids = {event.device_resource_id(): threading.get_native_id() for event in sent}
         clock = Clock.from_probes(probes, self._readings)
         harvest = Harvest([], clock, _ends_inside_operator(result, len(probes)))
-        harvest.everything = given
-        in_script = self.script_frames and any(event.scope() == SCRIPT_SCOPE for event in given)
-        hierarchies = module_hierarchies(result) if in_script else {}
-        for event in given:
-            if self.with_device and not is_from_torch(event):
-                continue
+        harvest.everything = everything
+
+        numbers = _column("start_thread_id", ranges)
+        examples = dict(
+            zip(numbers + _column("start_thread_id", others), ranges + others, strict=True)
+        )
+        # In a forked child, an older Kineto still knows this thread by its id in the parent.
+        true_ids = {event.device_resource_id(): threading.get_native_id() for event in sent}
+        for number, event in examples.items():
             known_as = event.device_resource_id()
-            thread = harvest.threads[event.start_thread_id()] = true_ids.get(known_as, known_as)
-            if event.correlation_id():  # not memory, nor Python
-                harvest.events.append(made := self._event(event, thread, clock))
-                if in_script:
-                    hierarchy = hierarchies.get(event.correlation_id(), "")
-                    made.script = ScriptPlace(tuple(event.stack()), hierarchy)
-        harvest.events.sort(key=_start)
+            harvest.threads[number] = true_ids.get(known_as, known_as)
+
+        events = self._events(ranges, names, numbers, harvest)
+        in_script = self.script_frames and any(event.scope == SCRIPT_SCOPE for event in events)
         if in_script:
-            for thread in set(harvest.threads.values()):
-                realign([e for e in harvest.events if e.thread == thread])
-        harvest.events = [event for event in harvest.events if event.name not in (PROBE, _ROOT)]
+            hierarchies = module_hierarchies(result)
+            for made, event in zip(events, ranges, strict=True):
+                hierarchy = hierarchies.get(event.correlation_id(), "")
+                made.script = ScriptPlace(tuple(event.stack()), hierarchy)
+        events.sort(key=_START)
+        for thread in set(harvest.threads.values()) if in_script else ():
+            realign([event for event in events if event.thread == thread])
+        harvest.events = [event for event in events if event.name not in (PROBE, _ROOT)]
         harvest.allocations = allocation_events(result) if self._memory else []
         return harvest
 
-    def _event(self, given: Any, thread: int, clock: Clock) -> Event:
-        scope, start_ns = given.scope(), given.start_ns()
-        when = clock(start_ns), clock(start_ns + given.duration_ns())
-        numbering = given.fwd_thread_id() if scope == BACKWARD_SCOPE else given.start_thread_id()
-        event = Event(given.name(), scope, thread, *when, given.sequence_nr(), numbering)
-        if self.shapes:
-            event.shapes, event.values = given.shapes(), given.concrete_inputs()
-            event.types = given.dtypes()
-        return event
+    def _events(
+        self, given: list[Any], names: list[str], numbers: list[int], harvest: Harvest
+    ) -> list[Event]:
+        """`numbers` are torch's own for their threads."""
+        scopes, starts = _column("scope", given), _column("start_ns", given)
+        ends = map(add, starts, _column("duration_ns", given))
+        numbering = [
+            event.fwd_thread_id() if scope == BACKWARD_SCOPE else number
+            for event, scope, number in zip(given, scopes, numbers, strict=True)
+        ]
+        threads, when = (
+            map(harvest.threads.__getitem__, numbers),
+            map(harvest.clock.of_all, (starts, ends)),
+        )
+        inputs = (_column(name, given) for name in _INPUTS if self.shapes)
+        columns: list[Any] = [
+            names,
+            scopes,
+            threads,
+            *when,
+            _column("sequence_nr", given),
+            numbering,
+            *inputs,
+        ]
+        return list(map(Event, *columns))
 
 
-def _start(event: Event) -> int:
-    return event.start_ns
+def _column(method: str, events: list[Any]) -> list[Any]:
+    """A step has thousands of events, and a loop in Python would cost more than it did."""
+    return list(map(getattr(control.autograd._KinetoEvent, method), events))
 
 
 def _ends_inside_operator(result: Any, probes_sent: int) -> bool:
     """Whether a probe has an operator or a range around it, and so is not at the tree's top."""
     found, pending = 0, list(result.experimental_event_tree())
-    while pending:
+    while pending and found < probes_sent:
         event = pending.pop()
-        if event.tag == _EventType.TorchOp and event.name != _ROOT:
-            found += event.name == PROBE
-        else:
+        if (name := event.name) == PROBE:
+            found += 1
+        elif not name.startswith(_USUAL) and (name == _ROOT or event.tag != _EventType.TorchOp):
             pending += event.children
     return found < probes_sent

@@ -71,6 +71,7 @@ inline int32_t script_stack(int32_t python_stack) {
   const auto entries = torch::jit::currentCallstack();
   const auto levels = torch::jit::currentModuleHierarchy();
   std::string key;
+  key.reserve(512);
   const auto add_to_key = [&key](auto value) {
     key.append(reinterpret_cast<const char*>(&value), sizeof value);
   };

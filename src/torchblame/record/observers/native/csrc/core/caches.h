@@ -84,6 +84,7 @@ struct Name {
   std::string text;
   int32_t id = kNone;
   bool is_backward_task = false;
+  bool runs_gradient_formulas = false;  // in TorchScript; they have no line of the program's
 };
 
 class NameCache {
@@ -100,6 +101,7 @@ class NameCache {
     Name& name = names_.emplace_back();
     name.text = text;
     name.is_backward_task = text.starts_with("autograd::engine::evaluate_function");
+    name.runs_gradient_formulas = text == "<backward op>";
     by_text_.emplace(name.text, &name);
     std::lock_guard lock(catalog.lock);
     name.id = catalog.names.id(name.text);

@@ -22,11 +22,13 @@ inline void open_op(const OpStart& start) {
   event = {0, 0, kNone, name.id, kNone, 0, kNone, kNone, kNone, kNone, kind};
   op.call = start.call;
   op.frame = frame;
+  op.has_script_lines = kind == kScriptFunction && !name.runs_gradient_formulas &&
+                        !(parent && parent->event.kind == kind && !parent->has_script_lines);
   if (parent) {
     op.instruction = parent->instruction;
     op.python_stack = parent->python_stack;
     op.skipped = parent->skipped;
-    const bool in_script = parent->event.kind == kScriptFunction && event.kind == kOperator;
+    const bool in_script = parent->has_script_lines && kind == kOperator;
     event.stack = in_script && options.stacks && !op.skipped
                       ? bridge.script_stack(op.python_stack.id)
                       : parent->event.stack;
@@ -48,7 +50,7 @@ inline void open_op(const OpStart& start) {
     event.seq = start.node_seq;
     event.seq_thread = start.seq_thread;
   }
-  if (event.kind == kOperator && !op.skipped) {
+  if (kind == kOperator && !op.skipped) {
     const Inputs inputs = bridge.describe_inputs(start.call);
     event.shapes = inputs.shapes;
     event.values = inputs.values;
@@ -77,7 +79,11 @@ inline void close_op(const void* call) {
     }
     thread.ops.append(event);
   }
-  thread.open.erase(op);
+  if (op + 1 == thread.open.end()) {
+    thread.open.pop_back();
+  } else {
+    thread.open.erase(op);
+  }
   thread.waiting_frame.store(thread.open.empty() ? nullptr : thread.open.back().frame,
                              std::memory_order_relaxed);
 }

@@ -27,10 +27,9 @@ inline int32_t script_child(int32_t parent, std::string_view level) {
 }
 
 inline bool find_script_stack(Text key, int32_t* stack) {
-  const auto& stacks = this_thread().script_stacks;
-  const auto known = stacks.find({key.data, key.size});
-  if (known != stacks.end()) *stack = known->second;
-  return known != stacks.end();
+  const int32_t* known = this_thread().script_stacks.find({key.data, key.size});
+  if (known) *stack = *known;
+  return known;
 }
 
 inline int32_t add_script_stack(Text key, int32_t stack, const ScriptStep* steps, size_t count) {
@@ -45,7 +44,8 @@ inline int32_t add_script_stack(Text key, int32_t stack, const ScriptStep* steps
       stack = catalog.child(stack, "<torchscript>", "Module._call_impl", 0, kScriptFrame, module);
     }
   }
-  return thread.script_stacks[{key.data, key.size}] = stack;
+  thread.script_stacks.emplace(thread.script_keys.emplace_back(key.data, key.size), stack);
+  return stack;
 }
 
 }  // namespace torchblame

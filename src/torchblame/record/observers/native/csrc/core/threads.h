@@ -42,6 +42,7 @@ struct OpenOp {
   const void* instruction;
   Stack python_stack;
   bool counts_nodes;
+  bool has_script_lines;  // the operators that it calls have
   bool skipped;
   bool whole = false;  // no exception cut its start short
 
@@ -75,7 +76,8 @@ struct Thread {
   uint64_t ops_opened = 0;
   std::vector<Range*> optimizer_ranges;
   std::unique_ptr<NameCache> names = std::make_unique<NameCache>();
-  std::unordered_map<std::string, int32_t> script_stacks;
+  std::deque<std::string> script_keys;
+  FlatMap<std::string_view, int32_t> script_stacks;
 
   Stack stack_under(const Frame* frame) {
     OwnMemory memory;
@@ -103,6 +105,7 @@ struct Thread {
     open.clear();
     optimizer_ranges.clear();
     script_stacks.clear();
+    script_keys.clear();
     names = std::make_unique<NameCache>();
     waiting_frame = nullptr;
   }
