@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchblame.trial.cores import usable_cores
+from torchblame.record.program.cores import usable_cores
 from torchblame.trial.fixes import FIXES, FIXES_FOR_FINDING
 from torchblame.trial.same_data import data_change
 from torchblame.trial.survey import Survey

@@ -51,8 +51,13 @@ class ProcessMeta(msgspec.Struct, kw_only=True):
     # torch's global settings that change a step's time: threads, precision, anomaly mode.
     torch_settings: dict[str, str | int | bool | None] = {}
     devices: dict[str, str] = {}  # "cuda:0" to the product's name
+    device_bytes: dict[str, int] = {}  # each GPU's memory
+    capabilities: dict[str, int] = {}  # each NVIDIA GPU's major compute capability
     # One entry for each optimizer: class, foreach, fused, supports_fused, device, tensors.
     optimizers: list[dict[str, str | int | bool | None]] = []
-    # One entry for each DataLoader: dataset, num_workers, batch_size, persistent_workers.
+    # One entry for each DataLoader: dataset, num_workers, batch_size, persistent_workers,
+    # pin_memory.
     loaders: list[dict[str, str | int | bool | None]] = []
-    cpu_count: int | None = None
+    cpu_count: int | None = None  # the cores that it may use, by its affinity and its cgroup
+    bound_to: list[int] = []  # its affinity, unless that is every core of the machine
+    local_ranks: int | None = None  # on this host, where the launcher says

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from torchblame.errors import TorchblameError, say
 from torchblame.masking import mask_text
+from torchblame.record.program.cores import usable_cores
 from torchblame.trial.brief import Brief
 from torchblame.trial.changes import Written
-from torchblame.trial.cores import usable_cores
 from torchblame.trial.fixes import FIXES, FIXES_FOR_FINDING, Needless, Proposal
 from torchblame.trial.pairs import Pairs
 from torchblame.trial.patch import can_patch, patch_root

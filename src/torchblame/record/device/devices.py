@@ -59,6 +59,13 @@ def product_names(places: Iterable[str]) -> dict[str, str]:
     return names
 
 
+def sizes_and_capabilities() -> tuple[dict[str, int], dict[str, int]]:
+    """Of the GPUs in use. AMD's numbers mean something else, so they have no capability."""
+    gpus = {f"cuda:{index}": torch.cuda.get_device_properties(index) for index in gpus_in_use()}
+    sizes = {name: gpu.total_memory for name, gpu in gpus.items()}
+    return sizes, {name: gpu.major for name, gpu in gpus.items() if not torch.version.hip}
+
+
 def name_of_failed_device(message: str) -> str:
     """The GPU of an out-of-memory error, which has it only in its text."""
     if named := _FULL_GPU.search(message):

@@ -81,3 +81,4 @@ class DevicePart(Part):
             for _, weight in members(module, "_parameters"):
                 places.add(str(tensor_property(weight, "device")))
         meta.devices = {**meta.devices, **devices.product_names(places)}
+        meta.device_bytes, meta.capabilities = devices.sizes_and_capabilities()

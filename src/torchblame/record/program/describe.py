@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from torchblame._version import __version__
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.job import job_name
+from torchblame.record.program.cores import bound_cores, usable_cores
 from torchblame.record.program.objects import attributes, parameters_of, storages_of
 from torchblame.record.settings import Settings
 from torchblame.store.layout import unique_name
@@ -39,7 +40,7 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
         epoch_offset_ns=time.time_ns() - time.perf_counter_ns(),
         host=platform.node(),
         pid=os.getpid(),
-        argv=[encodable(word) for word in sys.argv],
+        argv=_command_line(),
         cwd=encodable(os.getcwd()),
         versions={
             "torchblame": __version__,
@@ -47,15 +48,17 @@ def new_meta(settings: Settings, role: Literal["main", "worker"]) -> ProcessMeta
             "python": platform.python_version(),
         },
         cpu=_processor(),
-        cpu_count=(
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        ),
+        cpu_count=usable_cores(),
+        bound_to=bound_cores(),
+        local_ranks=int(local)
+        if (local := os.getenv("LOCAL_WORLD_SIZE", "")).isdecimal()
+        else None,
     )
 
 
 def add_torch_state(meta: ProcessMeta) -> None:
     """Once the program has chosen: asking for the thread count early would fix it."""
-    meta.argv = [encodable(word) for word in sys.argv]
+    meta.argv = _command_line()
     meta.torch_threads = torch.get_num_threads()
     meta.torch_settings |= {
         "threads": meta.torch_threads,
@@ -89,8 +92,15 @@ def add_loader(meta: ProcessMeta, loader: DataLoader[Any]) -> None:
         "num_workers": _plain(own.get("num_workers")),
         "batch_size": _plain(own.get("batch_size")),
         "persistent_workers": bool(_plain(own.get("persistent_workers"))),
+        "pin_memory": bool(_plain(own.get("pin_memory"))),
     }
     _add_once(meta.loaders, facts)
+
+
+def _command_line() -> list[str]:
+    """A notebook kernel's own says nothing of what it runs."""
+    in_kernel = sys.argv and sys.argv[0].endswith("kernel_launcher.py")
+    return ["notebook"] if in_kernel else [encodable(word) for word in sys.argv]
 
 
 def _plain(setting: Any) -> int | bool | None:

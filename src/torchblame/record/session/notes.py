@@ -12,8 +12,10 @@ from torchblame.record.memory.census import Census
 from torchblame.record.parts import Clock
 from torchblame.record.program import describe
 from torchblame.record.program.objects import attributes
+from torchblame.record.program.padding import padding_of
 from torchblame.record.protocols import Observer
 from torchblame.record.rows import Rows
+from torchblame.record.session.worker_starts import WorkerStarts
 from torchblame.record.steps.hooks.backward import BackwardPass
 from torchblame.record.steps.keeper import Capture, StepKeeper
 from torchblame.record.steps.loop import LoopNotes
@@ -35,6 +37,7 @@ class RecordingNotes(LoopNotes):
         census: Census | None,
         clock: Clock,
         between_steps: Callable[[int], None],
+        worker_starts: WorkerStarts,
     ) -> None:
         self._meta = meta
         self._rows = rows
@@ -43,6 +46,7 @@ class RecordingNotes(LoopNotes):
         self._census = census
         self._clock = clock
         self._between_steps = between_steps
+        self._worker_starts = worker_starts
         self._optimizers_seen = 0
 
     def phases_named(self, phases: Iterable[str]) -> None:
@@ -56,11 +60,14 @@ class RecordingNotes(LoopNotes):
         if self._optimizers_seen <= _MOST_OPTIMIZERS_DESCRIBED:
             describe.add_optimizer(self._meta, optimizer)
 
-    def new_iteration(self, loader: DataLoader[Any]) -> None:
+    def new_iteration(self, loader: DataLoader[Any], start_ns: int) -> None:
+        self._worker_starts.started(loader, start_ns, self._clock())
         describe.add_loader(self._meta, loader)
 
-    def fetched(self, start_ns: int, iterator: Any) -> None:
+    def fetched(self, start_ns: int, iterator: Any, batch: object = None) -> None:
         """The iterator's seed is what its workers are known by."""
+        if self._worker_starts.without_batch:
+            self._worker_starts.fetched(iterator, self._clock() - start_ns)
         if self._steps.capture is Capture.OFF:
             return
         length_ns, observer, own = self._clock() - start_ns, self._observer, attributes(iterator)
@@ -68,6 +75,8 @@ class RecordingNotes(LoopNotes):
         key = own.get("_base_seed", NONE) if own.get("_num_workers") else NONE
         thread, stack = threading.get_native_id(), observer.stack()
         self._rows["spans"].append((thread, SpanKind.FETCH, name, start_ns, length_ns, stack, key))
+        if padding := padding_of(batch):
+            self._rows["padding"].append((start_ns, *padding, stack))
 
     def generated(self, start_ns: int, end_ns: int, size: tuple[int, int, int]) -> None:
         self._rows["generations"].append((start_ns, end_ns, *size))

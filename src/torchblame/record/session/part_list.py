@@ -8,6 +8,7 @@ from torchblame.record.program.sources import keep_sources
 from torchblame.record.pulse.part import PulsePart
 from torchblame.record.pulse.thinning import StepThinning
 from torchblame.record.regions import RegionSwitch
+from torchblame.record.session.setting_calls import SettingCalls
 from torchblame.record.session.thread_names import ThreadNames
 from torchblame.record.settings import Settings
 from torchblame.record.stall_notice import StallNotice
@@ -33,6 +34,7 @@ PARTS: list[PartMaker] = [
     *MEMORY_PARTS,
     RegionSwitch,
     ThreadNames,
+    SettingCalls,
     make_communication,
     StallNotice,
     lambda context: None if Settings.inherited() else _KeptSources(),

@@ -25,6 +25,7 @@ from torchblame.record.session.forked_exit import note_kineto_use
 from torchblame.record.session.notes import RecordingNotes
 from torchblame.record.session.part_list import PARTS
 from torchblame.record.session.upkeep import Upkeep
+from torchblame.record.session.worker_starts import WorkerStarts
 from torchblame.record.settings import Settings
 from torchblame.record.steps.finder import TRAIN
 from torchblame.record.steps.inference import DECODE, PREDICT
@@ -126,7 +127,10 @@ class Session:
 
         optimizers = Optimizers()
         self._census = census = Census(observer, rows, optimizers) if settings.memory else None
-        notes = RecordingNotes(meta, rows, observer, steps, census, clock, self._between_steps)
+        starts = WorkerStarts(rows, observer, workers.first_batch_ns)
+        notes = RecordingNotes(
+            meta, rows, observer, steps, census, clock, self._between_steps, starts
+        )
         notes.phases_named(settings.phases or ())
         self.loop = Loop(steps, notes, optimizers, clock)
         hooks = LoopHooks(self.loop, self._alone, self.guarded, settings.step_at)

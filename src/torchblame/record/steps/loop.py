@@ -42,9 +42,9 @@ class LoopNotes:
 
     def new_optimizer(self, optimizer: Optimizer) -> None: ...
 
-    def new_iteration(self, loader: DataLoader[Any]) -> None: ...
+    def new_iteration(self, loader: DataLoader[Any], start_ns: int) -> None: ...
 
-    def fetched(self, start_ns: int, iterator: Any) -> None: ...
+    def fetched(self, start_ns: int, iterator: Any, batch: object = None) -> None: ...
 
     def generated(self, start_ns: int, end_ns: int, size: tuple[int, int, int]) -> None: ...
 
@@ -132,9 +132,9 @@ class Loop:
             self._training_began()
         self._signs.believe_optimizers()
         self._interludes.training_resumed()
+        self._steps.may_end(now_ns)  # first, since the census would delay the device's mark
         if optimizer is not None:
             self._notes.optimizer_stepped(optimizer, now_ns, may_end_step=True)
-        self._steps.may_end(now_ns)
         self._finder.updated(updater, now_ns, found_by)
         self._notes.between_steps(now_ns)
 
@@ -175,12 +175,13 @@ class Loop:
         sign, site = backward.sign_and_site()
         if sign is None or not self._signs.heeds(sign):
             return
+        if not self.program_marks_steps:
+            self._follow_this_thread()
+            self._steps.may_end(now_ns)  # before the census, as in `_update`
         if not self.optimizer_exists:
             self._notes.gradients_made(backward, now_ns)
         if self.program_marks_steps:
             return
-        self._follow_this_thread()
-        self._steps.may_end(now_ns)
         if sign is Sign.BACKWARD:
             if len(self._fingerprints) > _MOST_SITES:
                 self._fingerprints.clear()
@@ -210,11 +211,11 @@ class Loop:
     # DataLoaders
 
     def iteration_began(self, loader: DataLoader[Any], start_ns: int) -> None:
-        self._notes.new_iteration(loader)
+        self._notes.new_iteration(loader, start_ns)
         self._notes.fetched(start_ns, None)
 
-    def fetched(self, start_ns: int, iterator: Any = None) -> None:
-        self._notes.fetched(start_ns, iterator)
+    def fetched(self, start_ns: int, iterator: Any = None, batch: object = None) -> None:
+        self._notes.fetched(start_ns, iterator, batch)
 
     def batch_wanted(self, site: Hashable, now_ns: int) -> None:
         if self.program_marks_steps or self._inference.generates:

@@ -25,17 +25,17 @@ from torchblame.record.settings import Settings
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import SpanKind
 
-_OBSERVING, _BYTES_WRITTEN = range(2)
+_OBSERVING, _BYTES_WRITTEN, _SETUP_NS, _FIRST_BATCH_NS = range(4)
 
 # Called in each worker as it starts. Under the launcher, a spawned one has begun as a main process.
 at_worker_start: list[Callable[[], None]] = []
 
 
 class WorkerLink(Part):
-    """The main process's side: two numbers in shared memory, and the workers' entry point."""
+    """The main process's side: a few numbers in shared memory, and the workers' entry point."""
 
     def __init__(self, settings: Settings, meta: ProcessMeta) -> None:
-        self._shared: Any = RawArray("q", 2)
+        self._shared: Any = RawArray("q", 4)
         self._patches = Patches()
         # The recorder is the main process's, so a fallback is not announced by every worker.
         settings = dataclasses.replace(
@@ -48,6 +48,10 @@ class WorkerLink(Part):
     @property
     def bytes_written(self) -> int:
         return int(self._shared[_BYTES_WRITTEN])
+
+    def first_batch_ns(self) -> tuple[int, int]:
+        """What the newest loader's first worker took to set up, and then to make a batch."""
+        return self._shared[_SETUP_NS], self._shared[_FIRST_BATCH_NS]
 
     def window_opened(self) -> None:
         self._shared[_OBSERVING] = True
@@ -76,6 +80,7 @@ class WorkerLoop:
         self._shared = shared
         self._recorder: _BatchRecorder | None = None
         self._gave_up = False
+        self._began_ns = 0  # until the first batch is made
 
     def __reduce__(self) -> tuple[Any, ...]:
         # torch's function cannot be pickled by a name that is now ours.
@@ -88,6 +93,7 @@ class WorkerLoop:
             patches = Patches()
             for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
                 patches.replace(fetcher, "fetch", functools.partial(self._wrap_fetch, heartbeat))
+            self._began_ns = perf_counter_ns()
             (self._loop or worker._worker_loop)(*args, **kwargs)
 
     def _wrap_fetch(
@@ -95,6 +101,7 @@ class WorkerLoop:
     ) -> Callable[[Any, Any], Any]:
         def fetch_batch(fetcher: Any, indices: Any) -> Any:
             heartbeat.fetching()
+            first_ns = self._began_ns and perf_counter_ns()
             recorder = self._begin_batch() if self._shared[_OBSERVING] else None
             made = False
             try:
@@ -108,8 +115,17 @@ class WorkerLoop:
                 heartbeat.fetched()
                 if recorder:
                     self._shared[_BYTES_WRITTEN] += recorder.end(fetcher.dataset, made)
+                if first_ns:
+                    self._first_batch_made(first_ns)
 
         return fetch_batch
+
+    def _first_batch_made(self, start_ns: int) -> None:
+        """With what recording it took, which a persistent worker would not save either."""
+        if self._began_ns and (info := get_worker_info()) and info.id == 0:
+            self._shared[_SETUP_NS] = start_ns - self._began_ns
+            self._shared[_FIRST_BATCH_NS] = perf_counter_ns() - start_ns
+        self._began_ns = 0
 
     def _begin_batch(self) -> "_BatchRecorder | None":
         if self._gave_up or (self._recorder and self._recorder.busy):  # a loader inside a dataset

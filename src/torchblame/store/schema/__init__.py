@@ -13,6 +13,7 @@ from torchblame.store.schema import (
     ids,
     memory,
     pulse,
+    setup,
     steps,
 )
 from torchblame.store.schema.compiling import COMPILED_MODULE_MARKER, RESUMED_FUNCTION
@@ -39,7 +40,7 @@ NONE = -1
 
 # Ids come before the tables that use them, and steps last. A step's row is never written before
 # its events.
-_SUBJECTS = (ids, events, compiling, device, communication, memory, pulse, steps)
+_SUBJECTS = (ids, events, compiling, device, communication, memory, pulse, setup, steps)
 TABLES: dict[str, dict[str, str]] = {
     table: columns for subject in _SUBJECTS for table, columns in subject.TABLES.items()
 }

@@ -26,8 +26,8 @@ class LoaderListener(Protocol):
 
     def batches_ended(self, site: Hashable) -> None: ...
 
-    def fetched(self, start_ns: int, iterator: Any = None) -> None:
-        """`iterator` is the one that gave a batch, if any did."""
+    def fetched(self, start_ns: int, iterator: Any = None, batch: object = None) -> None:
+        """`iterator` is the one that gave `batch`, if any did."""
 
 
 def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside: Guard) -> None:
@@ -58,7 +58,7 @@ def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside
                 hide_frame(error)
                 raise
             fetching.now = nested
-            fetched(start_ns, iterator)
+            fetched(start_ns, iterator, batch)
             return batch
 
         # Dynamo never traces into torch's own `__next__`, and must not into this one.
