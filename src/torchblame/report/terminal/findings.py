@@ -34,8 +34,13 @@ def section(run: Run, width: int, limit: int | None = None) -> Section:
             _paragraph("", finding["evidence"], width),
             _paragraph("Fix: ", finding["fix"], width),
         ]
+    notes = []
+    if run.saving_together_ms:
+        notes.append(f"Savings overlap. Together: ~{text.ms(run.saving_together_ms)} a step.")
     if run.findings.height > (limit or _IN_FULL):
-        out.append(_paragraph("", "All in full: --top 0", width, "dim"))
+        notes.append("All in full: --top 0")
+    if notes:
+        out.append(_paragraph("", " ".join(notes), width, "dim"))
     return out
 
 
@@ -49,7 +54,8 @@ def _title(number: int, finding: dict[str, Any], width: int) -> Text:
     if finding["run_share"]:
         saving += f" ({text.share(finding['run_share'], 1)})"
     if finding["saving_bytes"] is not None:
-        saving = text.size(finding["saving_bytes"])
+        size = text.size(finding["saving_bytes"])
+        saving = f"{saving}, {size}" if finding["saving_ms"] else size
     right = plain(f"  saves ~{saving}" * (saving != text.UNKNOWN), "green")
     left = Text.assemble(
         f"{number:>3}. ",

@@ -26,6 +26,8 @@ _DEVICE = {"fwd": ("device_ms", FORWARD), "bwd": ("device_backward_ms", BACKWARD
 _NAMES = {FORWARD: "forward", BACKWARD: "backward", PYTHON: "Python, I/O, waiting"}
 _CELL = 6
 _SMALLEST_SHARE = 0.005
+# Of a line's time. Below it, the line mostly waits, or runs beside what limits the step.
+_MOSTLY_CRITICAL = 0.5
 _SMALLEST_ESTIMATE = 0.02  # of a line's time, to be marked
 _NO_LINE = {
     UNEXPLAINED: "no stack is known for this time",
@@ -141,9 +143,11 @@ def _describe(
     if row["recompute_ms"]:
         notes.append(f"recomputed {figure(row['recompute_ms'] / run.summary.divisor)}")
     if row["estimated_ms"] > _SMALLEST_ESTIMATE * row["total_ms"]:
-        notes.append(f"fused ~{figure(row['estimated_ms'] / run.summary.divisor)}")
+        notes.append(f"estimated ~{figure(row['estimated_ms'] / run.summary.divisor)}")
     if row["max_ms"] and row["max_ms"] > 1.25 * row["total_ms"]:
         notes.append(f"rank {row['max_rank']}: {figure(row['max_ms'] / run.summary.divisor)}")
+    if row["critical_ms"] is not None and row["critical_ms"] < _MOSTLY_CRITICAL * row["cost"]:
+        notes.append(f"critical {figure(row['critical_ms'] / run.summary.divisor)}")
     where = shorten(plain(f"{places[row['file']]}:{row['line']}", "green"), room, keep_end=True)
     where = Text.assemble(where, *(plain(f"  {note}", "yellow") for note in notes))
     function = row["function"].rpartition("<locals>.")[2]

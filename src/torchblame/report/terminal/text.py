@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
+from torchblame.analysis.model.wording import with_package
 from torchblame.errors import printable
 
 # Each kind of time has a shade as well as a colour, so that bars read without colour too.
@@ -73,11 +74,12 @@ def plural(number: int, noun: str) -> str:
 
 
 def place(file: str | None, line: int | None) -> str:
-    """`name.py:12`, with the folder where the name alone says nothing."""
+    """`name.py:12`, with the folder where the name alone says nothing, and a library's package."""
     if file is None:
         return "(no line)"
     parts = file.replace("\\", "/").split("/")
-    return f"{'/'.join(parts[-2:] if parts[-1].startswith('__') else parts[-1:])}:{line}"
+    ending = "/".join(parts[-2:] if parts[-1].startswith("__") else parts[-1:])
+    return f"{with_package(file, ending)}:{line}"
 
 
 def bar(parts: Iterable[tuple[float | None, tuple[str, str]]], whole: float, width: int) -> Text:
