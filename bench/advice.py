@@ -13,6 +13,8 @@ import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+ON_RANKS = ("straggler", "sync-every-batch")
+IN_FEW_STEPS = ("recompiles", "step-spikes", "worker-restarts")
 
 # Ten equal products a step, so two more are a fifth.
 GATED = """\
@@ -45,18 +47,20 @@ def saving_applied(rule, slow, fixed):
 
     def mean_ms(run):
         steps = run.steps.filter(run.steps["step"] >= 2)
-        if rule not in ("recompiles", "step-spikes"):
+        # A loop over a module may have been observed whole.
+        if rule not in IN_FEW_STEPS and not steps["observed"].all():
             steps = steps.filter(~steps["observed"])
         return steps["total_ms"].mean()
 
     return mean_ms(slow) - mean_ms(fixed)
 
 
-def estimates(folder, repeats):
+def estimates(folder, repeats, prefix):
     rows, all_within = [], True
     for script in sorted((ROOT / "examples" / "findings").glob("*.py")):
-        rule = script.stem.replace("_", "-")
-        program = ["--", *TORCHRUN, script] if rule == "straggler" else [script]
+        if not (rule := script.stem.replace("_", "-")).startswith(prefix):
+            continue
+        program = ["--", *TORCHRUN, script] if rule in ON_RANKS else [script]
         column, unit, scale = "saving_ms", "ms", 1
         if rule == "memory-leak":
             column, unit, scale = "saving_bytes", "MiB", 2**20
@@ -123,12 +127,13 @@ def gates(folder, pairs, slowdowns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["estimates", "gate"])
+    parser.add_argument("--rule", default="", help="only the examples whose ids begin so")
     parser.add_argument("--repeats", type=int, default=3, help="of each fix, and of the slowdown")
     parser.add_argument("--pairs", type=int, default=20, help="of identical runs")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as name:
-        met = args.only == "gate" or estimates(Path(name), args.repeats)
+        met = args.only == "gate" or estimates(Path(name), args.repeats, args.rule)
         met &= args.only == "estimates" or gates(Path(name), args.pairs, args.repeats)
     print("\nEvery target is met." if met else "\nA TARGET IS MISSED.")
 

@@ -10,6 +10,7 @@ from torchblame.analysis.device import Device, DeviceDetail, merge_devices, redu
 from torchblame.analysis.memory import MEMORY
 from torchblame.analysis.model.analysis import Analysis
 from torchblame.analysis.model.stages import Part
+from torchblame.analysis.patterns import PATTERNS
 from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.replay.analysis import REPLAY
 from torchblame.analysis.roofline.analysis import WORK
@@ -37,4 +38,5 @@ ANALYSES: tuple[Analysis[Any, Any, Any], ...] = (
     GENERATION,
     WORK,
     REPLAY,
+    PATTERNS,
 )

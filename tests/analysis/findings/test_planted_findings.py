@@ -1,24 +1,44 @@
 """Each rule on a real program that has its fault, on the fixed twin, and on well-written ones."""
 
-import sys
-
 import pytest
 from harness import ROOT, Project, line_of
 
 import torchblame
 
 EXAMPLES = ROOT / "examples" / "findings"
-# `straggler` needs several ranks, and has a test of its own.
-RULES = sorted({path.stem.replace("_", "-") for path in EXAMPLES.glob("*.py")} - {"straggler"})
+ON_RANKS = ["straggler", "sync-every-batch"]
+RULES = sorted({path.stem.replace("_", "-") for path in EXAMPLES.glob("*.py")} - {*ON_RANKS})
+SLOW_TO_FIX = "fusable-chain"  # it compiles, so only `bench.advice` runs it fixed
+WORDS = {
+    "evaluation-graph": "600 nodes in each predict step",
+    "fusable-chain": "Chains of about 8 elementwise",
+    "many-small-ops": "1,280",
+    "no-kv-cache": "on 202, 203 and 204 tokens",
+    "padding-waste": "80% of these batches",
+    "recompiles": "name == 'epoch",
+    "step-spikes": "every 6",
+    "unfused-attention": "2 × 4 × 512 × 512",
+    "worker-restarts": "`persistent_workers=True` to the DataLoader at worker_restarts.py:18",
+}
+SYMPTOMS = {
+    "anomaly-mode": ["python-hot-line", "slow-backward"],
+    "too-many-threads": ["slow-backward"],
+    "worker-restarts": ["step-spikes", "outside-steps", "data-starved"],
+}
 
 # One process for all of them: importing torch takes longer than most of the programs.
 EACH_EXAMPLE = """
     import runpy, sys
-    import torchblame
+    import torch, torchblame
+    import torch.distributed as dist
 
+    if dist.is_torchelastic_launched():  # a process can't join the job twice
+        dist.init_process_group("gloo")
+        dist.init_process_group = dist.destroy_process_group = lambda *_: 0
     for path in sys.argv[1:]:
-        for flags in ([], ["--fixed"]):
+        for flags in ([], ["--fixed"])[: 1 if path.endswith("fusable_chain.py") else 2]:
             sys.argv = [path, *flags]
+            torch.set_num_threads(1)
             with torchblame.profile(out=path.rpartition("/")[2][:-3] + "".join(flags)):
                 runpy.run_path(path, run_name="__main__")
 """
@@ -77,6 +97,14 @@ def examples(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def on_ranks(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("ranks"), "native")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    project.python(*torchrun, project.write(EACH_EXAMPLE), *map(example, ON_RANKS))
+    return project.folder
+
+
+@pytest.fixture(scope="module")
 def well_written(tmp_path_factory, recorder):
     project = Project(tmp_path_factory.mktemp("well-written"), recorder)
     project.python(project.write(WELL_WRITTEN))
@@ -85,7 +113,9 @@ def well_written(tmp_path_factory, recorder):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_fault_is_found_on_its_line(examples, rule):
-    [found] = torchblame.load(examples / example(rule).stem).findings.filter(id=rule).to_dicts()
+    findings = torchblame.load(examples / example(rule).stem).findings
+    [found] = findings.filter(id=rule).to_dicts()
+    assert not set(SYMPTOMS.get(rule, ())) & set(findings["id"])
     assert found["file"] == str(example(rule))
     # The sampler may see more of the loop's header than of its one line.
     planted = line_of(example(rule).read_text(), "planted")
@@ -93,12 +123,11 @@ def test_the_fault_is_found_on_its_line(examples, rule):
     if rule == "memory-leak":
         assert found["saving_bytes"] == 256 * 1024 * 4
     else:
-        assert found["saving_ms"] > 1
-    words = {"many-small-ops": "1,280", "recompiles": "name == 'epoch", "step-spikes": "every 6"}
-    assert words.get(rule, "") in found["evidence"]
+        assert found["saving_ms"] > (0.3 if rule in ("anomaly-mode", "evaluation-graph") else 1)
+    assert WORDS.get(rule, "") in found["message"]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule != SLOW_TO_FIX])
 def test_the_fixed_twin_is_not_reported(examples, rule):
     run = torchblame.load(examples / f"{example(rule).stem}--fixed")
     assert run.summary.recorded >= 5
@@ -112,18 +141,27 @@ def test_a_well_written_script_gets_no_finding(well_written, name):
     assert run.findings["message"].to_list() == []
 
 
-def test_the_slow_rank_is_named_with_its_line(project):
-    script = example("straggler")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    project.torchblame("run", "--out", project.out, "--", *torchrun, script)
-    first, *others = project.report()["findings"]
+def test_the_slow_rank_is_named_with_its_line(on_ranks):
+    first, *others = torchblame.load(on_ranks / "straggler").findings.to_dicts()
     assert (first["id"], first["rank"]) == ("straggler", 1)
-    assert first["line"] == line_of(script.read_text(), "planted")
+    assert first["line"] == line_of(example("straggler").read_text(), "planted")
     assert 40 < first["saving_ms"] < 160
     assert "python-hot-line" not in [finding["id"] for finding in others]
 
-    project.torchblame("run", "--out", "fixed", "--", *torchrun, script, "--fixed")
-    assert "straggler" not in project.report(path="fixed").ids("findings")
+
+def test_an_all_reduce_in_every_batch_is_named_at_the_backward_call(on_ranks):
+    findings = torchblame.load(on_ranks / "sync_every_batch").findings
+    [found] = findings.filter(id="sync-every-batch").to_dicts()
+    assert found["line"] == line_of(example("sync-every-batch").read_text(), "planted")
+    assert "in 4 backward passes" in found["evidence"]
+    assert "exposed-comm" not in findings["id"]
+
+
+@pytest.mark.parametrize("rule", ON_RANKS)
+def test_the_fixed_twin_on_ranks_is_not_reported(on_ranks, rule):
+    run = torchblame.load(on_ranks / f"{example(rule).stem}--fixed")
+    assert run.ranks.height == 2
+    assert rule not in run.findings["id"]
 
 
 def test_slow_collation_comes_first_live_and_imported(project):

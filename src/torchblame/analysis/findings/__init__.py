@@ -4,7 +4,8 @@ To add a finding:
 
 1. Write a module here with an `ID` and `find(facts)`, which yields `Finding`s, the largest first.
    `facts.py` has what it may work from, and `straggler.py` is the shortest example.
-2. List it in `RULES` below. Every view then shows it.
+2. List it in `RULES` below, or in its subpackage's tuple. Every view then shows it. If it can be
+   another's symptom, say so in `symptoms.py`.
 3. Add a program that has the fault to examples/findings, named after the id, and describe the rule
    in docs/findings.md. The tests and `bench.advice` run each program there, as it is and fixed.
 """
@@ -32,8 +33,11 @@ from torchblame.analysis.findings import (
     thread_wait,
     unfused_optimizer,
 )
+from torchblame.analysis.findings.compute import COMPUTE_RULES
 from torchblame.analysis.findings.facts import Facts, Finding
 from torchblame.analysis.findings.memory import LEAK_RULES, MEMORY_RULES
+from torchblame.analysis.findings.settings import SETTINGS_RULES
+from torchblame.analysis.findings.symptoms import gives_way
 from torchblame.analysis.model.run import FINDINGS, Run
 
 __all__ = ["RULES", "find_findings"]
@@ -48,11 +52,13 @@ class Rule(Protocol):
 # A rule sees what those before it found, so that one cause is not reported twice.
 RULES: tuple[Rule, ...] = (
     stalled,
+    *SETTINGS_RULES,
     straggler,
     thread_wait,
     data_starved,
     recompiles,
-    *MEMORY_RULES,
+    *COMPUTE_RULES,
+    *(rule for rule in MEMORY_RULES if all(rule.ID != other.ID for other in COMPUTE_RULES)),
     outside_steps,
     slowing_down,
     python_hot_line,
@@ -75,7 +81,8 @@ def find_findings(run: Run) -> tuple[pl.DataFrame, float | None]:
     """A stall first and the rest by their share of the run; and `Run.saving_together_ms`."""
     facts = Facts(run)
     for rule in RULES:
-        facts.found[rule.ID] = list(islice(rule.find(facts), _MOST_OF_A_KIND))
+        causes = (found for found in rule.find(facts) if not gives_way(rule.ID, found, facts))
+        facts.found[rule.ID] = list(islice(causes, _MOST_OF_A_KIND))
     ranked = sorted(
         ((id, finding) for id, findings in facts.found.items() for finding in findings),
         key=lambda pair: (pair[0] != stalled.ID, -_worth(pair[0], pair[1], facts)),
@@ -105,11 +112,12 @@ def _together(findings: list[Finding], facts: Facts) -> float | None:
 
 
 def _worth(id: str, finding: Finding, facts: Facts) -> float:
+    of_time = facts.share_of_run(finding.saving_ms or 0)
     if finding.saving_bytes is None:
-        return facts.share_of_run(finding.saving_ms or 0)
+        return of_time
     devices = facts.run.memory.ranks if facts.run.memory else []
-    peak = max((device.run_peak_bytes or device.peak_bytes or 0 for device in devices), default=0)
+    peak = max((device.peak_bytes or 0 for device in devices), default=0)
     share = finding.saving_bytes / max(peak, 1)
     if any(id == rule.ID for rule in LEAK_RULES):
         return min(1.0, _LEAK_HORIZON * share)
-    return _WORTH_OF_PEAK * min(1.0, share)
+    return max(of_time, _WORTH_OF_PEAK * min(1.0, share))

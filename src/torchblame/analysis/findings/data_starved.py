@@ -6,8 +6,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings import thread_wait
+from torchblame.analysis.findings.cores import cores_of_a_rank
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, largest, typical
-from torchblame.analysis.model.wording import duration
+from torchblame.analysis.findings.remedies import loader_setting, restarts_workers
+from torchblame.analysis.findings.settings import worker_restarts
+from torchblame.analysis.model.wording import counted, duration
 from torchblame.analysis.replay.changes import IN_WORKERS, ON_LOOP, Change, in_phases
 from torchblame.analysis.waits.threads import longest_thread_wait
 
@@ -46,6 +49,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     busy_ms = max(facts.recorded_ms - usual_ms, 0) * facts.unrecorded_share
     evidence = f"The loop waits {duration(wait_ms)} a step for its batch"
     if workers and in_workers.height and load_ms / workers < busy_ms + wait_ms / 4:
+        if facts.found[worker_restarts.ID]:
+            return
         # No line of the workers' is at fault, so this is the line that waits.
         file, line, _ = _costliest(run.costs.filter("loop", process="main", phase="data"))
         fix = _keep_workers_fed(facts)
@@ -109,10 +114,11 @@ def _only_assembles(facts: Facts, wait_ms: float) -> bool:
 
 
 def _keep_workers_fed(facts: Facts) -> str:
-    if any(not loader["persistent_workers"] for loader in facts.run.metas[0].loaders):
+    if restarts_workers(facts):
+        setting = loader_setting(facts, "persistent_workers=True")
         return (
-            "The workers are fast enough once they run: pass `persistent_workers=True`, so that "
-            "they don't restart every epoch, and raise `prefetch_factor`."
+            f"The workers are fast enough once they run: pass {setting}, so that they don't "
+            "restart every epoch, and raise `prefetch_factor`."
         )
     return (
         "The workers are fast enough, so the time goes in handing batches over: send fewer and "
@@ -122,15 +128,17 @@ def _keep_workers_fed(facts: Facts) -> str:
 
 def _more_workers(facts: Facts, workers: int | None, batches_behind: float) -> str:
     needed = max(math.ceil(round(batches_behind, 1)), (workers or 0) + 1, 2)
-    cores = facts.run.metas[0].cpu_count
+    cores = cores_of_a_rank(facts.run)
     cheaper = "make the line cheaper, or compute it once and cache it."
     if workers is None:
         return f"Raise `num_workers` on the DataLoader, or {cheaper}"
-    if needed > _MOST_WORKERS:
-        return f"It would take {needed:,} workers to keep up, so {cheaper}"
-    if cores is not None and needed >= cores:
-        return (
-            f"With {cores} cores, `num_workers={needed}` keeps up only if loading waits on I/O; "
-            f"otherwise {cheaper}"
-        )
-    return f"Pass `num_workers={needed}` to the DataLoader (it has {workers}), or {cheaper}"
+    if needed <= (cores or _MOST_WORKERS):
+        setting = loader_setting(facts, f"num_workers={needed}")
+        return f"Pass {setting} (it has {workers}), or {cheaper}"
+    too_many = f"It would take {needed:,} workers to keep up"
+    if cores is None:
+        return f"{too_many}, so {cheaper}"
+    too_many += f", and this process has {counted(cores, 'core')}"
+    if workers >= cores:
+        return f"{too_many}, so {cheaper}"
+    return f"{too_many}. Pass {loader_setting(facts, f'num_workers={cores}')}, and {cheaper}"

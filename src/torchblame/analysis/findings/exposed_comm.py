@@ -7,6 +7,8 @@ import polars as pl
 from torchblame.analysis.device import Device
 from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.findings.facts import Facts, Finding, largest
+from torchblame.analysis.findings.program import lines_with
+from torchblame.analysis.findings.remedies import for_framework
 from torchblame.analysis.model.wording import duration, number
 from torchblame.analysis.replay.changes import COMM, Change, on_line
 
@@ -42,10 +44,7 @@ def _in_kernels(facts: Facts, device: Device) -> Iterator[Finding]:
     elif calls >= _MANY_CALLS:
         fix = "Send fewer, larger messages: raise DDP's `bucket_cap_mb`, or join the tensors first."
     elif top["phase"] == "backward":
-        fix = (
-            "Accumulate gradients under `no_sync()`, compress them with a DDP communication hook "
-            "(`bf16_compress_hook`), or give each rank a larger batch."
-        )
+        fix = _send_less(facts)
     else:
         fix = _ASYNC
     caller = f" from `{top['op']}`" if top["op"] else ""
@@ -58,6 +57,21 @@ def _in_kernels(facts: Facts, device: Device) -> Iterator[Finding]:
         saving_ms=ms,
         changes=(change,),
     )
+
+
+def _send_less(facts: Facts) -> str:
+    ways = ["give each rank a larger batch"]
+    if not lines_with(facts.run, r"no_sync|accumul"):
+        accumulate = for_framework(
+            facts,
+            "under `no_sync()`",
+            lightning="with `Trainer(accumulate_grad_batches=4)`",
+            transformers="with `TrainingArguments(gradient_accumulation_steps=4)`",
+        )
+        ways.append(f"accumulate gradients {accumulate}")
+    if not lines_with(facts.run, "comm_hook"):
+        ways.append("compress gradients with a DDP communication hook (`bf16_compress_hook`)")
+    return f"Send less for each sample: {', or '.join(ways)}."
 
 
 def _on_host(facts: Facts) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
+from torchblame.analysis.findings.settings.blocking_copies import FROM_DEVICE
 from torchblame.analysis.model.wording import duration, listed, number, place
 from torchblame.analysis.replay.changes import SYNCS, Change, on_line
 
@@ -14,9 +15,8 @@ _LEAST_SHARE, _LEAST_MS = 0.05, 0.2
 _MOST_TRIED = 8  # places, since each takes a replay or two
 _MOST_OF_THE_GAIN = 0.8
 _READS = "Keep the value on the GPU, and read it (`.item()`, printing) only every 100th step, say."
-_COPIES = (
-    "Copy to the GPU from pinned memory with `non_blocking=True`; copy back (`.cpu()`) less often."
-)
+_COPIES = "Keep the tensor on the GPU, and copy it back (`.cpu()`) less often."
+_COPIES_IN = "Copy it from pinned memory, with `.to(device, non_blocking=True)`."
 _MASKS = "The result's size depends on the data: use `torch.where` or a mask of fixed size."
 _FIXES = {
     **dict.fromkeys(["aten::to", "aten::copy_", "aten::_to_copy"], _COPIES),
@@ -79,13 +79,21 @@ def _finding(facts: Facts, rows: list[Row], saving_ms: float) -> Finding:
         evidence += f" To gain that, remove the waits of {listed(list(dict.fromkeys(names)))} too."
     return Finding(
         evidence,
-        _LIBRARY_FIXES.get(row["within"]) or _FIXES.get(row["op"] or "", _READS),
+        _fix(facts, row),
         row["file"],
         row["line"],
         facts.module_of(row["file"], row["line"]),
         saving_ms=saving_ms,
         changes=tuple(map(_removal, rows)),
     )
+
+
+def _fix(facts: Facts, row: Row) -> str:
+    fix = _LIBRARY_FIXES.get(row["within"]) or _FIXES.get(row["op"] or "", _READS)
+    if fix is _COPIES and facts.run.device:
+        names = facts.run.device.copies.filter(on_line(row["file"], row["line"]))["name"]
+        return fix if names.str.contains(FROM_DEVICE).any() else _COPIES_IN
+    return fix
 
 
 def _call(row: Row) -> str:

@@ -6,6 +6,8 @@ import polars as pl
 
 from torchblame.analysis.findings import host_sync, python_hot_line, unfused_optimizer
 from torchblame.analysis.findings.facts import Facts, Finding, Row, largest
+from torchblame.analysis.findings.program import compiles, replays_graphs
+from torchblame.analysis.findings.remedies import for_framework
 from torchblame.analysis.model.wording import duration, listed, number, place
 from torchblame.analysis.replay.changes import ON_LOOP, Change, in_phases, on_lines
 
@@ -49,14 +51,25 @@ def find(facts: Facts) -> Iterator[Finding]:
     file, line = (lines[0]["file"], lines[0]["line"]) if lines else (None, None)
     yield Finding(
         evidence + (f" Most come from {listed(names)}." if names else ""),
-        'Use a larger batch, or launch less: `torch.compile(mode="reduce-overhead")` fuses '
-        "kernels and replays them as a CUDA graph.",
+        _fix(facts),
         file,
         line,
         facts.module_of(file, line),
         saving_ms=saving_ms,
         changes=(change,),
     )
+
+
+def _fix(facts: Facts) -> str:
+    if replays_graphs(facts.run):
+        return "Use a larger batch, or bring these lines into the CUDA graph."
+    mode = for_framework(
+        facts,
+        '`torch.compile(mode="reduce-overhead")`',
+        transformers='`TrainingArguments(torch_compile_mode="reduce-overhead")`',
+    )
+    does = "replays its kernels" if compiles(facts.run) else "fuses kernels and replays them"
+    return f"Use a larger batch, or launch less: {mode} {does} as a CUDA graph."
 
 
 def _most(launches: pl.DataFrame, keys: list[str]) -> list[Row]:

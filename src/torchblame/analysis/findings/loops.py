@@ -33,6 +33,11 @@ class Loops:
                     loops.append(Loop(file, node.lineno, last))
         return loops
 
+    def function_at(self, file: str, line: int) -> ast.FunctionDef | None:
+        """The one whose definition starts on this line."""
+        functions = (node for node in self._parsed(file) if isinstance(node, ast.FunctionDef))
+        return next((function for function in functions if function.lineno == line), None)
+
     def _parsed(self, file: str) -> list[ast.stmt | ast.expr]:
         """Outer nodes first. Source for a newer Python, or a notebook's, may give none."""
         if file not in self._nodes:

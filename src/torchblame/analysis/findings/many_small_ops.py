@@ -7,6 +7,7 @@ import polars as pl
 from torchblame.analysis.findings import slowing_down
 from torchblame.analysis.findings.facts import Facts, Finding, largest
 from torchblame.analysis.findings.loops import Loop
+from torchblame.analysis.findings.program import compiles
 from torchblame.analysis.model.wording import duration, number
 from torchblame.analysis.replay.changes import ON_LOOP, PYTHON, Change, in_phases, on_lines
 
@@ -72,8 +73,8 @@ def _judge(facts: Facts, loop: Loop | None, lines: pl.DataFrame) -> Finding | No
         evidence += f", and {subject} {number(count)} in all"
     return Finding(
         f"{evidence}, of about {duration(each_ms)} each: the time goes in calling them.",
-        "Replace the loop with operators on the whole tensor, or with a built-in layer; if each "
-        "pass needs the last, try `torch.compile`.",
+        "Replace the loop with operators on the whole tensor, or with a built-in layer"
+        + ("." if compiles(facts.run) else "; if each pass needs the last, try `torch.compile`."),
         top["file"],
         top["line"],
         facts.module_of(top["file"], top["line"]),

@@ -8,9 +8,10 @@ import polars as pl
 
 from torchblame.analysis.findings import data_starved
 from torchblame.analysis.findings.facts import LINE, Facts, Finding, typical
+from torchblame.analysis.findings.program import lines_with
 from torchblame.analysis.findings.remedies import (
-    PERSISTENT_WORKERS,
     for_occasional_work,
+    persistent_workers,
     restarts_workers,
 )
 from torchblame.analysis.findings.spike_lines import causes, shared_cause
@@ -26,7 +27,6 @@ _FEWEST_BEATS, _GREATEST_CHANCE = 3, 0.002
 _HUGE_MS, _HUGE_STEPS, _HUGE_SPREADS = 150.0, 4, 10
 _LONE_MS = 500.0  # a machine rarely stalls for as long without making the loop wait for a core
 
-_FREEZE = "Call `gc.freeze()` once before the loop, and drop any `gc.collect()` inside it."
 _USUAL_CAUSES = "Look for logging, checkpoints or evaluation in those steps, and do less of it."
 
 Place = tuple[str, int]
@@ -42,12 +42,20 @@ def find(facts: Facts) -> Iterator[Finding]:
     if (collecting := slow.filter(collects)).height > 1:
         rare = collecting.filter("rare").select(LINE).head(1).rows()
         cause = ", for a full garbage collection"
-        found.append(_finding(facts, collecting, cause, _FREEZE, rare[0] if rare else None))
+        found.append(
+            _finding(facts, collecting, cause, _collect_less(facts), rare[0] if rare else None)
+        )
     # Starved workers deliver in bursts, which is one fault and not two.
     if not (facts.found[data_starved.ID] and len(facts.run.metas) > facts.run.ranks.height):
         found += _by_line(facts, steps, slow.filter(~collects))
     costly = (f for f in found if facts.share_of_run(f.saving_ms or 0) >= _LEAST_SHARE)
     yield from sorted(costly, key=lambda finding: -(finding.saving_ms or 0))
+
+
+def _collect_less(facts: Facts) -> str:
+    if not lines_with(facts.run, r"gc\.freeze\("):
+        return "Call `gc.freeze()` once before the loop, and drop any `gc.collect()` inside it."
+    return "Drop any `gc.collect()` in the loop, and keep fewer Python objects from step to step."
 
 
 def _by_line(facts: Facts, steps: pl.DataFrame, slow: pl.DataFrame) -> Iterator[Finding]:
@@ -85,7 +93,7 @@ def _by_line(facts: Facts, steps: pl.DataFrame, slow: pl.DataFrame) -> Iterator[
             )
             fix = for_occasional_work(facts, *at)
         elif group["new_epoch"].sum() > group.height / 2 and restarts_workers(facts):
-            fix = PERSISTENT_WORKERS
+            fix = persistent_workers(facts)
         else:
             fix = _USUAL_CAUSES
         yield _finding(facts, group, cause, fix, at)

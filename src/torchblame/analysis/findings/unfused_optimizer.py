@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.findings.facts import LEAST_SHARE, Facts, Finding, largest
+from torchblame.analysis.findings.program import lines_with
+from torchblame.analysis.findings.remedies import for_framework
 from torchblame.analysis.model.wording import duration, number
 from torchblame.analysis.replay.changes import ON_DEVICE, ON_LOOP, Change, in_phases
 
@@ -60,13 +62,22 @@ def find(facts: Facts) -> Iterator[Finding]:
     yield Finding(
         f"{name} updates its parameters one at a time: {number(ops)} operators and "
         f"{duration(total_ms)} a step.",
-        f"Pass `{option}=True` to {name}"
-        + (", in place of `foreach=False`." if turned_off else "."),
+        _fix(facts, name, option, turned_off),
         lines[0]["file"] if lines else None,
         lines[0]["line"] if lines else None,
         saving_ms=saving_ms,
         changes=changes,
     )
+
+
+def _fix(facts: Facts, name: str, option: str, turned_off: bool) -> str:
+    fix = f"Pass `{option}=True` to {name}"
+    if name == "AdamW" and not lines_with(facts.run, r"AdamW\("):
+        fix = for_framework(
+            facts, fix, transformers='Pass `optim="adamw_torch_fused"` to `TrainingArguments`'
+        )
+    fix = for_framework(facts, fix, lightning=f"{fix} in `configure_optimizers`")
+    return fix + (", in place of `foreach=False`." if turned_off else ".")
 
 
 def _optimizer(facts: Facts) -> tuple[str, bool, bool]:
