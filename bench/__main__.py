@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = ["overhead", "latency", "idle", "long_run", "accuracy", "advice", "traces", "page", "gpu"]
+ALL = ["overhead", "latency", "idle", "long_run", "accuracy", "advice", "traces", "page", "gpu", "plan"]
 
 failed = [
     name

@@ -1,12 +1,11 @@
 """The programs behind `bench.plan`. Each case runs in a fork, so that torch is imported once."""
 
+import contextlib
 import functools
 import json
 import os
 import sys
 import time
-from fnmatch import fnmatchcase
-from pathlib import Path
 
 import torch
 import torch._dynamo  # the optimizer would import it in every fork
@@ -31,7 +30,7 @@ def mlp():
         return nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128), nn.ReLU())
 
     model = Classifier(nn.Linear(64, 128), [block() for _ in range(6)], nn.Linear(128, 10))
-    return model, lambda batch: torch.randn(batch, 64)
+    return model, lambda batch, device: torch.randn(batch, 64, device=device)
 
 
 def convnet():
@@ -41,7 +40,7 @@ def convnet():
 
     head = nn.Sequential(nn.MaxPool2d(4), nn.Flatten(), nn.Linear(32 * 6 * 6, 10))
     model = Classifier(nn.Conv2d(3, 32, 3, padding=1), [block() for _ in range(4)], head)
-    return model, lambda batch: torch.randn(batch, 3, 24, 24)
+    return model, lambda batch, device: torch.randn(batch, 3, 24, 24, device=device)
 
 
 class LanguageModel(nn.Module):
@@ -58,42 +57,49 @@ def distilgpt2(length):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = LanguageModel(GPT2LMHeadModel(GPT2Config(n_layer=6)))
-    return model, lambda batch: torch.randint(50257, (batch, length))
+    return model, lambda batch, device: torch.randint(50257, (batch, length)).to(device)
 
 
 def train(model, make_batch, device, batch, steps, checkpointed):
-    """Returns each step's time in milliseconds."""
-    for name, module in model.named_modules():
-        if any(fnmatchcase(name, p) and name.count(".") == p.count(".") for p in checkpointed):
-            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+    """Returns each step's milliseconds: on the CPU, those that it had a core."""
+    for name in checkpointed:
+        module = model.get_submodule(name)
+        module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=device == "cpu" or None)
-    times = []
+    clock, times = time.process_time if device == "cpu" else time.perf_counter, []
     for _ in range(steps):
-        start = time.perf_counter()
+        start = clock()
         optimizer.zero_grad()
-        model(make_batch(batch).to(device)).backward()
+        model(make_batch(batch, device=device)).backward()
         optimizer.step()
         if device != "cpu":
             torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append((clock() - start) * 1e3)
     return times
 
 
-def main(folder, device, name, cases):
+@functools.lru_cache(maxsize=1)
+def build(name, device):
+    gpt = functools.partial(distilgpt2, 32 if device == "cpu" else 256)
+    return {"MLP": mlp, "convolutional": convnet, "distilgpt2": gpt}[name]()
+
+
+def main(device):
+    """Reads one case a line, and answers each with a line."""
     torch.backends.cudnn.enabled = "LD_PRELOAD" not in os.environ  # the simulator has none
     torch.set_num_threads(1)
-    gpt = functools.partial(distilgpt2, 16 if device == "cpu" else 256)
-    model, make_batch = {"mlp": mlp, "convnet": convnet, "distilgpt2": gpt}[name]()
-    for case, (batch, steps, checkpointed) in json.loads(cases).items():
+    for line in sys.stdin:
+        name, folder, *case = json.loads(line)
+        model, make_batch = build(name, device)
         if not os.fork():
-            with torchblame.profile(Path(folder, case)):
-                times = train(model, make_batch, device, batch, steps, checkpointed)
+            with torchblame.profile(folder) if folder else contextlib.nullcontext():
+                times = train(model, make_batch, device, *case)
             peak = None if device == "cpu" else torch.cuda.max_memory_allocated()
-            Path(folder, f"{case}.json").write_text(json.dumps({"times": times, "peak": peak}))
+            print(json.dumps([peak, min(times[1:])]), flush=True)
             os._exit(0)
         if os.wait()[1]:
-            sys.exit(f"{name}, {case} failed")
+            sys.exit(f"{name} failed")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

@@ -17,6 +17,7 @@ from torchblame.analysis.model.analysis import Job, Results
 from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
+from torchblame.analysis.plan.planner import make_plan
 from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.replay.analysis import REPLAY
 from torchblame.analysis.replay.critical import with_critical_time
@@ -97,6 +98,7 @@ def merge(
         rank_comparison=comparison,
         replay=results[REPLAY],
         what_if=partial(what_if, results[REPLAY], stacks, device.kernels if device else None),
+        planner=make_plan,
         outlines=read_again or (lambda: iter(())),
     )
     run.lines, run.modules = with_critical_time(run)

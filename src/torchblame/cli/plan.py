@@ -67,7 +67,7 @@ def command(
     from torchblame.reading.finding import newest
     from torchblame.reading.loading import read_run
 
-    memory_bytes = None if memory is None else parse_size(memory)
+    memory_bytes = None if memory is None else parse_size(memory)  # before the slow reading
     sizes = _batch_sizes(recorded_batch)
     options = Options(stage=stage)
     runs = [read_run([path], options, rank, run=run_number) for path in paths or [newest()]]

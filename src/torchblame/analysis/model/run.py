@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchblame.analysis.budget.results import Budget
     from torchblame.analysis.device import Device
     from torchblame.analysis.memory import Memory
+    from torchblame.analysis.plan.results import Plan
     from torchblame.analysis.ranks import Ranks
     from torchblame.analysis.replay.model import Replay
     from torchblame.analysis.replay.what_if import Factors, WhatIf
@@ -142,6 +143,19 @@ class Run:
     asked: WhatIf | None = None  # the answer to `report --what-if`, for the views to show
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
+    planner: Callable[..., Plan] | None = None  # `merge` sets it
+
+    def plan(
+        self,
+        *others: Run,
+        batch: int | None = None,
+        checkpoint: str | Sequence[str] = (),
+        memory: int | str | None = None,
+        recorded_batch: int | Sequence[int] = (),
+    ) -> Plan:
+        """As `torchblame plan`. `others` are of the same program at other batch sizes."""
+        assert self.planner
+        return self.planner([self, *others], batch, checkpoint, memory, recorded_batch)
 
     def processes(self) -> Iterator[Linked]:
         """Links the processes again, a window at a time."""

@@ -7,16 +7,15 @@ from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.plan.scaling import ROUNDING_BYTES, UNSPLIT_BYTES, Floats, Scaling
 from torchblame.analysis.plan.step import RecordedStep
 
-_PLACE = ["file", "line", "path", "operator", "kind", "role", "in_step"]
+_PLACE = ["function", "path", "operator", "kind", "role", "in_step"]
 _HIGHEST_POWER = 2
 
 
 def _named(step: RecordedStep, blocks: pl.DataFrame, start_ns: int) -> pl.DataFrame:
-    """By what means the same in another process. A copy of the program may be elsewhere."""
+    """By what means the same in another process. The program may have been copied, and edited."""
     linked = step.linked
     named = blocks.select(
-        *("line", "kind", "role", "bytes"),
-        pl.col("file").str.replace(r".*[/\\]", ""),
+        *("function", "kind", "role", "bytes"),
         *gather(linked.modules.select("path"), blocks["module"]),
         operator=linked.text(blocks["name"]),
         in_step=pl.col("born_ns") >= start_ns,
@@ -25,7 +24,7 @@ def _named(step: RecordedStep, blocks: pl.DataFrame, start_ns: int) -> pl.DataFr
 
 
 def sizes_in(step: RecordedStep, other: RecordedStep) -> Floats:
-    """Each block's size in `other`, or NaN. A line that made more blocks there matches none."""
+    """Each block's size in `other`, or NaN. An operator that made more there matches none."""
     return _matched(step, _named(other, other.blocks, other.start_ns), ["nth", "alike"])
 
 

@@ -12,36 +12,25 @@ from torchblame.analysis.plan.sizes import parse_size
 from torchblame.analysis.plan.step import read_step
 from torchblame.errors import TorchblameError
 
+_ALIKE = 0.95  # a GPU's allocator may round the same weights differently
 _SPARE = 0.1
 _NOTABLY_HIGHER = 1.05
 _LEAST_PAIRED = 0.5  # of a step's blocks, for two recordings to be of one program
 
 
-def plan_of(
-    run: Run,
-    *others: Run,
+def make_plan(
+    runs: Sequence[Run],
     batch: int | None = None,
     checkpoint: str | Sequence[str] = (),
     memory: int | str | None = None,
     recorded_batch: int | Sequence[int] = (),
 ) -> Plan:
-    """`Run.plan`. `memory` is in bytes, or as on the command line."""
-    return make_plan(
-        [run, *others],
-        batch,
-        [checkpoint] if isinstance(checkpoint, str) else checkpoint,
-        None if memory is None else parse_size(memory if isinstance(memory, str) else f"{memory}B"),
-        [recorded_batch] if isinstance(recorded_batch, int) else recorded_batch,
-    )
-
-
-def make_plan(
-    runs: Sequence[Run],
-    batch: int | None = None,
-    checkpoint: Sequence[str] = (),
-    memory_bytes: int | None = None,
-    recorded_batches: Sequence[int] = (),
-) -> Plan:
+    """`memory` is in bytes, or has a unit. `recorded_batch` has one size for each run, or none."""
+    patterns = [checkpoint] if isinstance(checkpoint, str) else checkpoint
+    recorded_batches = [recorded_batch] if isinstance(recorded_batch, int) else recorded_batch
+    memory_bytes = None
+    if memory is not None:
+        memory_bytes = parse_size(memory if isinstance(memory, str) else f"{memory:.0f}B")
     for size in (batch, *recorded_batches):
         if size is not None and not 1 <= size <= LARGEST_BATCH:
             raise TorchblameError(
@@ -65,7 +54,7 @@ def make_plan(
     for other in sorted(models, key=lambda other: other.batch or 0):
         if other is not model:
             _settle(model, other)
-    given = {module for pattern in checkpoint for module in model.modules.matching(pattern)}
+    given = {module for pattern in patterns for module in model.modules.matching(pattern)}
     known = sorted(other.batch for other in models if other.batch)
     return answer(model, run, batch, given, memory_bytes, known)
 
@@ -150,11 +139,14 @@ def _settle(model: MemoryModel, other: MemoryModel) -> None:
             "one at another size, or correct them: --recorded-batch N,M.",
         )
     sizes = sizes_in(model.step, other.step)
-    if (sizes > 0).mean() < _LEAST_PAIRED or model.step.device != other.step.device:
+    steps = model.step, other.step
+    weights = [step.blocks.filter(part="parameters")["bytes"].sum() for step in steps]
+    is_alike = (sizes > 0).mean() >= _LEAST_PAIRED and min(weights) >= _ALIKE * max(weights)
+    if not is_alike or model.step.device != other.step.device:
         raise TorchblameError(
             "plan-other-program",
-            "the recordings don't allocate at the same lines, on the same device. Record one "
-            "program twice, and give it its batch size without moving any line.",
+            "the recordings are not of one model on one device. Record the same program twice, "
+            "and change only its batch size.",
         )
     factor, on_cpu = other.batch / model.batch, model.step.device == "cpu"
     model.scaling = settled(model.scaling, sizes, factor, on_cpu)
