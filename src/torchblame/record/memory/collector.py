@@ -1,57 +1,58 @@
-"""Notes the steps in which the garbage collector freed anything.
-
-It reads the collector's counts after each step. A callback written in Python could swallow a Ctrl-C.
-"""
+"""Notes the garbage collections that free tensors."""
 
 import gc
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
+from time import perf_counter_ns
+from typing import Any
 
-from torchblame.record.device.devices import gpus_in_use
-from torchblame.record.parts import PartContext
-from torchblame.store.schema import NONE
+import torch
 
-_MOST_STEPS, _MOST_WINDOWS = 5_000, 4
+from torchblame.record.parts import Part, PartContext
+
+_MOST_ROWS = 10_000
 
 
-class CollectorWatch:
-    def __init__(self, context: PartContext, start_ns: int) -> None:
-        self._context = context
+class CollectorWatch(Part):
+    def __init__(self, context: PartContext) -> None:
         self._rows = context.rows["collections"]
-        self._rows.append((start_ns, NONE))
-        self._collected, self._young = _collected(), gc.get_count()[0]
-        self._steps_left, self._end_ns = _MOST_STEPS, start_ns
-        # Where frees are seen only in windows, some windows must have a collection.
-        sees_frees = context.meta.ledger == "whole" and not gpus_in_use()
-        self._windows_left = 0 if sees_frees else _MOST_WINDOWS
-        self._has_asked = False
+        self._rows_left = _MOST_ROWS
+        self._pairing = threading.Lock()  # the last tick comes from another thread
+        self._readings: deque[tuple[int, int]] = deque()  # before and after each collection
+        # Each instance holds a reference to its class, which so counts the live tensors.
+        tensors = map(sys.getrefcount, repeat(torch.Tensor))
+        readings = zip(iter(perf_counter_ns, None), tensors, strict=False)
+        self._callback = _advancing(map(self._readings.append, readings))
+        gc.callbacks.append(self._callback)
 
-    def step_ended(self, end_ns: int) -> None:
-        if not self._steps_left:
-            return
-        self._end_ns = end_ns
-        before, self._collected = self._collected, _collected()
-        if self._collected != before:
-            changed = [age for age, count in enumerate(self._collected) if count != before[age]]
-            self._rows.append((end_ns, changed[-1]))
-        if self._windows_left:
-            self._steer()
-        if self._steps_left == 1:
-            self.stop()
-        else:
-            self._steps_left -= 1
+    def tick(self, now_ns: int) -> None:
+        with self._pairing:
+            taken = [self._readings.popleft() for _ in range(len(self._readings) // 2 * 2)]
+        for (start_ns, before), (end_ns, after) in zip(taken[::2], taken[1::2], strict=True):
+            if after < before and self._rows_left:
+                self._rows_left -= 1
+                self._rows.append((start_ns, end_ns, before - after))
 
-    def stop(self) -> None:
-        if self._steps_left:
-            self._steps_left = 0
-            self._rows.append((self._end_ns, NONE))
+    def run_ended(self, end_ns: int, error: BaseException | None) -> None:
+        self.close()
+        self.tick(end_ns)
 
-    def _steer(self) -> None:
-        before, self._young = self._young, gc.get_count()[0]
-        is_due = 0 < gc.get_threshold()[0] <= self._young + 2 * (self._young - before)
-        if is_due and not self._has_asked and gc.isenabled():
-            self._windows_left -= 1
-            self._context.request_window()
-        self._has_asked = is_due
+    def recording_stopped(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        gc.callbacks[:] = [other for other in gc.callbacks if other is not self._callback]
 
 
-def _collected() -> list[int]:
-    return [generation["collected"] for generation in gc.get_stats()]
+def _advancing(iterator: Iterator[None]) -> Any:
+    """A callback that advances the iterator, and runs no Python code.
+
+    A signal's handler can run in any Python code, and the collector swallows what a callback
+    raises, even a Ctrl-C. Looking up `__call__` does the work, and `slice` takes the arguments.
+    """
+    functions = map({None: slice}.get, iterator)
+    return type("Callback", (), {"__call__": property(partial(next, functions))})()

@@ -21,16 +21,16 @@ from torchblame.record.hooking.compat import never_compile
 from torchblame.record.hooking.patches import Patches
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.hooking.wrapping import between
-from torchblame.record.memory.system import pages_of
+from torchblame.record.memory.system import OwnSize, pages_of
 from torchblame.record.parts import Part, PartContext
 from torchblame.record.workers.link import at_worker_start
 from torchblame.store.schema import NONE
 
 _SLOTS, _SLOT_BYTES, _MOST_FRAMES = 64, 8192, 12
 _READ_EVERY_BYTES = 4 * 2**20  # of page faults
-_COST_SHARE = 0.05  # of a worker's time while it is copying, and a tenth of that otherwise
+_COST_SHARE = 0.005  # of a worker's time
 _LEAST_BYTES = 16 * 2**20
-_TRACE_NS, _MOST_TRACES, _LEAST_PAGES = 10**8, 3, 8
+_TRACE_NS, _MOST_TRACES, _ENOUGH_PAGES = 2 * 10**8, 5, 8
 _MOST_ROWS = 10_000
 
 Path = tuple[tuple[str, str, int], ...]
@@ -95,26 +95,36 @@ class _CopyWatch:
         self._slots = slots
         self._shared_bytes: int | None = None
         self._copied_bytes = self._batches = self._faults = self._due_ns = 0
+        self._is_copying = False
         self._traces_left = _MOST_TRACES if may_trace else 0
         self._trace: _CopyTrace | None = None
+        self._pages: Counter[Path] = Counter()
         self._path: Path = ()
 
     def fetching(self, *_: object) -> None:
         if self._copied_bytes >= _LEAST_BYTES and self._traces_left and not sys.gettrace():
             self._traces_left -= 1
-            self._trace = _CopyTrace()
+            self._trace = _CopyTrace(self._pages)
 
     def fetched(self, *_: object) -> None:
         self._batches += 1
         if self._trace:
-            self._path, self._trace = self._trace.stop(), None
-            self._traces_left *= not self._path
-        faults, now_ns = _faults(), time.perf_counter_ns()
-        is_due = (faults - self._faults) * mmap.PAGESIZE >= _READ_EVERY_BYTES
-        if (is_due and now_ns >= self._due_ns) or self._batches == 1:
-            copied = self._count(faults - self._faults)
-            share = _COST_SHARE if copied or self._batches == 1 else _COST_SHARE / 10
-            self._due_ns = now_ns + int((time.perf_counter_ns() - now_ns) / share)
+            self._trace.stop()
+            self._trace = None
+            for path, pages in self._pages.most_common(1):
+                self._path = path if pages > 1 else ()
+                self._traces_left *= pages < _ENOUGH_PAGES
+        # CPU time, so that a busy machine doesn't make readings rarer.
+        faults, now_ns = _faults(), time.thread_time_ns()
+        touched = (faults - self._faults) * mmap.PAGESIZE
+        # While it copies, each tenth more is counted whatever that costs: such readings are few.
+        has_grown = self._is_copying and touched >= self._copied_bytes // 10
+        is_due = touched >= _READ_EVERY_BYTES and (has_grown or now_ns >= self._due_ns)
+        if is_due or self._batches == 1:
+            self._is_copying = (
+                self._count(faults - self._faults) > touched / 4 or self._batches == 1
+            )
+            self._due_ns = now_ns + int((time.thread_time_ns() - now_ns) / _COST_SHARE)
             self._faults = faults
 
     def _count(self, faults: int) -> int:
@@ -133,31 +143,38 @@ class _CopyWatch:
 
 
 class _CopyTrace:
-    """Counts the pages that each line of one batch copies, for a tenth of a second at most."""
+    """Counts the pages that each line of one batch copies, until one line stands out."""
 
-    def __init__(self) -> None:
-        self._pages: Counter[Path] = Counter()
+    def __init__(self, pages: Counter[Path]) -> None:
+        self._pages = pages
+        self._size = OwnSize()
         self._path: Path = ()
-        self._shared_bytes, self._faults = _shared_bytes(), _faults()
-        self._end_ns = time.perf_counter_ns() + _TRACE_NS
+        self._shared_bytes, self._own_bytes = _shared_bytes(), self._size.read() or 0
+        self._faults = _faults()
+        self._end_ns = time.thread_time_ns() + _TRACE_NS
         sys.settrace(self._on_event)
 
-    def stop(self) -> Path:
+    def stop(self) -> None:
+        self._size.close()
         if sys.gettrace() == self._on_event:
             sys.settrace(None)
-        most = self._pages.most_common(1)
-        return most[0][0] if most and most[0][1] >= _LEAST_PAGES else ()
+
+    def _charge(self, faults: int) -> None:
+        before, self._own_bytes = self._own_bytes, self._size.read() or 0
+        # A copy leaves the resident size as it is, and that is far quicker to read.
+        if faults * mmap.PAGESIZE > self._own_bytes - before:
+            before, self._shared_bytes = self._shared_bytes, _shared_bytes()
+            self._pages[self._path] += min((before - self._shared_bytes) // mmap.PAGESIZE, faults)
 
     @never_compile
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
-        if time.perf_counter_ns() > self._end_ns:
-            sys.settrace(None)
-            return None
         if faults := _faults() - self._faults:
-            before, self._shared_bytes = self._shared_bytes, _shared_bytes()
-            self._pages[self._path] += min((before - self._shared_bytes) // mmap.PAGESIZE, faults)
+            self._charge(faults)
+        if time.thread_time_ns() > self._end_ns or self._pages[self._path] >= 4 * _ENOUGH_PAGES:
+            self.stop()
+            return None
         running = frame.f_back if event == "return" else frame
-        path = []
+        path: list[tuple[str, str, int]] = []
         while running and len(path) < _MOST_FRAMES:
             code = running.f_code
             path.append((code.co_filename, code.co_qualname, running.f_lineno or 0))

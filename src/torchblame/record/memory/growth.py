@@ -3,7 +3,6 @@
 from collections import deque
 
 from torchblame.record.memory import keepers, system
-from torchblame.record.memory.collector import CollectorWatch
 from torchblame.record.memory.heap import HeapProbe
 from torchblame.record.memory.levels import bytes_on_gpus, next_node_number
 from torchblame.record.parts import Part, PartContext, Step
@@ -13,29 +12,35 @@ from torchblame.store.schema.memory import Growth
 _SHORTEST_STRETCH, _STRETCHES_IN_RUN, _READINGS_IN_STRETCH = 4, 16, 4
 # Our own tables grow too, by less.
 _LEAST_RISE_BYTES, _LEAST_RISE_BYTES_A_STEP = 256 * 2**10, 4 * 2**10
+_HELD_PER_CAPTURED = 2  # events wait in buffers, and are copied to be written
 _MOST_PROBES, _PROBES_APART = 8, 3  # the run is this many times as long by the next
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 4, 20  # a probe has three
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 2, 20  # a probe has three
+# The hooks come off once no step has ended for this long, and for this many usual steps.
+_LONGEST_PAUSE_NS, _LONGEST_PAUSE_STEPS = 5 * 10**9, 10
 
 
 class GrowthWatch(Part):
     def __init__(self, context: PartContext) -> None:
         self._context = context
         self._steps = self._reading_due = self._stretch_began = self._probe_due = 0
-        self._lowest: tuple[int, int] | None = None  # in this stretch: ours, and on the GPUs
+        self._lowest: tuple[int, int] | None = None  # in this stretch: the process's, and the GPUs'
         self._floors: deque[tuple[int, int]] = deque(maxlen=3)
         self._probes_left = _MOST_PROBES
         self._probe: _Probe | None = None
         self._is_wanted = self._in_window = False
-        self._collector: CollectorWatch | None = None
         self._last_end_ns = 0
+        self._size = system.OwnSize()
 
     def step_ended(self, step: Step) -> None:
         self._steps += 1
         if self._steps >= self._reading_due:
             self._read(step.end_ns)
-        if self._collector:  # memory has climbed
-            self._collector.step_ended(step.end_ns)
-            self._advance_probe(step.end_ns)
+        if self._is_wanted:
+            self._advance_probe(step)
+
+    def tick(self, now_ns: int) -> None:
+        if (probe := self._probe) and now_ns > probe.deadline_ns:
+            probe.stop()
 
     def window_opened(self) -> None:
         """A probe adds a little to Python's time, so none begins in a short window."""
@@ -46,13 +51,15 @@ class GrowthWatch(Part):
 
     def run_ended(self, end_ns: int, error: BaseException | None) -> None:
         self._end_stretch()
-        if self._collector:
-            self._collector.stop()
 
     def recording_stopped(self) -> None:
-        self.close()
+        self._end_probe()
 
     def close(self) -> None:
+        self._end_probe()
+        self._size.close()
+
+    def _end_probe(self) -> None:
         if self._probe:
             self._probe.stop()
             self._probe = None
@@ -60,41 +67,47 @@ class GrowthWatch(Part):
     def _read(self, end_ns: int) -> None:
         length = max(_SHORTEST_STRETCH, self._stretch_began // _STRETCHES_IN_RUN)
         self._reading_due = self._steps + length // _READINGS_IN_STRETCH
-        own, on_gpus = system.own_bytes() or NONE, bytes_on_gpus()
+        own, on_gpus = self._size.read() or NONE, bytes_on_gpus()
         lowest = self._lowest or (own, on_gpus)
         self._lowest, self._last_end_ns = (min(own, lowest[0]), min(on_gpus, lowest[1])), end_ns
         if self._steps - self._stretch_began < length:
             return
-        self._floors.append(self._lowest)
+        ours = _HELD_PER_CAPTURED * self._context.observer.captured_bytes()
+        self._floors.append((self._lowest[0] - ours, self._lowest[1]))
         self._end_stretch()
         least = max(_LEAST_RISE_BYTES, length * _LEAST_RISE_BYTES_A_STEP)
         if len(self._floors) == 3 and self._steps >= self._probe_due and self._probes_left:
             for first, middle, last in zip(*self._floors, strict=True):
                 if min(middle - first, last - middle) >= least:
                     self._is_wanted = True
-                    self._collector = self._collector or CollectorWatch(self._context, end_ns)
 
     def _end_stretch(self) -> None:
         if self._lowest and self._lowest[0] != NONE:
-            row = (self._last_end_ns, self._steps, self._lowest[0])
+            row = (self._last_end_ns, self._steps, self._lowest[0], self._size.read_mapped())
             self._context.rows["memory_floors"].append(row)
         self._lowest, self._stretch_began = None, self._steps
 
-    def _advance_probe(self, end_ns: int) -> None:
-        if self._probe and self._probe.step_ended(end_ns):
-            self.close()
+    def _advance_probe(self, step: Step) -> None:
+        if self._probe and self._probe.step_ended(step):
+            self._end_probe()
             self._is_wanted, self._probe_due = False, self._steps * _PROBES_APART
             self._probes_left -= 1
             self._context.write_soon()
-        elif self._is_wanted and not self._probe and not self._in_window:
+        elif not self._probe and not self._in_window:
             interval = min(max(self._steps // 8, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-            self._probe = _Probe(self._context, interval)
+            self._probe = _Probe(self._context, interval, step)
+
+
+def _deadline_after(step: Step) -> int:
+    length_ns = step.end_ns - step.start_ns
+    return step.end_ns + max(_LONGEST_PAUSE_NS, _LONGEST_PAUSE_STEPS * length_ns)
 
 
 class _Probe:
     """Three readings, an interval apart. What lives only a few steps has settled by the first."""
 
-    def __init__(self, context: PartContext, interval: int) -> None:
+    def __init__(self, context: PartContext, interval: int, after: Step) -> None:
+        self.deadline_ns = _deadline_after(after)
         self._interval = interval
         self._context = context
         self._steps = 0
@@ -102,8 +115,9 @@ class _Probe:
         self._node_numbers: list[int] = []
         self._heap = HeapProbe() if context.meta.recorder == "native" else None
 
-    def step_ended(self, end_ns: int) -> bool:
+    def step_ended(self, step: Step) -> bool:
         """Returns whether it has finished."""
+        self.deadline_ns = _deadline_after(step)
         self._steps += 1
         if self._steps % self._interval:
             return False
@@ -115,7 +129,7 @@ class _Probe:
             return False
         self.stop()
         if len(self._node_numbers) == 2:  # unless the program's exception cut a reading short
-            self._write(end_ns)
+            self._write(step.end_ns)
         return True
 
     def stop(self) -> None:

@@ -19,6 +19,7 @@ class Headroom(Part):
         self._due_ns = self._step_due_ns = self._workers_due_ns = self._workers_bytes = 0
         self._alarm_bytes: int | None = None  # our own size at which to write at once
         self._is_near = False
+        self._size = system.OwnSize()
         stated = os.environ.get(system.LIMIT_KEY)
         if stated and not system.parse_size(stated):
             context.rows.note(
@@ -30,7 +31,7 @@ class Headroom(Part):
         """The writer's thread sleeps for seconds, in which a fast leak can end the process."""
         if step.end_ns >= self._step_due_ns:
             self._step_due_ns = step.end_ns + _STEP_GAP_NS
-            if self._alarm_bytes and (system.own_bytes() or 0) > self._alarm_bytes:
+            if self._alarm_bytes and (self._size.read() or 0) > self._alarm_bytes:
                 self._alarm_bytes, self._due_ns = None, 0
                 self._context.write_soon()
 
@@ -46,10 +47,13 @@ class Headroom(Part):
     def run_ended(self, end_ns: int, error: BaseException | None) -> None:
         self._read(end_ns)
 
+    def close(self) -> None:
+        self._size.close()
+
     def _read(self, now_ns: int) -> None:
         gap_ns = (now_ns - self._context.meta.start_ns) * _GAP_SHARE_OF_RUN
         self._due_ns = now_ns + max(_LEAST_GAP_NS, int(gap_ns))
-        own, workers = system.own_bytes(), self._count_workers(now_ns)
+        own, workers = self._size.read(), self._count_workers(now_ns)
         if own is None or not (limit := system.tightest_limit(own + workers)):
             return
         self._context.rows["host_memory"].append((now_ns, own, workers, *limit))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchblame.record.hooking.shield import suppress
 from torchblame.record.memory.writers import Place, Scope, find_writer
 from torchblame.record.program.objects import attributes, is_a, storages_of, tensor_property
 from torchblame.record.program.reach import locals_of
@@ -20,6 +21,7 @@ from torchblame.record.program.sources import package_of
 
 _MOST_VALUES, _DEEPEST, _MOST_MEMBERS = 4_000, 4, 64
 _MOST_SIZED, _MOST_ITEMS_SIZED, _MOST_NODES = 2_000, 64, 20_000
+_MOST_TRIES = 3
 _SEQUENCES: tuple[Any, ...] = (list, deque, tuple)
 _CONTAINERS: tuple[Any, ...] = (list, dict, deque, set)
 _PLAIN = (str, bytes, bytearray, int, float, bool, type(None))
@@ -89,7 +91,8 @@ def _variables() -> Iterator[Variable]:
         seen[id(value)] = value
         yield variable
         if depth < _DEEPEST and not is_a(value, torch.Tensor):
-            pending += ((member, depth + 1) for member in _members(variable))
+            with suppress(RuntimeError):  # another thread changed it meanwhile
+                pending += ((member, depth + 1) for member in _members(variable))
 
 
 def _roots() -> Iterator[Variable]:
@@ -129,7 +132,14 @@ def _members(owner: Variable) -> Iterator[Variable]:
 
 
 def _latest(container: object, count: int) -> list[object]:
-    """Newest first; of a set, any."""
+    """Newest first; of a set, any. Nothing if another thread keeps changing it."""
+    for _ in range(_MOST_TRIES):
+        with suppress(RuntimeError):
+            return _read_latest(container, count)
+    return []
+
+
+def _read_latest(container: object, count: int) -> list[object]:
     if is_a(container, dict):
         return list(itertools.islice(reversed(dict.values(container)), count))
     if is_a(container, tuple):
@@ -141,43 +151,66 @@ def _latest(container: object, count: int) -> list[object]:
 
 
 def _describe(variable: Variable, added: int) -> Kept:
-    items = _latest(variable.value, min(added, _MOST_ITEMS_SIZED))
-    size, storages, has_graph = _weigh(items)
-    scale = added / max(len(items), 1)
+    scale, count = _Scale(), 0
+    for item in _latest(variable.value, min(added, _MOST_ITEMS_SIZED)):
+        if scale.is_spent:
+            break
+        scale.add(item)
+        count += 1
     place = find_writer(variable.name, variable.scope, adds=True)
-    tensor_bytes = sum(storages.values())
-    if has_graph and tensor_bytes < len(items) * 1024:  # the graphs are what matters
+    tensor_bytes, share = sum(scale.storages.values()), max(count, 1) / added
+    if scale.has_graph and tensor_bytes < count * 1024:  # the graphs are what matters
         return Kept(variable.path, place, added, None)
-    largest = max(storages, key=storages.__getitem__, default=None)
-    total = round((size + tensor_bytes) * scale)
-    return Kept(variable.path, place, added, total, round(tensor_bytes * scale), largest)
+    largest = max(scale.storages, key=scale.storages.__getitem__, default=None)
+    total = round((scale.other_bytes + tensor_bytes) / share)
+    return Kept(variable.path, place, added, total, round(tensor_bytes / share), largest)
 
 
-def _weigh(items: list[object]) -> tuple[int, dict[tuple[str, int], int], bool]:
-    """The bytes that are no tensors, each storage's, and whether any tensor has a graph."""
-    array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
-    size, has_graph = 0, False
-    storages: dict[tuple[str, int], int] = {}
-    seen: dict[int, object] = {}
-    pending = deque(items)
-    while pending and len(seen) < _MOST_SIZED:
-        value = pending.popleft()
-        if id(value) in seen or is_a(value, torch.nn.Module):
-            continue
-        seen[id(value)] = value
+class _Scale:
+    """Weighs values with what they hold. Some members of a long container stand for the rest."""
+
+    def __init__(self) -> None:
+        self.other_bytes = 0.0
+        self.storages: dict[tuple[str, int], float] = {}
+        self.has_graph = False
+        self._seen: dict[int, object] = {}
+        self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self._seen) >= _MOST_SIZED
+
+    def add(self, item: object) -> None:
+        pending, most = deque([(item, 1.0)]), len(self._seen) + _MOST_SIZED
+        while pending and len(self._seen) < most:
+            value, weight = pending.popleft()
+            if id(value) not in self._seen and not is_a(value, torch.nn.Module):
+                self._seen[id(value)] = value
+                pending += self._add_own(value, weight)
+
+    def _add_own(self, value: object, weight: float) -> list[tuple[object, float]]:
+        """Returns what it holds."""
         if is_a(value, torch.Tensor):
-            has_graph |= tensor_property(value, "grad_fn") is not None
+            self.has_graph |= tensor_property(value, "grad_fn") is not None
             for storage in storages_of(value):
-                storages[str(storage.device), storage.data_ptr()] = storage.nbytes()
-        elif array and is_a(value, array):
-            size += array.__sizeof__(value)  # with its data only if it owns them
-            pending.append(array.base.__get__(value))
-        elif type(value) in (*_PLAIN, *_CONTAINERS, tuple):
-            size += sys.getsizeof(value)
-            pending += _latest(value, _MOST_SIZED)
-        elif not issubclass(type(value), _DEAD_ENDS):
-            pending += [*_latest(value, _MOST_SIZED), *attributes(value).values()]
-    return size, storages, has_graph
+                self.storages[str(storage.device), storage.data_ptr()] = weight * storage.nbytes()
+            return []
+        if self._array and is_a(value, self._array):
+            self.other_bytes += weight * self._array.__sizeof__(value)  # with data that it owns
+            return [(self._array.base.__get__(value), weight)]
+        held: list[object] = []
+        if type(value) in (*_PLAIN, *_CONTAINERS, tuple):
+            self.other_bytes += weight * sys.getsizeof(value)
+        elif issubclass(type(value), _DEAD_ENDS):
+            return []
+        else:
+            held = _latest(attributes(value), _MOST_MEMBERS)
+        members = _latest(value, _MOST_MEMBERS)
+        length = tuple.__len__(value) if is_a(value, tuple) else _length(value) or 0
+        return [
+            *((each, weight) for each in held),
+            *((each, weight * length / len(members)) for each in members),
+        ]
 
 
 def _grows_from(tensor: torch.Tensor, earlier: range, budget: Iterator[None]) -> bool:

@@ -18,7 +18,7 @@ _Reading = tuple[int, int, int, int, int, int]
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that this thread builds."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def bytes_on_gpus() -> int:
@@ -38,7 +38,17 @@ class StepMemory(Part):
         self._readings: list[_Reading] = []
         self._cuda_peaks: dict[int, int] = {}
         self._cuda_has_totals = True
+        self._request_window = context.request_window
+        self._live = self._most_live = 0  # on the CPU
         self._statm = ProcFile("/proc/self/statm")
+        for index in gpus_in_use():  # a peak from before `profile()` is not this run's
+            self._cuda_levels(index)
+
+    def window_opened(self) -> None:
+        """Small blocks are seen only in windows, so those stay close while tensors pile up."""
+        if self._live > (self._most_live or self._live):
+            self._request_window(0)
+        self._most_live = max(self._most_live, self._live)
 
     def step_may_end(self, now_ns: int) -> None:
         self._read_into(self._readings, now_ns)
@@ -58,12 +68,21 @@ class StepMemory(Part):
             highest = max((r for r in within if r[1] == device), key=lambda r: r[3])
             self._rows.append((end_ns, device, last[2], highest[3], highest[4], last[5]))
 
+    def run_ended(self, end_ns: int, error: BaseException | None) -> None:
+        """A last evaluation, after the last step, may set a GPU's peak."""
+        for index in gpus_in_use():
+            live, peak, reserved = self._cuda_levels(index)
+            if peak != NONE:
+                device = self._observer.name(f"cuda:{index}")
+                self._rows.append((end_ns, device, live, peak, NONE, reserved))
+
     def close(self) -> None:
         self._statm.close()
 
     def _read_into(self, readings: MutableSequence[_Reading], now_ns: int) -> None:
         live, peak, stack = self._observer.memory_level() or (NONE, NONE, NONE)
-        pages = self._statm.first_two()
+        self._live = live
+        pages = self._statm.first_three()
         resident = pages[1] * mmap.PAGESIZE if pages else NONE
         readings.append((now_ns, self._cpu, live, peak, stack, resident))
         for index in gpus_in_use():

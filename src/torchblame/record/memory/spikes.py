@@ -1,6 +1,7 @@
 """Notes the steps that are out of the ordinary in their graphs or their memory."""
 
 import sys
+import time
 
 import torch
 
@@ -12,7 +13,7 @@ from torchblame.record.parts import Part, PartContext, Step
 
 _CHANGE, _MOST_ROWS = 1.5, 10_000
 _FIRST_STEPS, _MOST_GUESSES = 8, 4
-_LONG_FACTOR = 2
+_LONG_FACTOR, _SHORTEST_NS = 2, 4 * 10**6  # filling that much memory takes longer
 _LEAST_SHARE, _LEAST_BYTES = 0.1, 16 * 2**20
 
 
@@ -50,12 +51,19 @@ class PeakSteering(Part):
         self._guesses_left = _MOST_GUESSES
         self._due: set[tuple[str, int]] = set()
         self._follows_cpu = context.meta.ledger == "whole"
+        self._busy_ns = 0
 
     def step_ended(self, step: Step) -> None:
         if self._due and (step.stage, step.number) in self._due:
             self._due.discard((step.stage, step.number))
             self._request_window()
-        length_ns = step.end_ns - step.start_ns
+        if gpus_in_use():
+            length_ns = step.end_ns - step.start_ns
+        elif self._follows_cpu:
+            return
+        else:  # by its own work: our writer raises the resident size too, while the loop waits
+            before_ns, self._busy_ns = self._busy_ns, time.thread_time_ns()
+            length_ns = self._busy_ns - before_ns
         if step.observed or step.number < _FIRST_STEPS:
             self._highest, self._usual_ns = self._high_marks(), length_ns
         elif length_ns < _LONG_FACTOR * self._usual_ns:
@@ -63,7 +71,8 @@ class PeakSteering(Part):
         elif self._guesses_left:
             before, self._highest = self._highest, self._high_marks()
             marks = zip(before, self._highest, strict=False)
-            if any(new - old > max(old * _LEAST_SHARE, _LEAST_BYTES) for old, new in marks):
+            has_risen = any(new - old > max(old * _LEAST_SHARE, _LEAST_BYTES) for old, new in marks)
+            if has_risen and length_ns >= _SHORTEST_NS:
                 self._guesses_left -= 1
                 # Steps may be counted from 0 or 1, so the window begins a little early.
                 self._due.add((step.stage, 2 * step.number - 2))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchblame.record.hooking.shield import suppress
+from torchblame.record.program.proc_file import ProcFile
 
 LIMIT_KEY = "TORCHBLAME_MEMORY_LIMIT"
 _UNITS = {"": 1, "B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -32,12 +33,21 @@ class Pages(NamedTuple):
     shared_bytes: int  # written, and shared with another process
 
 
-def own_bytes() -> int | None:
-    """Resident and backed by no file, so reading a memory-mapped dataset adds nothing."""
-    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as sizes:
-        _, resident, file_backed, _ = sizes.read(128).split(None, 3)
-        return (int(resident) - int(file_backed)) * mmap.PAGESIZE
-    return None
+class OwnSize(ProcFile):
+    """Of the process that made it, so not for use after a fork."""
+
+    def __init__(self) -> None:
+        super().__init__("/proc/self/statm")
+
+    def read(self) -> int | None:
+        """Bytes resident and backed by no file, so reading a memory-mapped dataset adds nothing."""
+        pages = self.first_three()
+        return (pages[1] - pages[2]) * mmap.PAGESIZE if pages else None
+
+    def read_mapped(self) -> int:
+        """The rest of the resident size."""
+        pages = self.first_three()
+        return pages[2] * mmap.PAGESIZE if pages else 0
 
 
 def pages_of(pid: int | str = "self") -> Pages | None:

@@ -22,6 +22,16 @@ class ProcFile:
                 self._descriptor = -1  # the program has closed it, so the number is no longer ours
         return None
 
+    def first_three(self) -> tuple[int, int, int] | None:
+        if self._descriptor >= 0:
+            try:
+                first, second, third, _ = os.pread(self._descriptor, 96, 0).split(None, 3)
+                return int(first), int(second), int(third)
+            except (OSError, ValueError) as error:
+                pass_on(error)
+                self._descriptor = -1
+        return None
+
     def close(self) -> None:
         if self._descriptor >= 0:
             with suppress(OSError):

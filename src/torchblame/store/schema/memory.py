@@ -57,6 +57,7 @@ TABLES: dict[str, dict[str, str]] = {
         "message": "string",
     },
     # One row for each step and device, recorded or not; `time_ns` is the step's `end_ns`.
+    # A GPU has one more, at the run's end, if its peak rose after the last step.
     "step_memory": {
         "time_ns": "int64",
         "device": "int32",
@@ -70,6 +71,7 @@ TABLES: dict[str, dict[str, str]] = {
         "time_ns": "int64",  # the end of the stretch
         "steps": "int64",  # of all stages, by then
         "own_bytes": "int64",  # resident, and backed by no file
+        "mapped_bytes": "int64",  # the rest of the resident size, at the stretch's end
     },
     # What counts against the host's limit, further and further apart.
     "host_memory": {
@@ -94,9 +96,8 @@ TABLES: dict[str, dict[str, str]] = {
         "address": "int64",
         "tensor_bytes": "int64",  # the part of `bytes` that is tensors
     },
-    # From the first climb of memory on: steps in which the collector freed anything. The first and
-    # the last row have a generation of NONE, and say when the watch began and ended.
-    "collections": {"time_ns": "int64", "generation": "int8"},
+    # Garbage collections that freed tensors: how many Python objects, not storages.
+    "collections": {"time_ns": "int64", "end_ns": "int64", "tensors": "int64"},
     # How many autograd nodes a step built, where that is far from the previous row's figure.
     # The last row is of the time after the last step.
     "graph_nodes": {"time_ns": "int64", "nodes": "int64"},

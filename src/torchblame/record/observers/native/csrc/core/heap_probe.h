@@ -48,6 +48,8 @@ class HeapCounts {
     });
   }
 
+  void forget_code(const void* code) { catalog_.forget_code(code); }
+
   using Live = Columns<int32_t, int8_t, int64_t>;                          // stack, kind, bytes
   using NewStacks = Columns<int32_t, std::string, std::string, int32_t>;  // parent and place
 
@@ -90,6 +92,13 @@ inline void heap_block_freed(const void* address) {
   if (HeapCounts* counts = heap_counts) counts->remove(address);
 }
 
+// Another code object may get its address.
+inline void heap_code_died(const void* code) {
+  if (!heap_counts.load(std::memory_order_relaxed)) return;
+  std::lock_guard lock(heap_lock);
+  if (HeapCounts* counts = heap_counts) counts->forget_code(code);
+}
+
 inline void* heap_block_made(void* address, size_t size, HeapKind kind) {
   if (!address || !heap_counts.load(std::memory_order_relaxed)) return address;
   if (own_thread && own_thread->id == ignored_thread) return address;
@@ -119,23 +128,29 @@ class PythonHook {
     return current.ctx == this;
   }
 
+  // Under another tool's hook it stays in the chain, and only passes calls on.
   void remove() {
+    counts_ = false;
     if (is_outermost()) PyMem_SetAllocator(domain_, &inner_);
   }
 
  private:
   static const PyMemAllocatorEx& inner(void* self) { return static_cast<PythonHook*>(self)->inner_; }
 
+  static void* made(void* self, void* address, size_t size) {
+    const bool counts = static_cast<PythonHook*>(self)->counts_;
+    return counts ? heap_block_made(address, size, kPythonObject) : address;
+  }
+
   static void* allocate(void* self, size_t size) {
-    return heap_block_made(inner(self).malloc(inner(self).ctx, size), size, kPythonObject);
+    return made(self, inner(self).malloc(inner(self).ctx, size), size);
   }
   static void* allocate_zeroed(void* self, size_t count, size_t size) {
-    void* address = inner(self).calloc(inner(self).ctx, count, size);
-    return heap_block_made(address, count * size, kPythonObject);
+    return made(self, inner(self).calloc(inner(self).ctx, count, size), count * size);
   }
   static void* resize(void* self, void* old, size_t size) {
     heap_block_freed(old);
-    return heap_block_made(inner(self).realloc(inner(self).ctx, old, size), size, kPythonObject);
+    return made(self, inner(self).realloc(inner(self).ctx, old, size), size);
   }
   static void release(void* self, void* address) {
     heap_block_freed(address);
@@ -144,6 +159,7 @@ class PythonHook {
 
   PyMemAllocatorDomain domain_;
   PyMemAllocatorEx inner_;
+  bool counts_ = true;
 };
 
 // Replaces the functions inside NumPy's default handler. A handler of our own would cover only one
@@ -159,6 +175,8 @@ class NumpyHook {
     if (!handler || handler->version != 1 || handler_) return;
     handler_ = handler;
     inner_ = handler->calls;
+    // A thread without the GIL may meet any mix of old and new functions. All share one context.
+    std::atomic_thread_fence(std::memory_order_release);
     handler->calls = {inner_.context, allocate, allocate_zeroed, resize, release};
   }
 
@@ -213,16 +231,19 @@ inline void stop_heap_probe() {
 
 // Takes the capsule of NumPy's C API, or None.
 inline PyObject* start_heap_probe(PyObject*, PyObject* numpy_api) {
-  [[maybe_unused]] static const int forks =
-      pthread_atfork([] { heap_lock.lock(); }, [] { heap_lock.unlock(); }, [] {
-        heap_counts = nullptr;
-        heap_lock.unlock();
-      });
+  // A child abandons the counts, which another thread may have been changing.
+  [[maybe_unused]] static const int forks = pthread_atfork(nullptr, nullptr, [] {
+    heap_counts = nullptr;
+    heap_lock.unlock();
+  });
   stop_heap_probe();
   heap_counts_are_whole = true;
   heap_counts = new HeapCounts;
-  for (const auto domain : {PYMEM_DOMAIN_MEM, PYMEM_DOMAIN_OBJ}) {
-    python_hooks.push_back(new PythonHook(domain));
+  // Another interpreter shares the allocators, and may have a GIL of its own.
+  if (!PyInterpreterState_Next(PyInterpreterState_Head())) {
+    for (const auto domain : {PYMEM_DOMAIN_MEM, PYMEM_DOMAIN_OBJ}) {
+      python_hooks.push_back(new PythonHook(domain));
+    }
   }
   if (PyCapsule_CheckExact(numpy_api)) NumpyHook::install(numpy_api);
   Py_RETURN_NONE;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "drain.h"
+#include "heap_probe.h"
 #include "module_calls.h"
 #include "pulse.h"
 
@@ -12,6 +13,7 @@ inline destructor python_code_dealloc = nullptr;
 
 inline void forget_code(PyObject* code) {
   catalog.forget_code(code);
+  heap_code_died(code);
   if (pulse) pulse->stack_names.forget_code(code);
   python_code_dealloc(code);
 }
