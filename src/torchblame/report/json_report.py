@@ -14,6 +14,7 @@ from torchblame.analysis.budget.results import Budget
 from torchblame.analysis.device import device_json
 from torchblame.analysis.memory import host_memory_json, memory_json
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.plan.advice import advice
 from torchblame.analysis.replay.what_if import WhatIf
 from torchblame.analysis.roofline.results import roofline_json
 from torchblame.analysis.time.generation import GENERATION
@@ -41,6 +42,7 @@ def as_json(run: Run, by: Sequence[str] = (), step: OneStep | None = None) -> by
         "phases": as_rows(run.phases.sort("total_ms", descending=True, maintain_order=True)),
         "memory": memory_json(run.memory),
         "host_memory": host_memory_json(run.memory),
+        "out_of_memory_advice": advice(run),
         "device": device_json(run.device),
         "lines": as_rows(run.lines),
         "modules": as_rows(run.modules),

@@ -137,16 +137,12 @@ MEMORY = Analysis(name="memory", reduce=_reduce, gather=_gather, merge=_merge, c
 
 
 def _highest(ranks: list[DeviceMemory]) -> DeviceMemory:
-    overall = max(ranks, key=lambda memory: memory.run_peak_bytes or 0)
     fullest = max(ranks, key=lambda memory: memory.peak_bytes or 0)
     # One rank comes in several pieces after a restart.
     pieces = [memory.run_curve for memory in ranks if memory.rank == fullest.rank]
     return replace(
         fullest,
         run_curve=pl.concat(pieces, how="vertical_relaxed"),
-        run_peak_bytes=overall.run_peak_bytes,
-        run_peak_at=overall.run_peak_at,
-        run_peak=overall.run_peak,
         reserved_bytes=max(memory.reserved_bytes or 0 for memory in ranks) or None,
         resident_bytes=max(memory.resident_bytes or 0 for memory in ranks) or None,
     )

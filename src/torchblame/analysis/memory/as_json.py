@@ -3,9 +3,18 @@
 from dataclasses import asdict
 from typing import Any
 
-from torchblame.analysis.memory.results import PARTS, HostMemory, Memory, OutOfMemory, Snapshot
+from torchblame.analysis.memory.results import (
+    PARTS,
+    DeviceMemory,
+    HostMemory,
+    Memory,
+    Moment,
+    OutOfMemory,
+    Snapshot,
+)
 
 _MOST_HOLDERS = 100
+_LASTING_PARTS = ("parameters", "optimizer_state", "cublas_workspace")
 
 
 def memory_json(memory: Memory | None) -> dict[str, Any] | None:
@@ -15,11 +24,14 @@ def memory_json(memory: Memory | None) -> dict[str, Any] | None:
         name: {
             "peak_bytes": device.peak_bytes,
             "reserved_bytes": device.reserved_bytes,
-            **_parts_json(device.peak),
-            "peak_at": asdict(device.peak_at) if device.peak_at else None,
-            "run_peak_bytes": device.run_peak_bytes,
-            "run_peak_at": asdict(device.run_peak_at) if device.run_peak_at else None,
-            "run_peak": device.run_peak and _snapshot_json(device.run_peak),
+            **_peak_parts_json(device),
+            "peak_at": _moment_json(device.peak_at),
+            "holders": _holders_json(device.peak),
+            "estimated_bytes": device.peak.estimated_bytes if device.peak else None,
+            "covers_run": device.covers_run,
+            "recorded_peak": _recorded_peak_json(device),
+            "run_peak_bytes": device.peak_bytes,
+            "run_peak_at": _moment_json(device.peak_at),
             "resident_bytes": device.resident_bytes,
             "leaks": memory.leaks.filter(device=name).drop("device").to_dicts(),
             "out_of_memory": [_failure_json(f) for f in memory.out_of_memory if f.device == name],
@@ -30,6 +42,31 @@ def memory_json(memory: Memory | None) -> dict[str, Any] | None:
 
 def _parts_json(snapshot: Snapshot | None) -> dict[str, int | None]:
     return {f"{part}_bytes": snapshot.parts[part] if snapshot else None for part in PARTS}
+
+
+def _peak_parts_json(device: DeviceMemory) -> dict[str, int | None]:
+    """Where only the total was followed, what lasts from step to step is still known."""
+    recorded, at = device.recorded_peak, device.peak_at
+    if device.peak or not (recorded and at and device.peak_bytes) or at.step == 0:
+        return _parts_json(device.peak)
+    known = {f"{part}_bytes": recorded.parts[part] for part in _LASTING_PARTS}
+    other = device.peak_bytes - sum(size or 0 for size in known.values())
+    return {**_parts_json(None), **known, "other_bytes": other}
+
+
+def _moment_json(at: Moment | None) -> dict[str, Any] | None:
+    return asdict(at) if at else None
+
+
+def _holders_json(live: Snapshot | None) -> list[dict[str, Any]] | None:
+    return live.holders.head(_MOST_HOLDERS).to_dicts() if live else None
+
+
+def _recorded_peak_json(device: DeviceMemory) -> dict[str, Any] | None:
+    if not (live := device.recorded_peak):
+        return None
+    at = _moment_json(device.recorded_peak_at)
+    return {"bytes": live.bytes, "at": at, **_parts_json(live), "holders": _holders_json(live)}
 
 
 def _failure_json(failure: OutOfMemory) -> dict[str, Any]:
@@ -43,11 +80,6 @@ def _failure_json(failure: OutOfMemory) -> dict[str, Any]:
         **_parts_json(live),
         "holders": live.holders.to_dicts() if live else None,
     }
-
-
-def _snapshot_json(live: Snapshot) -> dict[str, Any]:
-    holders = live.holders.head(_MOST_HOLDERS).to_dicts()
-    return {**_parts_json(live), "estimated_bytes": live.estimated_bytes, "holders": holders}
 
 
 def host_memory_json(memory: Memory | None) -> list[dict[str, Any]] | None:

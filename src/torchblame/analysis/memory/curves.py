@@ -1,7 +1,9 @@
 """Memory over time: through one step, and from step to step."""
 
+import numpy as np
 import polars as pl
 
+from torchblame.analysis.link.events import ints
 from torchblame.analysis.memory.blocks import live_at, live_curve
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.model.stages import PHASES
@@ -34,10 +36,20 @@ def step_levels(ledger: Ledger, counted: pl.DataFrame) -> pl.DataFrame:
     steps = ledger.process.steps.filter(
         pl.col("stage") == ledger.process.stage, pl.col("found_by") != "error"
     ).join(counted, on="end_ns", how="left", maintain_order="left")
+    steps = steps.with_columns(own_bytes=pl.col("resident_bytes") - _mapped_bytes(ledger, steps))
     if ledger.curve.is_empty() or steps["live_bytes"].count():
         return steps
     from_ledger = pl.when("observed").then(live_at(ledger.curve, steps["end_ns"]))
     return steps.with_columns(live_bytes=from_ledger)
+
+
+def _mapped_bytes(ledger: Ledger, steps: pl.DataFrame) -> pl.Series:
+    """Reading a memory-mapped dataset raises the resident size, and is no sign of a leak."""
+    known = ledger.process.table("memory_floors").drop_nulls("mapped_bytes").sort("time_ns")
+    if known.is_empty():
+        return pl.zeros(steps.height, pl.Int64, eager=True)
+    sizes = np.interp(ints(steps, "end_ns"), ints(known, "time_ns"), ints(known, "mapped_bytes"))
+    return pl.Series(sizes.astype(np.int64))
 
 
 def through_step(

@@ -10,8 +10,8 @@ from torchblame.analysis.memory.fragmentation import find_fragmentation
 from torchblame.analysis.memory.keepers import with_keepers
 from torchblame.analysis.memory.leaks import find_leaks
 from torchblame.analysis.memory.ledger import PLACE, Ledger
-from torchblame.analysis.memory.results import DeviceMemory, OutOfMemory
-from torchblame.analysis.memory.run_peak import find_run_peak
+from torchblame.analysis.memory.results import DeviceMemory, OutOfMemory, Saving
+from torchblame.analysis.memory.run_peak import Peak, find_run_peak, peak_at
 from torchblame.analysis.memory.savings import find_savings
 from torchblame.analysis.memory.unseen import unseen_blocks
 from torchblame.analysis.memory.windows import Thinned, located
@@ -38,38 +38,30 @@ def analyse_device(
     cycles = find_cycles(ledger, steps)
     # What the last collection has not reached yet is no leak.
     leaks = process.with_lines(leaks).join(cycles, on=PLACE, how="anti", maintain_order="left")
-    unseen = unseen_blocks(ledger, steps, leaks)
+    unseen = unseen_blocks(ledger, steps, leaks, cycles)
     charges = [allocations(ledger.blocks)]
     if stretches := _telling_stretches(ledger, thinned.highs, failures):
         del ledger
         allocs = _restored(process, device, thinned.allocs, stretches)
         ledger = Ledger(process, device, allocs, thinned.storages, has_census)
 
-    peak = peak_at = None
-    whole = ledger.whole or ledger.has_totals
     peak_ns = _peak_time(ledger)
-    if peak_ns is not None:
-        live = ledger.live_blocks(peak_ns)
-        peak, peak_at = ledger.snapshot(live), ledger.moment(peak_ns)
+    recorded = None if peak_ns is None else peak_at(ledger, peak_ns)
+    peak = find_run_peak(ledger, counted, steps, unseen, recorded)
+    whole = ledger.whole or ledger.has_totals
+    if recorded and (live := recorded.blocks) is not None:
         # A window that saw the parameters made began with the program, or near enough.
-        whole |= bool(peak.parts["parameters"]) and live["seen"].all()
-        charges.append(live.select(*_BLAME, peak_bytes="bytes"))
-
+        whole |= "parameters" in live["part"] and live["seen"].all()
+    known = [each.blocks for each in (peak, recorded) if each and each.blocks is not None]
+    charges += [live.select(*_BLAME, peak_bytes="bytes") for live in known[:1]]
     if can_tell:
         charges.append(leaks.select("stack", "owner", "growth_bytes"))
 
-    run_peak = find_run_peak(ledger, counted, steps, unseen, peak_ns)
     reserved = pl.concat([counted["reserved_bytes"], pl.Series([thinned.reserved_bytes])])
     reserved_bytes = None if device == "cpu" else _largest(reserved)
-    savings = [*find_fragmentation(process, thinned.forced_growth, reserved_bytes, run_peak.bytes)]
-    if peak_ns is not None:
-        savings += find_savings(ledger, peak_ns)
-    if run_peak.time_ns is not None:
-        floor_bytes = peak.bytes if peak and peak_ns != run_peak.time_ns else 0
-        # An evaluation that was recorded too is no floor, so a plain step's peak is taken.
-        usual = steps["peak_bytes"].median()
-        floor_bytes = min(floor_bytes, int(usual)) if isinstance(usual, float) else floor_bytes
-        savings += find_idle_graphs(ledger, run_peak.time_ns, graphs, floor_bytes)
+    savings = _savings(ledger, steps, peak, recorded, graphs)
+    if peak and reserved_bytes:
+        savings += find_fragmentation(process, thinned.forced_growth, reserved_bytes, peak.bytes)
     leaks = leaks.group_by(PLACE, maintain_order=True).agg(
         pl.col("growth_bytes").sum(), pl.col("confirmed").any()
     )
@@ -79,11 +71,12 @@ def analyse_device(
         device=device,
         rank=ledger.rank,
         whole=whole,
-        peak=peak,
-        peak_at=peak_at,
-        run_peak_bytes=run_peak.bytes,
-        run_peak_at=run_peak.at,
-        run_peak=run_peak.live,
+        covers_run=ledger.whole or counted["peak_bytes"].count() > 0 or steps["observed"].all(),
+        peak_bytes=peak.bytes if peak else None,
+        peak_at=peak.at if peak else None,
+        peak=peak.snapshot(ledger) if peak else None,
+        recorded_peak=recorded.snapshot(ledger) if recorded else None,
+        recorded_peak_at=recorded.at if recorded else None,
         reserved_bytes=reserved_bytes,
         resident_bytes=_largest(counted["resident_bytes"]),
         step_curve=step_curve,
@@ -94,11 +87,26 @@ def analyse_device(
         leaks=with_keepers(ledger, leaks).select(
             pl.lit(ledger.rank).alias("rank"), pl.lit(device).alias("device"), "*"
         ),
-        cycles=cycles,
+        cycles=cycles.drop("stack"),
         savings=savings,
         out_of_memory=_out_of_memory(ledger, failures),
     )
     return memory, pl.concat(charges, how="diagonal_relaxed")
+
+
+def _savings(
+    ledger: Ledger, steps: pl.DataFrame, peak: Peak | None, recorded: Peak | None, graphs: GraphUse
+) -> list[Saving]:
+    savings: list[Saving] = []
+    if recorded and recorded.time_ns is not None:
+        savings += find_savings(ledger, recorded.time_ns)
+    if peak and peak.time_ns is not None:
+        floor_bytes = recorded.bytes if recorded and recorded.time_ns != peak.time_ns else 0
+        # An evaluation that was recorded too is no floor, so a plain step's peak is taken.
+        usual = steps["peak_bytes"].median()
+        floor_bytes = min(floor_bytes, int(usual)) if isinstance(usual, float) else floor_bytes
+        savings += find_idle_graphs(ledger, peak.time_ns, graphs, floor_bytes)
+    return savings
 
 
 def allocations(blocks: pl.DataFrame) -> pl.DataFrame:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from torchblame.analysis.memory.blocks import ALWAYS
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.memory.results import Saving, SavingKind
 from torchblame.analysis.model.stages import Kind, Linked
@@ -36,7 +37,10 @@ def find_idle_graphs(
     call_of = _outermost_calls(ledger.process.stacks)
     live = ledger.live_blocks(time_ns)
     peak_bytes = int(live["bytes"].sum())
-    live = live.filter("seen", role=NONE)
+    # What has outlived a training step is kept by the program, graph or no graph: that is a leak.
+    ends = ledger.process.steps.filter(stage=ledger.process.stage)["end_ns"]
+    since_ns = max(ends.filter(ends < time_ns).tail(1), default=ALWAYS)
+    live = live.filter("seen", pl.col("born_ns") > since_ns, role=NONE)
     live = live.with_columns(call=pl.Series([call_of[s] for s in live["stack"]], dtype=pl.Int64))
     trained, built = ({call_of[s] for s in stacks} for stacks in (use.ran_backward, use.built))
     calls = live.filter(~pl.col("call").is_in([NONE, *trained])).partition_by("call")

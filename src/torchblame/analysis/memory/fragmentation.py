@@ -20,9 +20,9 @@ def forced_growth(allocs: pl.DataFrame) -> pl.DataFrame:
 
 
 def find_fragmentation(
-    process: Outline, forced: pl.DataFrame, reserved_bytes: int | None, peak_bytes: int | None
+    process: Outline, forced: pl.DataFrame, reserved_bytes: int, peak_bytes: int
 ) -> Iterator[Saving]:
-    if not reserved_bytes or not peak_bytes or forced.is_empty():
+    if forced.is_empty():
         return
     lines = process.with_lines(forced.with_columns(pl.col("stack").fill_null(NONE)))
     lines = lines.group_by("file", "line").agg(pl.sum("bytes")).sort("bytes", "file", "line")

@@ -20,6 +20,7 @@ _LEAST_BYTES = 8 * 2**10  # a step
 _LEAST_RISE_BYTES = 2 * 2**20
 # With no line to bear it out, growth must be far beyond what an allocator or the recorder adds.
 _LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES = 64 * 2**10, 64 * 2**20
+_FEWEST_UNEXPLAINED_STEPS = 100  # malloc takes dozens to settle around large temporaries
 _FEWEST_READINGS = 4
 _NEAR_SHARE = 0.15  # of the limit is left
 _SILENT_NS, _SILENT_SHARE = 60 * 10**9, 0.03  # of the run: a live process would have written
@@ -38,13 +39,16 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     numbers = np.r_[0, ints(steps, "step") + 1]
     done = numbers[np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right")]
     growth = steady_slope(done, ints(floors, "own_bytes"))
+    leaks = pl.DataFrame(schema=HOST_LEAKS)
+    if growth:
+        in_tensors = _tensor_growth(cpu)
+        found = _leaks(process, growth - in_tensors, int(done[-1]))
+        leaks = pl.DataFrame(list(found), HOST_LEAKS, orient="row")
+        if leaks.is_empty() and in_tensors < growth / 2 and done[-1] < _FEWEST_UNEXPLAINED_STEPS:
+            growth = 0
     rate = (steady_slope(ints(floors, "time_ns"), ints(floors, "own_bytes")) if growth else 0) + (
         steady_slope(ints(readings, "time_ns"), ints(readings, "workers_bytes"))
     )
-    leaks = pl.DataFrame(schema=HOST_LEAKS)
-    if growth:
-        found = _leaks(process, growth - _tensor_growth(cpu), int(done[-1]))
-        leaks = pl.DataFrame(list(found), HOST_LEAKS, orient="row")
     curve = pl.concat([readings, floors], how="diagonal").sort("time_ns")
     curve = curve.select(
         "own_bytes",
@@ -66,18 +70,21 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
 
 
 def steady_slope(x: Ints, sizes: Ints) -> float:
-    """The rise for each unit of `x` in the run's second half; 0 unless it lasts to the end.
+    """The rise for each unit of `x`; 0 unless it covers half of the run and lasts to the end.
 
     It is that of the floor which memory never returns below, so a list cleared each epoch has none.
+    An allocator that once gives memory back flattens an eighth of the run or two.
     """
     if len(x) < _FEWEST_READINGS or x[-1] == x[0]:
         return 0
     floor = np.minimum.accumulate(sizes[::-1])[::-1]
-    marks = np.linspace((x[0] + x[-1]) / 2, x[-1], 4)
-    rises = np.diff(np.interp(marks, x, floor))
-    if rises.sum() < _LEAST_RISE_BYTES or rises.min() < rises.mean() / 2:
+    eighths = np.linspace(x[0], x[-1], 9)[2:]
+    rises = np.diff(np.interp(eighths, x, floor))
+    usual = float(np.sort(rises)[-3])  # which no jump or two can set
+    rising = rises >= usual / 2
+    if 4 * usual < _LEAST_RISE_BYTES or rising.sum() < 4 or not rising[-1]:
         return 0
-    return float(rises.sum() / (marks[-1] - marks[0]))
+    return float(np.median(rises[rising]) / (eighths[1] - eighths[0]))
 
 
 def _tensor_growth(cpu: DeviceMemory | None) -> float:
@@ -121,8 +128,10 @@ def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object
         for row in graphs.to_dicts():
             place = [row[key] for key in PLACE]
             yield "graph", *place, row["variable"], *place[:2], round(growth / graphs.height)
-    elif not found and growth >= max(
-        _LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps
+    elif (
+        not found
+        and steps >= _FEWEST_UNEXPLAINED_STEPS
+        and growth >= max(_LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps)
     ):
         yield "unknown", None, None, None, *NO_KEEPER, round(growth)
 

@@ -17,12 +17,13 @@ from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 _MEANT_TO_STAY = [Role.PARAMETER, Role.OPTIMIZER_STATE, Role.BUFFER]
 _MIN_STEPS = 3  # with survivors, before it counts as a pattern
 _RESIDENT_NOISE_BYTES = 2**20  # malloc's free lists can hide this much growth
+_MOST_REUSED_BYTES = 16 * 2**20  # and this much, after a large temporary
 
 
 def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     """Each leak's `stack`, `owner`, `growth_bytes` and `confirmed`, and whether any could show.
 
-    `steps` are those of the stage, with the device's `live_bytes` and `resident_bytes`.
+    `steps` are those of the stage, with the device's `live_bytes` and `own_bytes`.
     """
     whole = ledger.whole
     if whole and not ledger.process.meta.complete:
@@ -103,6 +104,8 @@ def _leak(
         # Blocks that live and die between windows are not in the ledger, so their line would
         # seem never to free any.
         confirmed = kept["observed"].any() or _grows(steps.slice(since), growth)
+        if not carried["large"][0] and _stopped_unseen(steps, growth):
+            return None
     else:
         confirmed = _grows(steps.slice(since), growth)
     if confirmed is False:
@@ -112,9 +115,20 @@ def _leak(
     return stack, owner, max(1, round(growth)), bool(confirmed)
 
 
+def _stopped_unseen(steps: pl.DataFrame, growth: float) -> bool:
+    """Whether the resident size shows that small blocks stopped piling up after the last window."""
+    later = steps.filter(~pl.col("observed").cum_max(reverse=True)).drop_nulls("own_bytes")
+    later = later.tail(later.height // 2)
+    if later.is_empty():
+        return False
+    expected = growth * (later["step"][-1] - later["step"][0])
+    rise = later["own_bytes"][-1] - later["own_bytes"][0]
+    return bool(expected >= _MOST_REUSED_BYTES and rise < expected / 10)
+
+
 def _grows(steps: pl.DataFrame, growth: float, share: float = 0.5) -> bool | None:
     """Whether the device's figure keeps rising by this share of `growth`; None if it can't tell."""
-    for column, noise in (("live_bytes", 0), ("resident_bytes", _RESIDENT_NOISE_BYTES)):
+    for column, noise in (("live_bytes", 0), ("own_bytes", _RESIDENT_NOISE_BYTES)):
         known = steps.drop_nulls(column)
         if known.height < _MIN_STEPS or known["index"][-1] != steps["index"][-1]:
             continue

@@ -6,22 +6,23 @@ from enum import StrEnum
 import polars as pl
 
 PARTS = ("parameters", "gradients", "optimizer_state", "cublas_workspace", "activations", "other")
-_PLACE = {"file": pl.String, "line": pl.Int32, "function": pl.String}
+_PLACE = {"file": pl.String(), "line": pl.Int32(), "function": pl.String()}
 # What a line makes each step, and the most of it that one collection freed.
-CYCLES = pl.Schema({**_PLACE, "step_bytes": pl.Int64(), "waiting_bytes": pl.Int64()})
+CYCLES = pl.Schema(
+    {**_PLACE, "stack": pl.Int64(), "step_bytes": pl.Int64(), "waiting_bytes": pl.Int64()}
+)
 # `kind` is "numpy" or "python" at the line that allocates, "container" or "graph" at the line that
 # keeps, or "unknown". `kept_in` is the variable.
 HOST_LEAKS = pl.Schema(
     {
-        "kind": pl.String,
+        "kind": pl.String(),
         **_PLACE,
-        "kept_in": pl.String,
-        "kept_file": pl.String,
-        "kept_line": pl.Int32,
-        "growth_bytes": pl.Int64,
+        "kept_in": pl.String(),
+        "kept_file": pl.String(),
+        "kept_line": pl.Int32(),
+        "growth_bytes": pl.Int64(),
     }
 )
-_SAME_NEWS = 1.02  # a peak that is higher by less
 
 
 @dataclass(frozen=True)
@@ -112,48 +113,48 @@ class DeviceMemory:
     rank: int
     # False where memory older than the window may be missing from the figures.
     whole: bool
-    # The highest point of the recorded steps; None where only `run_curve` is known.
-    peak: Snapshot | None
-    peak_at: Moment | None
+    # False where nothing followed memory between windows, so that a higher peak may be missed.
+    covers_run: bool
     # The highest point of the whole run, which may be in start-up or an unrecorded step.
-    run_peak_bytes: int | None
-    run_peak_at: Moment | None
-    run_peak: Snapshot | None  # None where the ledger was not watching
+    peak_bytes: int | None
+    peak_at: Moment | None
+    peak: Snapshot | None  # None where only the allocator's total was followed
+    # The highest point of the recorded steps; None where only `run_curve` is known.
+    recorded_peak: Snapshot | None
+    recorded_peak_at: Moment | None
     reserved_bytes: int | None  # the most that a GPU's caching allocator held
     resident_bytes: int | None  # on the CPU, the process's largest size at the end of a step
-    step_curve: pl.DataFrame  # over the step of the peak: time_ms from its start, bytes
+    step_curve: pl.DataFrame  # over the recorded peak's step: time_ms from its start, bytes
     step_phases: pl.DataFrame  # of that step: name, start_ms, end_ms
     run_curve: pl.DataFrame  # step, live_bytes, peak_bytes, reserved_bytes, resident_bytes
     # rank, device, file, line, function, growth_bytes (a step), and `confirmed`: false where it
     # grew in the recorded steps but nothing could follow it beyond them. Then the variable and
     # the line that keep it, where known: kept_in, kept_file, kept_line.
     leaks: pl.DataFrame
-    cycles: pl.DataFrame  # `CYCLES`
+    cycles: pl.DataFrame  # `CYCLES`, less the stack
     savings: list[Saving]
     out_of_memory: OutOfMemory | None
 
     @property
-    def peak_bytes(self) -> int | None:
-        return self.peak.bytes if self.peak else None
-
-    @property
     def peaks_in_recorded_steps(self) -> bool:
-        """Or so nearly that `peak`, which is better known, can stand for the run's."""
-        return self.peak is not None and (self.run_peak_bytes or 0) <= _SAME_NEWS * self.peak.bytes
+        return self.recorded_peak is not None and self.peak_at == self.recorded_peak_at
 
     @property
-    def highest(self) -> tuple[int | None, Moment | None, Snapshot | None]:
-        """The peak to lead with."""
-        if self.peaks_in_recorded_steps:
-            return self.peak_bytes, self.peak_at, self.peak
-        return self.run_peak_bytes, self.run_peak_at, self.run_peak
+    def fullest_seen(self) -> Snapshot | None:
+        """What the lines' and modules' `peak_bytes` are of."""
+        return self.peak or self.recorded_peak
+
+    @property
+    def peak_is_floor(self) -> bool:
+        """Memory older than the window may be missing from it."""
+        return not self.whole and (self.peak is not None or self.device == "cpu")
 
 
 @dataclass(frozen=True)
 class Memory:
     """`devices` has, under each device's name, the rank with the highest peak there.
 
-    Its run peak, reserved and resident sizes are the highest of any rank.
+    Its reserved and resident sizes are the highest of any rank.
     """
 
     devices: dict[str, DeviceMemory]

@@ -11,6 +11,7 @@ import polars as pl
 
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.memory.blocks import NEVER, window_of
+from torchblame.analysis.memory.cycles import collections_in
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.model.intervals import Ints
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE
@@ -20,11 +21,16 @@ _LEAST_BYTES = 2**10  # a step
 _MOST_LINES = 8
 
 
-def unseen_blocks(ledger: Ledger, steps: pl.DataFrame, leaks: pl.DataFrame) -> pl.DataFrame:
+def unseen_blocks(
+    ledger: Ledger, steps: pl.DataFrame, leaks: pl.DataFrame, cycles: pl.DataFrame
+) -> pl.DataFrame:
     """`stack`, `bytes`, `born_ns` and `died_ns`: a row for each line and step."""
     if ledger.has_totals or steps.is_empty() or steps["observed"].all():
         return pl.DataFrame(schema=_SCHEMA)
-    found = _small_blocks(ledger, steps) if ledger.whole else _leaked(ledger, steps, leaks)
+    if ledger.whole:
+        found = [*_small_blocks(ledger, steps)]
+    else:
+        found = [*_leaked(ledger, steps, leaks), *_uncollected(ledger, steps, cycles)]
     return pl.concat([pl.DataFrame(schema=_SCHEMA), *found])
 
 
@@ -38,12 +44,30 @@ def _numbers(steps: pl.DataFrame) -> Ints:
     return np.diff(ints(steps, "step"), prepend=steps["step"][0]).clip(1)
 
 
+def _out_of_sight(ledger: Ledger, steps: pl.DataFrame) -> Ints:
+    """From when each step's blocks are missing: the ledger has them until their window ends."""
+    ends = ints(steps, "end_ns")
+    lost_ns = window_of(pl.DataFrame({"time_ns": ends}), ledger.edges)[1]
+    return np.where(steps["observed"].to_numpy(), lost_ns, ends)
+
+
+def _uncollected(
+    ledger: Ledger, steps: pl.DataFrame, cycles: pl.DataFrame
+) -> Iterator[pl.DataFrame]:
+    """Each step's blocks are taken to go with the next collection that frees tensors."""
+    collections = ints(collections_in(ledger, steps), "time_ns")
+    following = np.searchsorted(collections, ints(steps, "end_ns"))
+    met = following < len(collections)
+    born_ns, died_ns = _out_of_sight(ledger, steps)[met], collections[following[met]]
+    for stack, size in cycles.select("stack", "step_bytes").iter_rows():
+        rows = _rows(stack, size, born_ns, died_ns)
+        rows = rows.with_columns(pl.col("bytes") * _numbers(steps)[met])
+        yield rows.filter(pl.col("died_ns") > pl.col("born_ns"))
+
+
 def _leaked(ledger: Ledger, steps: pl.DataFrame, leaks: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """With no ledger between windows, only a confirmed leak is known to go on."""
-    ends = ints(steps, "end_ns")
-    # The ledger has an observed step's blocks until it loses sight of them.
-    lost_ns = window_of(pl.DataFrame({"time_ns": ends}), ledger.edges)[1]
-    born_ns = np.where(steps["observed"].to_numpy(), lost_ns, ends)
+    ends, born_ns = ints(steps, "end_ns"), _out_of_sight(ledger, steps)
     lines = ledger.process.with_lines(ledger.blocks.filter("seen", ~pl.col("freed")))
     for leak in ledger.process.with_lines(leaks.filter("confirmed")).head(_MOST_LINES).to_dicts():
         made = lines.filter(
@@ -64,7 +88,7 @@ def _small_blocks(ledger: Ledger, steps: pl.DataFrame) -> Iterator[pl.DataFrame]
     small = small.with_columns(born=born, died=died).filter((born > 0) & (died > born + 2))
     by_line = ledger.process.with_lines(small).partition_by("file", "line")
     largest = sorted(by_line, key=lambda blocks: -blocks["bytes"].sum())[:_MOST_LINES]
-    resident = steps["resident_bytes"].forward_fill().fill_null(0).to_numpy()
+    resident = steps["own_bytes"].forward_fill().fill_null(0).to_numpy()
     for blocks in largest:
         births = ints(blocks, "born")
         for (first, stop), (following, last) in pairwise([*windows, (len(ends), len(ends))]):

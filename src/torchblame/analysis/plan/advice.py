@@ -50,7 +50,7 @@ def _room(run: Run, failure: OutOfMemory) -> int:
     """The most that tensors are known to get, whatever else shares the device."""
     assert run.memory
     key = failure.at.rank, failure.device
-    reached = max(m.run_peak_bytes or 0 for m in run.memory.ranks if (m.rank, m.device) == key)
+    reached = max(m.peak_bytes or 0 for m in run.memory.ranks if (m.rank, m.device) == key)
     if failure.live and (free := _FREE.search(failure.message)):
         more = parse_size(free[1])
         if more < (failure.requested_bytes or 0):  # otherwise a limit on the process stopped it

@@ -120,13 +120,13 @@ def process_of(run: Run, rank: int) -> Outline:
 
 def _model(run: Run, batch: int | None) -> MemoryModel:
     """Of the fullest GPU, or else the CPU."""
-    devices = [one for one in (run.memory.ranks if run.memory else []) if one.run_peak_bytes]
+    devices = [one for one in (run.memory.ranks if run.memory else []) if one.peak_bytes]
     if not devices:
         raise TorchblameError(
             "plan-no-memory",
             "this recording has no allocations. Record with `torchblame run`, without --no-memory.",
         )
-    fullest = max(devices, key=lambda one: (one.device != "cpu", one.run_peak_bytes or 0))
+    fullest = max(devices, key=lambda one: (one.device != "cpu", one.peak_bytes or 0))
     return MemoryModel(read_step(process_of(run, fullest.rank), fullest.device), run.sources, batch)
 
 
@@ -171,7 +171,7 @@ def _unsure(model: MemoryModel, peak: Peak) -> Notice:
 def _left_out(model: MemoryModel, run: Run, recorded: Peak) -> list[Notice]:
     step, notices = model.step, []
     for memory in run.memory.ranks if run.memory else []:
-        highest, at = memory.run_peak_bytes or 0, memory.run_peak_at
+        highest, at = memory.peak_bytes or 0, memory.peak_at
         same = (memory.rank, memory.device) == (step.ledger.rank, step.device)
         if same and at and highest > _NOTABLY_HIGHER * recorded.most_bytes:
             where = "outside the steps" if at.step is None else f"in {at.stage} step {at.step}"

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from torchblame.analysis.breakdowns.lines import PLACE
-from torchblame.analysis.breakdowns.memory import holders_by_line
+from torchblame.analysis.breakdowns.memory import all_leaks, holders_by_line
 from torchblame.analysis.findings.memory import MEMORY_IDS
 from torchblame.analysis.memory.results import DeviceMemory, Snapshot
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.plan.advice import advice
 from torchblame.report.html.figures import Row, columns
 from torchblame.report.html.lines import LineIndex
 from torchblame.report.terminal.host_memory import summary
@@ -20,11 +21,14 @@ def memory_lines(run: Run) -> Iterator[tuple[str, int]]:
     """The lines that the view points at."""
     for device in devices(run):
         failure = device.out_of_memory
-        for moment in (device.highest[1], failure and failure.at):
+        for moment in (device.peak_at, failure and failure.at):
             if moment and moment.file and moment.line:
                 yield moment.file, moment.line
-        for snapshot in (_shown(device), failure and failure.live):
+        for snapshot in (device.fullest_seen, failure and failure.live):
             yield from _holders(snapshot).select(PLACE).iter_rows() if snapshot else ()
+        for leak in _leaks(run, device.device):
+            places = (leak["file"], leak["line"]), (leak["kept_file"], leak["kept_line"])
+            yield from (place for place in places if place[0])
 
 
 def memory_views(run: Run, index: LineIndex) -> list[Row]:
@@ -32,11 +36,16 @@ def memory_views(run: Run, index: LineIndex) -> list[Row]:
         {
             "device": device.device,
             "rank": device.rank if run.ranks.height > 1 else None,
-            "peak_bytes": device.highest[0],
-            "peak": _snapshot(_shown(device), index),
-            "peak_line": (at := device.highest[1]) and index.id(at.file, at.line),
+            "peak_bytes": device.peak_bytes,
+            "peak": _snapshot(device.fullest_seen, index),
+            "peak_line": (at := device.peak_at) and index.id(at.file, at.line),
             "peak_step": at and at.step,
-            "recorded_peak_bytes": None if device.peaks_in_recorded_steps else device.peak_bytes,
+            "peak_seen": device.peak is not None,
+            "peak_estimated": bool(device.peak and device.peak.estimated_bytes),
+            "peak_floor": device.peak_is_floor,
+            "whole_run": device.covers_run,
+            "recorded_peak_bytes": _lower_recorded_peak(device),
+            "leaks": [_leak(leak, index) for leak in _leaks(run, device.device)],
             "reserved_bytes": device.reserved_bytes,
             "curve": _curve(device),
             "failure": _failure(run, device.device, index),
@@ -53,8 +62,22 @@ def devices(run: Run) -> list[DeviceMemory]:
     return sorted(found, key=lambda device: device.device == "cpu")
 
 
-def _shown(device: DeviceMemory) -> Snapshot | None:
-    return device.highest[2] or device.peak
+def _lower_recorded_peak(device: DeviceMemory) -> int | None:
+    recorded = None if device.peaks_in_recorded_steps else device.recorded_peak
+    return recorded.bytes if recorded else None
+
+
+def _leaks(run: Run, device: str) -> list[Row]:
+    leaks = all_leaks(run.memory).filter(device=device) if run.memory else pl.DataFrame()
+    return leaks.head(_HOLDERS).to_dicts()
+
+
+def _leak(leak: Row, index: LineIndex) -> Row:
+    return {
+        "line": index.id(leak["file"], leak["line"]),
+        "kept_line": index.id(leak["kept_file"], leak["kept_line"]),
+        **{key: leak[key] for key in ("kept_in", "kind", "growth_bytes")},
+    }
 
 
 def _host(run: Run) -> Row | None:
@@ -63,7 +86,12 @@ def _host(run: Run) -> Row | None:
         return None
     host = run.memory.hosts[0]
     curve = host.curve.select("own_bytes", total_bytes=host.totals, ms=pl.col("time_ms").round())
-    return {"summary": summary(host, run.ranks.height > 1), "killed": host.killed, **columns(curve)}
+    return {
+        "summary": summary(host, run.ranks.height > 1),
+        "killed": host.killed,
+        "limit_bytes": host.limit_bytes,
+        **columns(curve),
+    }
 
 
 def _holders(snapshot: Snapshot) -> pl.DataFrame:
@@ -89,7 +117,7 @@ def _curve(device: DeviceMemory) -> Row | None:
         return None
     points = device.step_curve.select("bytes", ms=pl.col("time_ms").round(4))
     return {
-        "step": device.peak_at and device.peak_at.step,
+        "step": device.recorded_peak_at and device.recorded_peak_at.step,
         **columns(points),
         "phases": device.step_phases.to_dicts(),
     }
@@ -106,4 +134,5 @@ def _failure(run: Run, device: str, index: LineIndex) -> Row | None:
         "line": index.id(failure.at.file, failure.at.line),
         "requested_bytes": failure.requested_bytes,
         "live": _snapshot(failure.live, index),
+        "advice": advice(run) if failure is failures[0] else None,
     }

@@ -2,6 +2,7 @@
 
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.memory import all_leaks
 from torchblame.analysis.memory.results import HostMemory, Memory
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal.text import Column, grid, place, plain, share, size
@@ -10,13 +11,6 @@ _LIMITS = {"machine": "the machine's", "cgroup": "the cgroup's", "setting": "the
 _SPANS = (("days", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 _LEAST_GROWTH_BYTES = 8 * 2**10
 _MOST_ROWS = 5
-_KINDS = {
-    "numpy": "NumPy arrays",
-    "python": "Python objects",
-    "container": "arrays, objects",
-    "graph": "autograd graphs",
-    "unknown": "not tensors",
-}
 
 
 def summary(host: HostMemory, several_ranks: bool) -> str:
@@ -52,15 +46,10 @@ def killed_section(run: Run, memory: Memory, host: HostMemory, width: int) -> li
         ("Killed, most likely for memory", "bold red"),
         plain(f"  {rank}at {share(used, host.limit_bytes)} of {limit}"),
     )
-    tensors = memory.leaks.filter(device="cpu").rows(named=True)
-    leaks = sorted([*tensors, *host.leaks.to_dicts()], key=lambda leak: -leak["growth_bytes"])
+    leaks = all_leaks(memory).filter(device="cpu").head(_MOST_ROWS).to_dicts()
     rows = [
-        (
-            f"+{size(leak['growth_bytes'])} a step",
-            _KINDS[leak["kind"]] if "kind" in leak else "tensors",
-            place(leak["file"], leak["line"]),
-        )
-        for leak in leaks[:_MOST_ROWS]
+        (f"+{size(leak['growth_bytes'])} a step", leak["kind"], place(leak["file"], leak["line"]))
+        for leak in leaks
     ]
     if copy := host.worker_copy:
         rows.append((f"+{size(copy.bytes)}", "copies in a worker", place(copy.file, copy.line)))

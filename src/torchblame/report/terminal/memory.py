@@ -5,9 +5,10 @@ import textwrap
 import polars as pl
 from rich.text import Text
 
-from torchblame.analysis.breakdowns.memory import memory_by_line
+from torchblame.analysis.breakdowns.memory import all_leaks, memory_by_line
 from torchblame.analysis.memory.results import DeviceMemory, Moment, OutOfMemory, Snapshot
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.plan.advice import advice
 from torchblame.analysis.time.lines import source_of
 from torchblame.errors import printable
 from torchblame.report.terminal import host_memory
@@ -36,7 +37,7 @@ _LINE_COLUMNS = [Column("line", left=True, keep_end=True), Column("", left=True)
 def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
     if run.memory is None:
         return []
-    devices = [device for device in run.memory.devices.values() if device.run_peak_bytes]
+    devices = [device for device in run.memory.devices.values() if device.peak_bytes]
     # Beside a GPU, the little that the CPU holds is no news.
     largest = max(map(_highest, devices), default=0)
     devices = [d for d in devices if d.device != "cpu" or _highest(d) >= largest / 10]
@@ -48,7 +49,7 @@ def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
     if not lines:
         return []
     lines += _top_lines(run, width, limit or _TOP_LINES)
-    lines += _leaks(run, run.memory.leaks.head(limit or _TOP_LINES), width)
+    lines += _leaks(run, all_leaks(run.memory).head(limit or _TOP_LINES), width)
     for host in run.memory.hosts[:1]:
         lines += sentence(host_memory.summary(host, run.ranks.height > 1), width)
     if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
@@ -57,7 +58,7 @@ def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
 
 
 def _highest(device: DeviceMemory) -> int:
-    return device.run_peak_bytes or 0
+    return device.peak_bytes or 0
 
 
 def out_of_memory_section(run: Run, width: int) -> list[Text]:
@@ -66,6 +67,10 @@ def out_of_memory_section(run: Run, width: int) -> list[Text]:
         return host_memory.killed_section(run, run.memory, run.memory.hosts[0], width)
     if not failures:
         return []
+    return _failure(run, failures, width) + sentence(advice(run) or "", width)
+
+
+def _failure(run: Run, failures: list[OutOfMemory], width: int) -> list[Text]:
     failure, at = failures[0], failures[0].at
     asked = f" asked for {size(failure.requested_bytes)}" if failure.requested_bytes else ""
     lines = [
@@ -81,8 +86,10 @@ def out_of_memory_section(run: Run, width: int) -> list[Text]:
     if others := sorted({other.at.rank for other in failures} - {at.rank}):
         lines += sentence(f"Other ranks ran out too: {', '.join(map(str, others))}.", width)
     if failure.live is None:
-        advice = "What held the memory is known only in recorded steps: run again with --all-steps."
-        return lines + sentence(advice, width)
+        unknown = (
+            "What held the memory is known only in recorded steps: run again with --all-steps."
+        )
+        return lines + sentence(unknown, width)
     lines += sentence(f"{size(failure.live.bytes)} of tensors were live:", width)
     rows = [
         (size(held), _label(part), place(file, line), source(run, file, line))
@@ -119,18 +126,19 @@ def _where(run: Run, at: Moment) -> str:
 
 
 def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
-    highest, at, live = device.highest
-    is_floor = not device.whole and (live is not None or device.device == "cpu")
-    sign = "at least " if is_floor else "~" if live and live.estimated_bytes else ""
-    reserved = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
-    peak = plain(f"  {sign}{size(highest)} peak on {device.device}{reserved}")
+    at, live = device.peak_at, device.peak
+    sign = "at least " if device.peak_is_floor else "~" if live and live.estimated_bytes else ""
+    aside = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
+    if not device.covers_run and not (live and live.estimated_bytes):
+        aside += " (recorded steps)"
+    peak = plain(f"  {sign}{size(device.peak_bytes)} peak on {device.device}{aside}")
     title = Text.assemble(heading("Memory"), peak)
     where = plain(f"  {_where(run, at)}" if at else "", "dim")
     lines = [title + where] if title.cell_len + where.cell_len <= width else [title, where]
-    if live is None and device.peak and device.peak_at:
-        recorded = f"{size(device.peak.bytes)} {_where(run, device.peak_at)}"
-        lines += sentence(f"That step was not recorded. Those that were reach {recorded}:", width)
-    if shown := live or device.peak:
+    if live is None and device.recorded_peak and device.recorded_peak_at:
+        recorded = f"{size(device.recorded_peak.bytes)} {_where(run, device.recorded_peak_at)}"
+        lines += sentence(f"That was not recorded. The recorded steps reach {recorded}:", width)
+    if shown := device.fullest_seen:
         lines += _split(shown, width)
     return lines + _curve(device.run_curve, width) * (not live or not live.estimated_bytes)
 
@@ -192,7 +200,7 @@ def _leaks(run: Run, leaks: pl.DataFrame, width: int) -> list[Text]:
             plain("leak" if leak["confirmed"] else "leak?", "bold red"),
             f"+{size(leak['growth_bytes'])} a step",
             place(leak["file"], leak["line"]),
-            source(run, leak["file"], leak["line"]),
+            source(run, leak["file"], leak["line"]) or leak["kind"],
         )
         for leak in leaks.iter_rows(named=True)
     ]

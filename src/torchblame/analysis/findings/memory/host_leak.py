@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torchblame.analysis.findings.facts import Facts, Finding
+from torchblame.analysis.findings.memory import tensor_leak
 from torchblame.analysis.findings.memory.kept import kept_by
 from torchblame.analysis.model.wording import amount
 
@@ -25,13 +26,21 @@ _WORDS = {
 }
 
 
+def _keepers_of_reported_tensors(facts: Facts) -> set[tuple[str, int]]:
+    reported = facts.lines_named_by(tensor_leak.ID)
+    leaks = facts.run.memory.leaks.drop_nulls("kept_file").to_dicts() if facts.run.memory else []
+    return {(t["kept_file"], t["kept_line"]) for t in leaks if (t["file"], t["line"]) in reported}
+
+
 def find(facts: Facts) -> Iterator[Finding]:
     run = facts.run
     hosts = run.memory.hosts if run.memory else []
     leaks = [(leak, host.rank) for host in hosts for leak in host.leaks.to_dicts()]
-    said = set()
+    said, keep_tensors = set(), _keepers_of_reported_tensors(facts)
     for leak, rank in sorted(leaks, key=lambda pair: -pair[0]["growth_bytes"]):
         if (place := (leak["file"], leak["line"])) in said:
+            continue
+        if leak["kind"] == "graph" and place in keep_tensors:  # one fix ends both
             continue
         said.add(place)
         growth, (evidence, fix) = leak["growth_bytes"], _WORDS[leak["kind"]]

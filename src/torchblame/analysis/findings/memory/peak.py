@@ -67,7 +67,8 @@ PEAK_RULES = (
     PeakRule(
         "evaluation-graph",
         SavingKind.IDLE_GRAPHS,
-        "This call builds autograd graphs that no backward uses. They hold {held} peak on {device}.",
+        "This call builds autograd graphs that no backward uses. "
+        "They hold {held} peak on {device}.",
         "Run it under `torch.no_grad()` or `torch.inference_mode()`; `model.eval()` is not enough.",
     ),
     PeakRule(
