@@ -1,7 +1,7 @@
 """Every byte at a device's peak has a line or a name, or else the figure is null."""
 
 import pytest
-from harness import line_of
+from harness import Project, line_of
 
 MIB = 1 << 20
 
@@ -53,8 +53,8 @@ def test_cublas_workspace_is_named_and_a_tensor_of_its_size_is_not(simulator, re
 def test_under_cuda_malloc_async_the_totals_are_right_and_lines_unknown(simulator, project):
     report = project.record(PROGRAM, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
     memory = report["memory"]["cuda:0"]
-    assert memory["run_peak_bytes"] == pytest.approx((128 + 32 + 3 * 4 + 16.25) * MIB, rel=0.001)
-    assert memory["peak_bytes"] is None
+    assert memory["peak_bytes"] == pytest.approx((128 + 32 + 3 * 4 + 16.25) * MIB, rel=0.001)
+    assert memory["holders"] is None
 
 
 def test_under_a_pluggable_allocator_memory_is_null(simulator, project):
@@ -73,3 +73,76 @@ torch.empty(1 << 40, dtype=torch.uint8, device="cuda:1")  # too much
 """
     [failure] = project.record(source, status=1)["memory"]["cuda:1"]["out_of_memory"]
     assert (failure["line"], failure["requested_bytes"]) == (line_of(source, "too much"), 1 << 40)
+
+
+WASTEFUL = """
+import torch, torchblame
+
+model = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 1))
+optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0)
+data = torch.ones(256, 8, device="cuda")
+
+def block(mebibytes):
+    return torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")  # block
+
+def train(steps):
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(data).sum().backward()
+        optimizer.step()
+        yield step
+
+def forget():
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+with torchblame.profile(out="evaluates"):
+    for step in train(70):
+        if step % 30 == 29:
+            torch.cat([model(data) for _ in range(100)]).mean().item()  # evaluates
+forget()
+with torchblame.profile(out="fragments"):
+    for step in train(9):
+        block(200 + 20 * step)
+forget()
+with torchblame.profile(out="leaks"):
+    history = []
+    for step in train(60):
+        history.append(block(1))  # keeps
+    del history
+    block(300)
+forget()
+with torchblame.profile(out="cycles"):
+    for step in train(300):
+        cycle = [block(1), [[] for _ in range(10)]]
+        cycle.append(cycle)
+"""
+
+
+@pytest.fixture(scope="module")
+def wasteful(tmp_path_factory, recorder):
+    project = Project(tmp_path_factory.mktemp("wasteful"), recorder)
+    project.python(project.write(WASTEFUL))
+    return project
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "marker", "mebibytes"),
+    [
+        ("evaluates", "evaluation-graph", "evaluates", 100),
+        ("fragments", "fragmentation", "block", sum(range(200, 360, 20))),
+        ("leaks", "memory-leak", "block", 1),
+        ("cycles", "reference-cycle", "block", 1),
+    ],
+)
+def test_waste_on_the_device_has_its_line_and_bytes(wasteful, name, rule, marker, mebibytes):
+    findings = wasteful.report(path=name)["findings"]
+    [found] = [finding for finding in findings if finding["saving_bytes"]]
+    assert (found["id"], found["line"]) == (rule, line_of(WASTEFUL, marker))
+    assert found["saving_bytes"] == pytest.approx(mebibytes * MIB, rel=0.1)
+
+
+def test_a_peak_after_the_last_step_counts_and_a_leak_has_its_keeper(wasteful):
+    memory = wasteful.report(path="leaks")["memory"]["cuda:0"]
+    assert 300 * MIB < memory["peak_bytes"] < 370 * MIB
+    assert [leak["kept_line"] for leak in memory["leaks"]] == [line_of(WASTEFUL, "keeps")]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from torchblame.analysis.link import cuts
 from torchblame.analysis.link.linker import open_process
-from torchblame.analysis.memory import MEMORY
+from torchblame.analysis.memory import MEMORY, Memory, ProcessMemory, memory_json
 from torchblame.analysis.model.stages import Part
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
@@ -122,7 +122,7 @@ class Program:
         return reduce_memory(process_from_rows(meta, rows))
 
     def memory(self, **options):
-        [memory] = self.reduce(**options).detail
+        [memory] = self.reduce(**options).detail.devices
         return memory
 
     def growth(self, **options):
@@ -264,7 +264,7 @@ def test_freeing_an_older_block_takes_nothing_from_a_line(device, peak):
 
     memory = program.run(body, 4).memory()
     assert program.charged("alloc_bytes") == {2: 8 * MIB}
-    assert memory.peak_bytes == peak * MIB
+    assert memory.recorded_peak.bytes == peak * MIB
     assert memory.step_curve["bytes"][0] == peak * MIB
     assert memory.step_curve["bytes"].min() == (peak - 9) * MIB
     assert memory.whole == (device != "cpu")
@@ -301,8 +301,8 @@ def test_weights_that_the_allocator_never_saw_are_in_the_peak():
             program.label(999, Role.PARAMETER, size=5000)
 
     memory = program.run(body, 12).memory()
-    assert (memory.peak_bytes, memory.peak.parts["parameters"]) == (5300, 5000)
-    assert memory.run_peak_bytes == 5400
+    assert (memory.recorded_peak.bytes, memory.recorded_peak.parts["parameters"]) == (5300, 5000)
+    assert memory.peak_bytes == 5400
     assert set(memory.run_curve["live_bytes"]) == {5000}
 
 
@@ -312,8 +312,8 @@ def test_a_higher_peak_outside_the_recorded_steps_has_its_step_and_line(spike):
     line_and_size = {spike: (7, 64 * MIB)}
     program.run(lambda step: program.free(program.allocate(*line_and_size.get(step, (1, MIB)))), 30)
     memory = program.memory()
-    assert (memory.peak_bytes, memory.run_peak_bytes) == (MIB, 64 * MIB)
-    assert (memory.run_peak_at.step, memory.run_peak_at.line) == (spike, 7)
+    assert (memory.recorded_peak.bytes, memory.peak_bytes) == (MIB, 64 * MIB)
+    assert (memory.peak_at.step, memory.peak_at.line) == (spike, 7)
 
 
 def test_a_trace_without_addresses_gives_a_peak_and_says_what_it_lacks():
@@ -326,7 +326,7 @@ def test_a_trace_without_addresses_gives_a_peak_and_says_what_it_lacks():
 
     part = program.run(body, 7).reduce()
     assert program.charged("peak_bytes") == {1: 100, 4: 500}
-    assert part.detail[0].peak.parts["parameters"] is None
+    assert part.detail.devices[0].peak.parts["parameters"] is None
     assert "growth_bytes" not in part.charges.columns
     assert [notice.id for notice in part.warnings] == ["memory-partial"]
 
@@ -364,7 +364,7 @@ def test_totals_give_what_was_live_before_the_first_event():
 @given(st.lists(st.lists(st.integers(-4, 9), max_size=8), min_size=8, max_size=8))
 def test_the_peak_is_the_true_one_and_its_lines_add_up(ledger, device, steps):
     """A positive number allocates on that line; any other frees one of the live blocks."""
-    program, highest = Program(ledger, device, observed={2, 3, 6, 7}), 0
+    program, highest, recorded = Program(ledger, device, observed={2, 3, 6, 7}), 0, 0
     for actions in steps:
         for action in [1, *actions]:
             before = program.total
@@ -372,13 +372,66 @@ def test_the_peak_is_the_true_one_and_its_lines_add_up(ledger, device, steps):
                 program.allocate(action, action * MIB)
             elif program.live:
                 program.free(list(program.live)[action % len(program.live)])
+            highest = max(highest, program.total)
             if program.step in program.observed:
-                highest = max(highest, before, program.total)
+                recorded = max(recorded, before, program.total)
         program.end_step()
     part = program.reduce()
-    assert part.detail[0].peak_bytes == part.charges["peak_bytes"].sum() == highest
+    [memory] = part.detail.devices
+    assert (memory.peak_bytes, memory.recorded_peak.bytes) == (highest, recorded)
+    assert part.charges["peak_bytes"].sum() == (highest if memory.peak else recorded)
+
+
+def test_a_peak_that_is_barely_higher_keeps_the_recorded_steps_lines():
+    program = Program("windows", "cuda:0")
+    program.run(lambda step: program.free(program.allocate(1, 100 * MIB + (step == 20) * MIB)), 30)
+    memory = program.memory()
+    assert (memory.peak_bytes, memory.peak.bytes, memory.peak_at.line) == (101 * MIB, 101 * MIB, 1)
+    assert program.charged("peak_bytes") == {1: 100 * MIB, NONE: MIB}
+
+
+def test_a_peak_that_only_the_totals_saw_has_no_holders():
+    program = Program("windows", "cuda:0")
+    weight = program.allocate(1, MIB)
+
+    def body(step):
+        program.free(program.allocate(2, (64 if step == 20 else 8) * MIB))
+        if step in program.observed:
+            program.label(weight, Role.PARAMETER)
+
+    memory = program.run(body, 30).memory()
+    shown = memory_json(Memory({"cuda:0": memory}, [memory], memory.leaks, []))["cuda:0"]
+    assert (shown["peak_bytes"], shown["peak_at"]["step"], shown["holders"]) == (65 * MIB, 20, None)
+    parts = [shown[f"{part}_bytes"] for part in ("parameters", "activations", "other")]
+    assert parts == [MIB, None, 64 * MIB]
+    assert shown["recorded_peak"]["bytes"] == 9 * MIB
+
+
+@pytest.mark.parametrize(
+    ("ledger", "device"), [("whole", "cpu"), ("windows", "cuda:0"), ("windows", "cpu")]
+)
+@pytest.mark.parametrize("by_collector", [True, False])
+def test_what_only_the_collector_frees_waits_in_a_cycle(ledger, device, by_collector):
+    """Otherwise a list is cleared just before a collection, which frees some other tensor."""
+    program, kept = Program(ledger, device), []
+
+    def body(step):
+        if step % 25 == 24:
+            start = program.now
+            program.free(*kept)
+            if not by_collector:
+                start = program.now = program.now + 10**6
+            tensors = len(kept) if by_collector else 1
+            program.rows["collections"].append((start, program.now + 1, tensors))
+            kept.clear()
+        kept.append(program.allocate(1, MIB))
+
+    memory = program.run(body, 100).memory()
+    found = memory.cycles.select("line", "step_bytes", "waiting_bytes").rows()
+    assert found == [(1, MIB, pytest.approx(25 * MIB, rel=0.1))] * by_collector
+    assert memory.leaks.is_empty()
 
 
 def test_nothing_recorded_gives_no_figures():
     meta = ProcessMeta(id="p", recorder="native")
-    assert reduce_memory(process_from_rows(meta, {})) == Part([])
+    assert reduce_memory(process_from_rows(meta, {})) == Part(ProcessMemory([], None))

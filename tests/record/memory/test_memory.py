@@ -37,9 +37,14 @@ for step in range(12):
     thread = threading.Thread(target=aside)
     thread.start()
     thread.join()
+"""
+SPIKE = (
+    MLP
+    + """\
     if step == 9:
         torch.ones(24 * 2**20)  # spike
 """
+)
 
 KEEPS = """
 import collections
@@ -137,11 +142,15 @@ def test_another_threads_memory_is_covered_or_declared(mlp, recorder):
 
 
 def test_a_higher_peak_in_an_unrecorded_step_has_its_line(recorded):
-    report = recorded(MLP, "native")
+    report = recorded(SPIKE, "native")
     memory, line = report["memory"]["cpu"], line_of(report.source, "spike")
     expected = 4 * MLP_BYTES + BATCH_BYTES + (8 + 96) * MIB
-    assert memory["run_peak_bytes"] == pytest.approx(expected, rel=0.001)
-    assert (memory["run_peak_at"]["step"], memory["run_peak_at"]["line"]) == (10, line)
+    assert memory["peak_bytes"] == memory["run_peak_bytes"] == pytest.approx(expected, rel=0.001)
+    assert (memory["peak_at"]["step"], memory["peak_at"]["line"]) == (10, line)
+    assert report.line("spike")["peak_bytes"] == memory["holders"][0]["bytes"] == 96 * MIB
+    assert sum(row["peak_bytes"] or 0 for row in report["lines"]) == memory["peak_bytes"]
+    assert memory["parameters_bytes"] == memory["gradients_bytes"] == MLP_BYTES
+    assert memory["recorded_peak"]["at"]["line"] == line_of(report.source, "temporary")
     assert f"in step 10 at train.py:{line}" in " ".join(report.process.stderr.split())
 
 
@@ -251,6 +260,7 @@ def test_out_of_memory_names_the_step_the_line_and_the_holders(either):
     assert (failure["step"], failure["line"]) == (20, line_of(report.source, "asks"))
     assert failure["requested_bytes"] == 4 * 2**30
     assert f"train.py:{failure['line']} asked for 4.00 GiB" in report.process.stderr
+    assert "batch" in report.process.stderr.partition("asked for")[2].partition("\n\n")[0]
     assert report.line("holds")["growth_bytes"] == 2 * MIB
     if either.recorder == "native":
         holder = failure["holders"][0]

@@ -86,10 +86,8 @@ def _failure(run: Run, failures: list[OutOfMemory], width: int) -> list[Text]:
     if others := sorted({other.at.rank for other in failures} - {at.rank}):
         lines += sentence(f"Other ranks ran out too: {', '.join(map(str, others))}.", width)
     if failure.live is None:
-        unknown = (
-            "What held the memory is known only in recorded steps: run again with --all-steps."
-        )
-        return lines + sentence(unknown, width)
+        why = "What held the memory is known only in recorded steps: run again with --all-steps."
+        return lines + sentence(why, width)
     lines += sentence(f"{size(failure.live.bytes)} of tensors were live:", width)
     rows = [
         (size(held), _label(part), place(file, line), source(run, file, line))
