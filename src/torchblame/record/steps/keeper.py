@@ -201,7 +201,8 @@ class StepKeeper:
             self._stop()
         wanted = wanted and self.start_ns >= self._halted_ns
         # Not in start-up, which has many operators and is in no sum.
-        self._observer.want_shapes(bool(self.closed and plan and plan.in_first_window))
+        is_stepping = self.closed or self._early_marks in _MARKS_WITH_SHAPES
+        self._observer.want_shapes(bool(is_stepping and plan and plan.in_first_window))
         if self._observed_step_ended:
             self._observed_step_ended = False
             self._observer_holds_events = not self._observer.end_step(wanted)
