@@ -37,6 +37,19 @@ def test_no_saving_exceeds_the_step_or_a_host_fix_the_idle_time(corpus, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_the_unchanged_replay_gives_the_measured_step(corpus, case):
+    run = load(corpus / case)
+    replayed_ms = run.what_if({"forward": 1}).after_ms
+    if run.ranks.height > 1:  # they began its one step up to 7.5 ms apart, and ended it together
+        assert run.ranks["median_ms"].min() <= replayed_ms <= run.replay.measured_ms
+    else:
+        assert replayed_ms == pytest.approx(run.replay.measured_ms, rel=0.03)
+    assert run.lines["critical_ms"].sum() == pytest.approx(
+        replayed_ms * run.summary.divisor, rel=0.01
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_what_is_ranked_first_is_what_limits_the_step(corpus, case):
     run = load(corpus / case)
     on_device = run.device.bound == "device"

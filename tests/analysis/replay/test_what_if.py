@@ -15,6 +15,7 @@ from torchblame.analysis.reduce import reduce
 from torchblame.analysis.replay.drafting import choosing
 from torchblame.cli.report import command
 from torchblame.errors import TorchblameError
+from torchblame.report.terminal.what_if import remarks
 from torchblame.store.schema import SpanKind
 
 QUEUE = "lib/queue.py:180:Queue.get"
@@ -46,6 +47,7 @@ def plain():
         ({"train.py:11": 0}, 4),  # with what it calls, and their backward
         ({"layers.1": 2}, 28),
         ({"layers": 0.5}, 12),
+        ({"1": 2}, 28),  # the end of a path
         ({"Net.layers.*": 0.5}, 12),
         ({"backward": 0, "optimizer": 0.5}, 9),
         ({"layers.0": 0.5, "backward": 0.5}, 12.25),
@@ -108,6 +110,7 @@ def test_workers_limit_the_step_until_the_loop_does():
     assert after(run, {"train.py:3": 0.5}) == (15, "workers")
     assert after(run, {"train.py:3": 0.1}) == after(run, {"train.py:3": 0}) == (10, "host")
     assert (critical(run), critical(run, "worker")) == ({}, {3: 30})
+    assert "If it waits" in remarks(run.what_if({"train.py:10": 0}))[0]
     assert run.replay.path(0)["lane"].to_list() == ["worker"]
 
 

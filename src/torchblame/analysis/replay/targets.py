@@ -34,8 +34,9 @@ class Targets:
             return "phase", (pl.col("phase") == target) & ~COMM
         if (line := self._line(target)) is not None:
             return "line", line
-        if (module := self._module(target)) is not None:
-            return "module", module & ~COMM
+        for pattern in (target, f"*.{target}"):  # the whole of a path, or else its end
+            if (module := self._module(pattern)) is not None:
+                return "module", module & ~COMM
         is_part = len(target) >= _SHORTEST_PART and target not in self._kernels
         if names := [k for k in self._kernels if (target in k if is_part else target == k)]:
             return "kernel", pl.col("kernel").is_in(names)

@@ -47,15 +47,16 @@ def limit(result: WhatIf) -> str:
 
 
 def remarks(result: WhatIf) -> list[str]:
-    """Why a target may gain less than its cost suggests."""
-    idle = [change for change in result.changes if change.work_ms < _NOTABLE * result.before_ms]
-    if idle and abs(result.after_ms - result.before_ms) <= _NOTABLE * result.before_ms:
-        return [
-            f"{change.target} works for only {ms(change.work_ms)} in the steps that were "
-            "replayed. If it waits, scale what it waits for."
-            for change in idle
-        ]
-    return []
+    """Why a change does nothing, where its target has next to no work."""
+    least_ms = _NOTABLE * result.before_ms
+    if abs(result.after_ms - result.before_ms) > least_ms:
+        return []
+    return [
+        f"{change.target} does next to no work in the steps that were replayed."
+        + " If it waits, scale what it waits for." * (change.kind == "line")
+        for change in result.changes
+        if change.work_ms < least_ms
+    ]
 
 
 def section(run: Run, result: WhatIf, width: int) -> Section:
