@@ -7,16 +7,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import polars as pl
 
 import torchblame
 from bench.common import ROOT, TORCHBLAME, print_table, run
-from torchblame.analysis.replay.analysis import REPLAY
 
 PROGRAM = Path(__file__).with_name("replay_program.py")
 CUDA, SIMULATOR = ROOT / ".venv-cuda" / "bin", ROOT / "build" / "simulator" / "libcuda.so.1"
@@ -35,6 +32,9 @@ for script in scripts:
     with torchblame.profile(folder / script.stem):
         runpy.run_path(str(script), run_name="__main__")
 """
+REPORT = "from torchblame.cli import main; main()"
+NO_GRAPHS = "vars(REPLAY)['reduce'] = None"
+IMPORT = "from torchblame.analysis.replay.analysis import REPLAY"
 
 # For each scene: where it runs, its ranks, and the changes, each a factor for some of its knobs.
 SCENES = {
@@ -142,23 +142,17 @@ def planted(folder, scenes):
 
 
 def added_time(corpus):
-    """Loading is all that `report` does but start and print, so its share is the larger one."""
+    def seconds(program):
+        before = os.times()
+        run(sys.executable, "-c", program, "report", corpus / LARGEST_TRACE)
+        return sum(os.times()[2:4]) - sum(before[2:4])
 
-    def seconds():
-        start = time.process_time()
-        torchblame.load(corpus / LARGEST_TRACE)
-        return time.process_time() - start
-
-    pairs = []
-    for _ in range(3):
-        with mock.patch.dict(vars(REPLAY), reduce=None):
-            without = seconds()
-        pairs.append((without, seconds()))
+    programs = f"{IMPORT}; {NO_GRAPHS}; {REPORT}", f"{IMPORT}; {REPORT}"
+    pairs = [list(map(seconds, programs)) for _ in range(3)]
     without, whole = map(min, zip(*pairs, strict=True))
     row = f"{without:.2f}", f"{whole:.2f}", f"{whole / without - 1:+.0%}"
-    print_table(
-        "CPU seconds to load the 54 MB trace", ("no replay", "with it", "added (30%)"), [row]
-    )
+    header = "no replay", "with it", "added (30%)"
+    print_table("CPU seconds of `report` on the 54 MB trace", header, [row])
     return whole <= 1.3 * without
 
 

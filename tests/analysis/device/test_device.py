@@ -253,5 +253,7 @@ def test_launches_give_no_rate(load):
 
 def test_data_parallels_broadcast_has_advice_of_its_own(load):
     sent = [op("Broadcast", 0, 50), launch(1, 10), kernel("ncclKernel_Broadcast", 1, 20, 9000)]
-    [finding] = load([step(1, 0, 10_000), *sent]).findings.to_dicts()
+    sent += [op("aten::item", 60, 9000), launch(2, 70, 8980, "cudaStreamSynchronize")]
+    findings = load([step(1, 0, 10_000), *sent]).findings
+    [finding] = findings.filter(id="exposed-comm").to_dicts()
     assert "DistributedDataParallel" in finding["fix"]

@@ -200,7 +200,7 @@ def test_a_modest_optimizer_loop_counts_only_if_it_was_asked_for(name, foreach, 
     assert not fix or fix in only(found)["fix"]
 
 
-@pytest.mark.parametrize(("cores", "words"), [(16, "Pass `num_workers=4`"), (2, "With 2 cores")])
+@pytest.mark.parametrize(("cores", "words"), [(16, "Pass `num_workers=4`"), (2, "`num_workers=2`")])
 def test_workers_are_advised_by_the_cores_there_are(cores, words):
     scene = training(5, slow=60, cpu_count=cores, loaders=[{"num_workers": 0}])
     found = only(scene.run().findings)
@@ -298,7 +298,7 @@ def test_reading_a_value_drains_the_queue(tmp_path, reads, expected):
         # Its all-reduce is launched from a line's backward, which is not thereby slow.
         ("rocm_mi300_train_stack", {"exposed-comm"}),
         ("cudagraph_triton_train_a100", {"exposed-comm"}),
-        ("dlrm_8rank_nccl", {"straggler", "launch-bound"}),
+        ("dlrm_8rank_nccl", {"straggler", "launch-bound", "unfused-optimizer"}),
         ("ns_no_base_v100", set()),
         ("rocm_vllm_graph_decode", set()),
     ],

@@ -114,6 +114,20 @@ def test_workers_limit_the_step_until_the_loop_does():
     assert run.replay.path(0)["lane"].to_list() == ["worker"]
 
 
+def test_the_workers_queue_evens_out_long_and_short_steps():
+    scene = Scene(loaders=[{"num_workers": 1, "dataset": "Data", "persistent_workers": True}])
+    worker = Scene(id="worker", role="worker", parent="main")
+    worker.span("Data", 0, 25, SpanKind.FETCH, key=7)
+    worker.python(0, 25, "3")
+    now = 0
+    for length in (50, 10) * 2:
+        scene.span("Data", now, now + 0.001, SpanKind.FETCH, "10", key=7)
+        scene.op("aten::mm", now + 0.001, now + length, "11")
+        scene.step(now, now := now + length)
+    result = scene.run([worker]).what_if({"train.py:3": 0})
+    assert (result.before_ms, result.after_ms) == pytest.approx((30, 30))
+
+
 def test_a_wait_that_the_workers_do_not_explain_stays_on_its_line():
     run = with_workers(batch_ms=4)
     assert after(run, {"train.py:3": 0}) == (30, "host")
@@ -195,6 +209,25 @@ def test_a_gpu_hides_the_host_and_its_other_streams(tmp_path):
     assert after(run, {"big_gemm": 0}) == (10.1, "host")
     assert after(run, {"side": 4}) == (32, "device")
     assert run.replay.path(1).select("lane", "track").unique().rows() == [("device", 7)]
+
+
+def test_a_collectives_kernel_waits_for_the_slowest_gpu(tmp_path):
+    for rank, compute in enumerate((10_000, 30_000)):
+        events = []
+        for n in range(3):
+            start, id = n * 35_000, 10 * n + 1
+            events += [step(n, start, 35_000), launch(id, start)]
+            events += [kernel(f"gemm{rank}", id, start + 10, compute), launch(id + 1, start + 20)]
+            events += [
+                kernel("ncclKernel_AllReduce", id + 1, start + 10 + compute, 34_990 - compute)
+            ]
+            events += [op("aten::item", start + 30, 34_970)]
+            events += [launch(id + 2, start + 31, 34_969, "cudaStreamSynchronize")]
+        write(tmp_path / f"{rank}.json", events, distributedInfo={"rank": rank, "world_size": 2})
+    run = torchblame.load(tmp_path)
+    assert after(run, {"gemm0": 0}) == (35, "device")
+    assert after(run, {"gemm1": 0}) == (15, "device")
+    assert after(run, {"comm": 0}) == (30, "device")
 
 
 def test_a_wait_for_the_gpu_puts_the_host_before_it(tmp_path):

@@ -71,15 +71,20 @@ class JoinedStep:
             for graph, first in zip(graphs, self._first_moment, strict=False)
         ]
         self._edges = np.concatenate([*edges, np.array(self._added, np.int64).reshape(-1, 3)])
-        source, target, laps = self._edges.T
+        source, target, laps = self._edges[: len(self._edges) - len(self._fed_by)].T
         self._repeating = Repeating(self._size, source, target, laps, meetings)
 
     def replay(self, factors: Floats, removed: Flags) -> Cycle:
         """With each activity taking that many times as long, and no edge of a `removed` one."""
-        work_ns = self.ns * factors[self.activity]
-        lengths = np.bincount(self.edge, work_ns, len(self._edges)).astype(np.float64)
+        lengths = self._lengths(factors)
         lengths[self.edge[removed[self.activity]]] = -np.inf
         return self._repeating.slowest_cycle(lengths)
+
+    def slowest_workers(self, factors: Floats) -> Cycle:
+        """They are no part of `replay`."""
+        lengths, laps = self._lengths(factors), self._edges[:, 2]
+        cycles = (Cycle(lengths[e] / laps[e], np.array([e]), int(laps[e])) for e in self._fed_by)
+        return max(cycles, key=lambda cycle: cycle.period_ns, default=Cycle(0, self.edge[:0], 1))
 
     def activities_on(self, cycle: Cycle) -> Ints:
         found: Ints = self.activity[np.isin(self.edge, cycle.edges)]
@@ -114,6 +119,10 @@ class JoinedStep:
             row = fed.meta.id, int(Lane.WORKER), NONE, int(times.min()), int(times.max())
             parts.append(pl.DataFrame([row], parts[0].schema, orient="row"))
         return pl.concat(parts)
+
+    def _lengths(self, factors: Floats) -> Floats:
+        work_ns = self.ns * factors[self.activity]
+        return np.bincount(self.edge, work_ns, len(self._edges)).astype(np.float64)
 
     def _moment(self) -> int:
         self._size += 1

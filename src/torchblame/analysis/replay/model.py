@@ -32,6 +32,7 @@ class Outcome:
 
     cycles: list[Cycle]
     factors: list[Floats]
+    without_workers: list[Cycle]
 
 
 class Replay:
@@ -80,8 +81,10 @@ class Replay:
     def changed(self, changes: Sequence[Change]) -> Outcome:
         """Where changes overlap, their factors multiply."""
         chosen = [self._rows(change) for change in changes]
-        outcome, before = Outcome([], []), self.unchanged
-        for step, cycle, base in zip(self.steps, before.cycles, before.factors, strict=True):
+        before, cycles, scales = self.unchanged, [], []
+        for step, cycle, base in zip(
+            self.steps, before.without_workers, before.factors, strict=True
+        ):
             factors = np.ones(len(self._share))
             for change, rows in zip(changes, chosen, strict=True):
                 for in_lane in rows:
@@ -91,9 +94,9 @@ class Replay:
             # Shortening what is not on the critical path leaves it as it is.
             if (own > base).any() or (own != base)[step.activities_on(cycle)].any():
                 cycle = self._slowest_cycle(step, own)
-            outcome.cycles.append(cycle)
-            outcome.factors.append(own)
-        return outcome
+            cycles.append(cycle)
+            scales.append(own)
+        return self._with_workers(cycles, scales)
 
     def step_ms(self, outcome: Outcome) -> float:
         return self._mean_ms([cycle.period_ns for cycle in outcome.cycles])
@@ -157,7 +160,13 @@ class Replay:
 
     def _replay(self, factors: Floats) -> Outcome:
         cycles = [self._slowest_cycle(step, factors) for step in self.steps]
-        return Outcome(cycles, [factors] * len(cycles))
+        return self._with_workers(cycles, [factors] * len(cycles))
+
+    def _with_workers(self, cycles: list[Cycle], factors: list[Floats]) -> Outcome:
+        """Their queue evens out long and short steps, so they limit all of the steps or none."""
+        fed = [step.slowest_workers(own) for step, own in zip(self.steps, factors, strict=True)]
+        slower = max(cycles, fed, key=lambda some: self._mean_ms([one.period_ns for one in some]))
+        return Outcome(slower, factors, cycles)
 
     def _slowest_cycle(self, step: JoinedStep, factors: Floats) -> Cycle:
         return step.replay(factors, removed=self._is_sync & (factors < 1e-9))

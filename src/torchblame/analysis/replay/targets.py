@@ -10,7 +10,7 @@ import polars as pl
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import fold_up
 from torchblame.analysis.model.stages import PHASES
-from torchblame.analysis.model.wording import place
+from torchblame.analysis.model.wording import short_place
 from torchblame.analysis.replay.changes import COMM
 from torchblame.errors import TorchblameError
 
@@ -92,11 +92,11 @@ class Targets:
             distance = (pl.col("line") - int(match[2])).abs()
             near = lines.filter(pl.col("file").is_in(files)).sort(distance, maintain_order=True)
             if near.height:
-                return [place(*row) for row in near.head(_SUGGESTED).iter_rows()]
+                return [short_place(*row) for row in near.head(_SUGGESTED).iter_rows()]
         names = [
             "comm",
             *PHASES,
-            *(place(*row) for row in lines.iter_rows()),
+            *(short_place(*row) for row in lines.iter_rows()),
             *(path or root for root, path in self._modules),
             *(kernel[:_LONGEST_NAME] for kernel in self._kernels),
         ]

@@ -117,7 +117,8 @@ class _Step:
         """Those whose partners are known."""
         if not found.on_device:
             return
-        calls = {row[2:]: row[:2] for row in found.calls.drop("step").iter_rows()}
+        named = found.calls.select("start_ns", "end_ns", "channel", "name")
+        calls = {row[:2]: row[2:] for row in named.iter_rows()}
         stored = self._kernels.rows.select("start_ns", "end_ns")[members].iter_rows()
         for when, *rest in zip(stored, *(some.tolist() for some in numbers), strict=True):
             if when in calls:
