@@ -55,6 +55,7 @@ def check(lender: str, requirement: object, compiles: bool) -> None:
         report = json.loads(call(programs / "torchblame", "report", "--json", "out", **away))
         require(report["recorder"] == "native", f"the recorder was {report['recorder']}")
         require(report["lines"][0]["file"].startswith(own), "the demo was not the installed one")
+        require(any(row["backward_ms"] for row in report["modules"]), "no module was seen")
         require(len(report["findings"]) >= 2, "the demo's faults were not found")
         require(
             cache.exists() == compiles, f"expected {'a' if compiles else 'no'} build in {cache}"

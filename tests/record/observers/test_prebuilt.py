@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchblame.record.observers.native import cache, compiler, library, prebuilt
+from torchblame.record.observers.native import cache, compiler, library, observer, prebuilt
 from torchblame.record.observers.native.build import built_libraries
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the observer needs Linux")
@@ -120,3 +120,13 @@ def test_the_bridges_check_is_unseen_by_the_program(wheel):
     ):
         library.choose_libraries()
     assert seen == list(profiler.function_events) == []
+
+
+def test_module_calls_are_noted_at_the_function_that_this_torch_calls():
+    def first_call(source):
+        return observer._first_call_in(compile(source, "module.py", "eval"))
+
+    assert first_call("torch._C._get_tracing_state()") is torch._C._get_tracing_state
+    assert first_call("torch._C._is_tracing()") is torch._C._is_tracing  # from torch 2.15
+    with pytest.raises(RuntimeError, match="unknown way"):
+        first_call("self.forward()")

@@ -3,8 +3,9 @@
 import gc
 import importlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns
+from types import CodeType
 
 import torch
 from torch.nn import Module
@@ -29,6 +30,15 @@ def _utf8(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def _first_call_in(call_code: CodeType) -> Callable[[], object]:
+    """The C function that each module call begins with, at which the core notes the call."""
+    for name in ("_is_tracing", "_get_tracing_state"):  # the first from torch 2.15 on
+        if name in call_code.co_names:
+            function: Callable[[], object] = getattr(torch._C, name)
+            return function
+    raise RuntimeError("this torch calls modules in an unknown way")
+
+
 class NativeObserver:
     def __init__(self, settings: Settings, rows: Rows, meta: ProcessMeta) -> None:
         self._rows = rows
@@ -43,7 +53,7 @@ class NativeObserver:
             samples_through_pipe(),
             call_code,
             call_code.co_varnames[0] in call_code.co_cellvars,
-            torch._C._get_tracing_state,
+            _first_call_in(call_code),
             outside_compiler(self._name_module),
         )
         self.want_shapes(False)
