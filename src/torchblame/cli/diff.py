@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from torchblame import progress
 from torchblame.cli._options import markdown_option, refuse_two_formats, say_which_run, split_commas
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
@@ -109,7 +110,10 @@ def command(
     if html:
         from torchblame.report.html import write_diff_html
 
-        with no_more_readable_than(meta.mode for meta in (*old.metas, *new.metas)):
+        with (
+            no_more_readable_than(meta.mode for meta in (*old.metas, *new.metas)),
+            progress.shown("writing the page"),
+        ):
             write_diff_html(diff, html)
         say(f"wrote {html}")
     if limit is None:

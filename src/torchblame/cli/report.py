@@ -9,6 +9,7 @@ from typing import Literal
 
 import click
 
+from torchblame import progress
 from torchblame.cli._options import markdown_option, refuse_two_formats, run_option, split_commas
 from torchblame.cli._peaks import given_peak, roofline_options
 from torchblame.errors import TorchblameError, say
@@ -156,6 +157,9 @@ def command(
     if html:
         from torchblame.report.html import write_html
 
-        with no_more_readable_than(meta.mode for meta in run.metas):
+        with (
+            no_more_readable_than(meta.mode for meta in run.metas),
+            progress.shown("writing the page"),
+        ):
             write_html(run, html)
         say(f"wrote {html}")
