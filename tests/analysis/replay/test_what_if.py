@@ -89,12 +89,13 @@ def test_an_unknown_target_gets_the_nearest_names(target, nearest):
     assert error.value.id == "unknown-target"
 
 
-def with_workers(batch_ms):
+def with_workers(*batches_ms):
     """The loop computes for 10 ms, and waits 40 ms in every second step for two workers."""
     scene = Scene(loaders=[{"num_workers": 2, "dataset": "Data", "persistent_workers": True}])
     worker = Scene(id="worker", role="worker", parent="main")
-    worker.span("Data", 0, batch_ms, SpanKind.FETCH, key=7)
-    worker.python(0, batch_ms, "3")
+    for index, ms in enumerate(batches_ms):
+        worker.span("Data", 100 * index, 100 * index + ms, SpanKind.FETCH, key=7)
+        worker.python(100 * index, 100 * index + ms, "3")
     now = 0
     for waited in (40, 0) * 3:
         scene.span("Data", now, now + waited + 0.001, SpanKind.FETCH, "10", key=7)
@@ -105,13 +106,18 @@ def with_workers(batch_ms):
 
 
 def test_workers_limit_the_step_until_the_loop_does():
-    run = with_workers(batch_ms=60)
+    run = with_workers(60)
     assert after(run, {"train.py:11": 0}) == after(run, {"train.py:10": 0}) == (30, "workers")
     assert after(run, {"train.py:3": 0.5}) == (15, "workers")
     assert after(run, {"train.py:3": 0.1}) == after(run, {"train.py:3": 0}) == (10, "host")
     assert (critical(run), critical(run, "worker")) == ({}, {3: 30})
     assert "If it waits" in remarks(run.what_if({"train.py:10": 0}))[0]
     assert run.replay.path(0)["lane"].to_list() == ["worker"]
+
+
+def test_a_workers_first_batches_do_not_set_its_pace():
+    run = with_workers(100, 90, 60, 60)
+    assert after(run, {"train.py:3": 0.5}) == (15, "workers")
 
 
 def test_the_workers_queue_evens_out_long_and_short_steps():
@@ -129,7 +135,7 @@ def test_the_workers_queue_evens_out_long_and_short_steps():
 
 
 def test_a_wait_that_the_workers_do_not_explain_stays_on_its_line():
-    run = with_workers(batch_ms=4)
+    run = with_workers(4)
     assert after(run, {"train.py:3": 0}) == (30, "host")
     assert after(run, {"train.py:10": 0}) == (10, "host")
 

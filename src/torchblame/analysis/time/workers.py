@@ -15,6 +15,8 @@ from torchblame.analysis.model.stages import Notice, Outline
 from torchblame.store.schema import NONE, SpanKind
 from torchblame.store.tables import Process
 
+_WARM_UP = 2  # batches, in which a worker sets up its shared memory and its queue
+
 
 def batch_weights(main: Outline, workers: list[Process]) -> tuple[list[np.ndarray], list[Notice]]:
     """For each worker, a weight for each of its batches in time order."""
@@ -25,8 +27,10 @@ def batch_weights(main: Outline, workers: list[Process]) -> tuple[list[np.ndarra
     batches = fetches.filter(recorded, pl.col("key") != NONE, pl.col("text") != "")
     wanted = Counter(batches["key", "text"].iter_rows())
     made = [_fetches(worker)["key", "text"].rows() for worker in workers]
-    by_key = Counter(key for batches in made for key, _ in batches)
-    by_dataset = Counter(dataset for batches in made for _, dataset in batches)
+    cold = [_warming_up(batches) for batches in made]
+    steady = [batch for own, first in zip(made, cold, strict=True) for batch in own[first:]]
+    by_key = Counter(key for key, _ in steady)
+    by_dataset = Counter(dataset for _, dataset in steady)
 
     key_weight: dict[int, float] = defaultdict(float)
     dataset_weight: dict[str, float] = defaultdict(float)
@@ -42,6 +46,8 @@ def batch_weights(main: Outline, workers: list[Process]) -> tuple[list[np.ndarra
         np.array([key_weight[key] + dataset_weight[dataset] for key, dataset in batches])
         for batches in made
     ]
+    for own, first in zip(weights, cold, strict=True):
+        own[:first] = 0
     if not unseen or not main.meta.whole_run:
         return weights, []
     message = (
@@ -49,6 +55,12 @@ def batch_weights(main: Outline, workers: list[Process]) -> tuple[list[np.ndarra
         "data isn't traced to their lines. Record more steps, or start before the workers do."
     )
     return weights, [Notice("workers-silent", message)]
+
+
+def _warming_up(batches: list[tuple[int, str]]) -> int:
+    """How many of a worker's first batches to leave out: none, unless enough like them follow."""
+    first = batches[: 2 * _WARM_UP]
+    return _WARM_UP if len(first) == 2 * _WARM_UP and len(set(first)) == 1 else 0
 
 
 def _fetches(process: Process) -> pl.DataFrame:
