@@ -51,6 +51,12 @@ def test_a_product_takes_its_known_time(simulator, report, key):
     assert report.per_step("heavy", key) == pytest.approx(product_ms, rel=0.05)
 
 
+def test_a_products_rate_is_the_known_one(simulator, report):
+    assert report.named("ops", "aten::mm")["flops_per_s"] == pytest.approx(20e12, rel=0.05)
+    heavy = report["roofline"]["lines"][0]
+    assert (heavy["line"], heavy["limited_by"]) == (report.line("heavy")["line"], "compute")
+
+
 @pytest.mark.parametrize(("marker", "ms"), [("extension", 2), ("next extension", 1), ("replay", 4)])
 def test_a_launch_outside_any_operator_gets_its_exact_line(report, marker, ms):
     assert report.per_step(marker, "device_ms") == pytest.approx(ms, rel=0.05)

@@ -53,6 +53,10 @@ def test_every_rank_has_the_slowest_ones_pace_and_its_own_device(simulator, proj
         assert report.per_step("kernel", "device_ms") == pytest.approx(kernel_ms, rel=0.05)
         assert set(report["memory"]) == {"cpu", f"cuda:{rank}"}
         assert report.named("kernels", "ncclDevKernel_AllReduce")["calls"] == 5
+    [reduced] = project.report()["collectives"]
+    size = 4 * 65 * 64
+    assert (reduced["name"], reduced["ranks"], reduced["bytes"]) == ("allreduce", 2, 5 * size)
+    assert reduced["bus_bytes_per_s"] == pytest.approx(size / (10e-6 + size / 10e9), rel=0.05)
 
 
 def test_neither_a_windows_end_nor_the_exit_waits_for_a_collective_that_hangs(simulator, either):

@@ -1,5 +1,6 @@
 """An operator's inputs, from Kineto's spelling into a recording's."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -57,10 +58,19 @@ def _parsed(text: bytes | str) -> Any:
 def _value(value: Any) -> Any:
     """Kineto writes each value as C++ prints it: "", "True", "1.", "[1, 1]"."""
     if isinstance(value, str):
-        value = _parsed(re.sub(r"\.(?!\d)", ".0", value.lower()))
-    elif isinstance(value, list):  # a tool has made numbers of them, perhaps all floats
+        return _printed_value(value)
+    if isinstance(value, list):  # a tool has made numbers of them, perhaps all floats
         value = wholes(value) or value
     elif whole(value) is not None:
         value = whole(value)
+    return _if_numbers(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _printed_value(text: str) -> Any:
+    return _if_numbers(_parsed(re.sub(r"\.(?!\d)", ".0", text.lower())))
+
+
+def _if_numbers(value: Any) -> Any:
     numbers = value if isinstance(value, list) else [value]
     return value if all(isinstance(number, int | float) for number in numbers) else None

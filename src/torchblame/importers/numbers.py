@@ -31,5 +31,7 @@ def wholes(values: object) -> list[int] | None:
     """None unless it is a list of whole numbers."""
     if not isinstance(values, list):
         return None
+    if all(type(value) is int and abs(value) < 2**63 for value in values):
+        return values
     numbers = [number for value in values if (number := whole(value)) is not None]
     return numbers if len(numbers) == len(values) else None

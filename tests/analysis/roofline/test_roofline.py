@@ -112,6 +112,7 @@ def test_a_kernels_name_says_that_float32_ran_as_tf32(load):
     shares = dict(run.roofline.ops["dtype", "share_of_peak"].rows())
     rate = PRODUCT / 200e-6
     assert shares == pytest.approx({"tf32": rate / 495e12, "float32": rate / 67e12})
+    assert "MFU 233%: 275 TFLOP/s of 118 TFLOP/s in float32 and tf32" in as_text(run)
 
 
 def test_mfu_is_of_each_of_a_processs_devices(load):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from torchblame.analysis.device.communication import communicating
 from torchblame.analysis.device.coverage import union_of
 from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at
-from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, KernelKind
 
@@ -22,8 +22,8 @@ _TASK_PREFIX = "autograd::engine::evaluate_function: "
 
 
 def name_matches(linked: Linked, pattern: str, column: str = "name") -> pl.Expr:
-    ids = linked.names.str.contains(pattern).fill_null(False).arg_true()
-    return pl.col(column).is_in(ids.to_list())
+    ids = np.flatnonzero(linked.names.str.contains(pattern).to_numpy())
+    return pl.col(column).is_in(ids.tolist())
 
 
 def device_windows(linked: Linked) -> Intervals:
@@ -53,10 +53,14 @@ def device_scale(linked: Linked) -> float:
 
 def weights_of(linked: Linked, steps: pl.Series) -> pl.Series:
     """How often the sums count what the device did for each of these rows of `linked.steps`."""
+    return pl.Series("weight", linked.once(_step_weights)[steps.fill_null(NONE).to_numpy()])
+
+
+def _step_weights(linked: Linked) -> NDArray[np.float64]:
+    """With one more at the end, for NONE."""
     collected = pl.col("weight").filter("recorded", "device")
     weights = linked.steps.select(pl.when("recorded").then(pl.col("weight") / collected.mean()))
-    found = gather(weights, steps).to_series().fill_null(1.0)
-    return (found * device_scale(linked)).alias("weight")
+    return np.append(weights.to_series().fill_null(1.0), 1.0) * device_scale(linked)
 
 
 def join_kernels(linked: Linked) -> pl.DataFrame:

@@ -27,7 +27,7 @@ _ON_THE_BUS = (
     .when(_KIND.str.contains("^(broadcast|reduce|send|recv)"))
     .then(1)
 )
-# Their sender may be done before anything has arrived, so its time is not the transfer's.
+# Their sender may be done before anything has arrived, so they take the longest rank's time.
 _ONE_SIDED = _KIND.str.contains("^(broadcast|scatter|gather|reduce$|send|recv)")
 
 
@@ -39,14 +39,15 @@ def find_traffic(calls: pl.DataFrame, matched: pl.DataFrame) -> pl.DataFrame:
     if calls.is_empty():
         return pl.DataFrame(schema=_SCHEMA)
     keys = ["process", *MATCH]
-    shared = matched.select(*keys, "wait_ns", seen=pl.len().over(MATCH))
     length = pl.col("end_ns") - pl.col("start_ns")
+    took = pl.when(_ONE_SIDED).then(length.max().over(MATCH)).otherwise(length.min().over(MATCH))
+    shared = matched.select(*keys, took_ns=took, seen=pl.len().over(MATCH))
     everyone = (pl.col("seen") >= _RANKS).fill_null(False) & ~_ONE_SIDED
     calls = calls.join(shared, on=keys, how="left").drop_nulls("kind")
     calls = calls.with_columns(
         size=_SIZE,
         bus_bytes=pl.when(_RANKS > 1).then(_SIZE * _ON_THE_BUS),
-        ms=(length - pl.when(_ONE_SIDED).then(0).otherwise("wait_ns").fill_null(0)) / 1e6,
+        ms=pl.col("took_ns").fill_null(length) / 1e6,
         includes_waiting=~everyone,
     )
     members, bus_ms = pl.col("rank").n_unique(), pl.col("ms").filter(pl.col("bus_bytes") >= 0).sum()

@@ -111,10 +111,14 @@ class Roofline:
         known = self.model_flops and self._span_ms
         return (self.model_flops or 0) * 1e3 / self._span_ms if known else None
 
-    @cached_property
+    @property
+    def dtypes(self) -> list[str]:
+        """Those of `model_flops`, the one with most first."""
+        return list(filter(None, self._flops_by_dtype))
+
+    @property
     def dtype(self) -> str | None:
-        """That of most of `model_flops`."""
-        return max(self._flops_by_dtype, key=self._flops_by_dtype.__getitem__, default=None)
+        return next(iter(self.dtypes), None)
 
     @cached_property
     def mfu(self) -> float | None:
@@ -135,7 +139,8 @@ class Roofline:
 
     @cached_property
     def _flops_by_dtype(self) -> dict[str | None, float]:
-        sums = self._products.group_by("dtype").agg(pl.sum("model_flops")).sort("dtype")
+        sums = self._products.group_by("dtype").agg(pl.sum("model_flops"))
+        sums = by_cost(sums, "model_flops", ["dtype"])
         return {dtype: flops for dtype, flops in sums.iter_rows() if flops}
 
     @cached_property

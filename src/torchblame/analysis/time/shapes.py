@@ -19,6 +19,8 @@ def with_all_shapes(costs: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     shaped = costs.filter(has_shapes)
     bare = costs.filter(~has_shapes)
     unknown = bare.join(shaped, on=place, how="anti")
+    if unknown.height == bare.height:
+        return costs
     kept = [column for column in costs.columns if column in (*keys, *WORK_CHARGES)]
     figures = [column for column in costs.columns if column not in kept]
 

@@ -65,9 +65,10 @@ def _with_prefix(value: float, unit: str) -> str:
 
 
 def _utilisation(roofline: Roofline) -> str:
-    peak = roofline.peak and roofline.peak.of(roofline.dtype)
+    # With several dtypes, the peak is that of their mixture.
+    peak = roofline.mfu and (roofline.flops_per_s or 0) / roofline.mfu
     reached, most = (_with_prefix(rate or 0, "FLOP/s") for rate in (roofline.flops_per_s, peak))
-    dtype = f" in {roofline.dtype}" if roofline.dtype else ""
+    dtype = f" in {' and '.join(roofline.dtypes)}" if roofline.dtypes else ""
     return f"MFU {figure(100 * (roofline.mfu or 0))}%: {reached} of {most}{dtype}"
 
 
@@ -86,7 +87,7 @@ def _summary(run: Run, roofline: Roofline) -> Section:
     if peak and peak.bytes_per_s:
         notes.append(f"Memory moves at most {_with_prefix(peak.bytes_per_s, 'B/s')}.")
     missing = {
-        "--peak-tflops": not peak or not peak.of(roofline.dtype or "float32"),
+        "--peak-tflops": not peak or not all(map(peak.of, roofline.dtypes or ["float32"])),
         "--peak-bandwidth": not peak or not peak.bytes_per_s,
     }
     if options := " and ".join(option for option, wanted in missing.items() if wanted):
