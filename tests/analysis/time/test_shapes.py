@@ -43,3 +43,16 @@ def test_an_operator_that_somewhere_never_had_shapes_has_no_count():
     ops = four_steps(extra)
     assert (ops["aten::mm"]["calls"], ops["aten::mm"]["flops"]) == (11, None)
     assert ops["aten::bmm"]["flops"] == 4 * 4000
+
+
+def test_counts_are_weighed_once_as_calls_are():
+    scene, now = Scene(), 0
+    for number in range(20):
+        length, recorded = 100 if number % 10 == 1 else 20, int(number < 4)
+        scene.step(now, now + length, observed=recorded, recorded=recorded)
+        for start in range(now, now + length * recorded, 10):
+            scene.op("aten::mm", start, start + 2, "1", shapes=SMALL if number < 2 else None)
+        now += length
+    [mm] = scene.run().ops.to_dicts()
+    weighed_calls = 4 * (0.1 * 10 + 0.9 * 2)
+    assert (mm["flops"], mm["flops_per_s"]) == pytest.approx((weighed_calls * 2000, 1e6))
