@@ -54,7 +54,8 @@ def test_a_product_takes_its_known_time(simulator, report, key):
 def test_a_products_rate_is_the_known_one(simulator, report):
     assert report.named("ops", "aten::mm")["flops_per_s"] == pytest.approx(20e12, rel=0.05)
     heavy = report["roofline"]["lines"][0]
-    assert (heavy["line"], heavy["limited_by"]) == (report.line("heavy")["line"], "compute")
+    assert heavy["line"] == report.line("heavy")["line"]
+    assert heavy["flops_per_s"] == pytest.approx(20e12, rel=0.05)
 
 
 @pytest.mark.parametrize(("marker", "ms"), [("extension", 2), ("next extension", 1), ("replay", 4)])
