@@ -60,7 +60,8 @@ def _step_weights(linked: Linked) -> NDArray[np.float64]:
     """With one more at the end, for NONE."""
     collected = pl.col("weight").filter("recorded", "device")
     weights = linked.steps.select(pl.when("recorded").then(pl.col("weight") / collected.mean()))
-    return np.append(weights.to_series().fill_null(1.0), 1.0) * device_scale(linked)
+    scale = device_scale(linked)
+    return np.append((weights.to_series().fill_null(1.0) * scale).to_numpy(), scale)
 
 
 def join_kernels(linked: Linked) -> pl.DataFrame:

@@ -25,10 +25,7 @@ from torchblame.report.terminal.text import (
 )
 
 _TOP = 12
-_NO_SHAPES = (
-    "No operator's shapes were recorded in these steps. Record with --shapes, or profile with "
-    "record_shapes=True."
-)
+_NO_SHAPES = "No shapes in these steps. Use `run --shapes`, or record_shapes=True."
 
 
 def headline(run: Run, width: int) -> Section:
@@ -77,11 +74,11 @@ def _summary(run: Run, roofline: Roofline) -> Section:
     if roofline.model_flops and roofline.flops_per_s:
         flops = _with_prefix(roofline.model_flops / run.summary.divisor, "FLOP")
         notes.append(
-            f"Products, convolutions and attention: {flops}{' a step' * bool(run.summary.recorded)}"
+            f"The model's products: {flops}{' a step' * bool(run.summary.recorded)}"
             f", {_with_prefix(roofline.flops_per_s, 'FLOP/s')} over all of its time."
         )
     elif roofline.work["multiplies"].any():
-        notes.append("No MFU: some products have no count, as in a CUDA graph or a custom kernel.")
+        notes.append("No MFU: some products have no count, as in a CUDA graph.")
     if roofline.mfu is not None:
         notes.append(f"{_utilisation(roofline)}.")
     if peak and peak.bytes_per_s:
@@ -91,7 +88,7 @@ def _summary(run: Run, roofline: Roofline) -> Section:
         "--peak-bandwidth": not peak or not peak.bytes_per_s,
     }
     if options := " and ".join(option for option, wanted in missing.items() if wanted):
-        notes.append(f"Its peak is not known. For shares of it, give {options}.")
+        notes.append(f"Its peak is not known: give {options}.")
     if not roofline.work["total_ms"].count():
         notes.append("There are no rates, since the device's kernels were not captured.")
     title = heading("Roofline", roofline.processor + " · peak as given" * bool(peak and peak.given))
