@@ -82,6 +82,17 @@ WELL_WRITTEN = """
     )
     train("cnn", cnn, lambda p: optim.SGD(p, 0.1, momentum=0.9), torch.randn(160, 3, 32, 32), 16)
     train("transformer", Transformer(), optim.AdamW, torch.randint(2000, (64, 32)), 8)
+    with torchblame.profile(out="frozen"):  # gradients are on, but nothing needs one
+        for x in DataLoader(torch.randn(20, 128, 784), None):
+            nn.Sequential(*mlp.requires_grad_(False), nn.Tanh(), nn.Softmax(-1))(x)
+    with torchblame.profile(out="validates"):
+        optimizer = optim.SGD(mlp.requires_grad_().parameters(), 0.1)
+        for epoch in range(2):
+            for x in DataLoader(torch.randn(8, 128, 784), None):
+                mlp(x).sum().backward()
+                optimizer.step()
+            for x in DataLoader(torch.randn(16, 128, 784), None):
+                mlp(x).argmax(-1)  # with gradients
 """
 
 
@@ -134,11 +145,17 @@ def test_the_fixed_twin_is_not_reported(examples, rule):
     assert rule not in run.findings["id"]
 
 
-@pytest.mark.parametrize("name", ["mlp", "tiny", "cnn", "transformer"])
+@pytest.mark.parametrize("name", ["mlp", "tiny", "cnn", "transformer", "frozen"])
 def test_a_well_written_script_gets_no_finding(well_written, name):
     run = torchblame.load(well_written / name)
     assert run.summary.recorded >= 5
     assert run.findings["message"].to_list() == []
+
+
+def test_validation_with_gradients_is_found_from_the_training_report(well_written):
+    run = torchblame.load(well_written / "validates")
+    [found] = run.findings.filter(id="evaluation-graph").to_dicts()
+    assert (run.stage, found["line"]) == ("train", line_of(WELL_WRITTEN, "with gradients"))
 
 
 def test_the_slow_rank_is_named_with_its_line(on_ranks):

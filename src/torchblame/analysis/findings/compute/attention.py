@@ -12,6 +12,7 @@ from torchblame.analysis.findings.facts import Facts, Finding, Row
 from torchblame.analysis.findings.program import FRAME_FILE, under
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.wording import duration, package_of
+from torchblame.store.schema import FrameKind
 
 ID = "unfused-attention"
 
@@ -107,11 +108,12 @@ def _calls(run: Run) -> tuple[list[int], list[int]]:
     """
     in_torch = FRAME_FILE.str.contains(r"(^|/)torch/") & ~pl.col("user")
     is_wrapper = in_torch & (pl.col("frame_function") != "multi_head_attention_forward")
+    is_wrapper |= pl.col("frame_kind") == FrameKind.BUILTIN
     frames = run.stacks.select("parent", "frame_line", is_wrapper.fill_null(True))
     calls: list[int] = []
     lines: list[int] = []
     for parent, line, wraps in frames.iter_rows():
-        inherits = parent >= 0 and (wraps or not line)
+        inherits = parent >= 0 and wraps
         calls.append(calls[parent] if inherits else parent)
         lines.append(lines[parent] if inherits else line or 0)
     return calls, lines

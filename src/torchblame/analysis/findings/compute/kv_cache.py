@@ -13,6 +13,7 @@ from torchblame.analysis.model.wording import listed
 ID = "no-kv-cache"
 
 _CHOOSING = ["aten::argmax", "aten::multinomial", "aten::topk", "aten::max"]
+_FEWEST_LENGTHS = 3
 # A product of fewer rows than this takes no less time: reading its weights is what it does.
 _FEWEST_ROWS_ON_CPU, _FEWEST_ROWS_ON_GPU = 8, 64
 
@@ -21,7 +22,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     run = facts.run
     if run.stage != "decode" and not _generates_by_hand(facts):
         return
-    if not (growing := _growing_ids(facts)):
+    # Speculative decoding has a cache, and gives the model a few more or fewer tokens each time.
+    if not (growing := _growing_ids(facts)) or runs_through(run, r"transformers/cache_utils\.py$"):
         return
     stack, sequences, lengths = growing
     length = sum(lengths) / len(lengths)
@@ -37,6 +39,8 @@ def find(facts: Facts) -> Iterator[Finding]:
         return
     place = model_call(run, stack)
     fix = "Keep each layer's keys and values from token to token, and feed only the newest token."
+    if not facts.costs["op"].str.contains("softmax|attention").any():
+        fix = "Keep the model's state from token to token, and feed only the newest token."
     if run.stage == "decode":
         place = users_line(run, above_modules(run, stack))
         fix = "Pass `use_cache=True` to `generate`."
@@ -74,6 +78,6 @@ def _growing_ids(facts: Facts) -> tuple[int, int, list[int]] | None:
             others = {shape[1 - axis] for shape in shapes}
             successive = [n for n in lengths if n + 1 in lengths or n - 1 in lengths]
             # With a cache, some step has a single token.
-            if len(others) == 1 and lengths[0] > 1 and successive:
+            if len(others) == 1 and lengths[0] > 1 and len(successive) >= _FEWEST_LENGTHS:
                 return stack, others.pop(), successive
     return None

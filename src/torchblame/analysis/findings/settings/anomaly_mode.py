@@ -11,6 +11,7 @@ from torchblame.analysis.findings.program import (
     Place,
     framework,
     line_with,
+    runs_through,
     under,
     users_line,
 )
@@ -24,7 +25,8 @@ _LEAST_SHARE, _LEAST_MS = 0.02, 0.1  # the cure is sure, and free
 _FINDS_NAN = "aten::_is_any_true"
 _CHECKS = [_FINDS_NAN, "aten::isnan", "aten::ne", "aten::any", "aten::item"]
 _CHECKS += ["aten::_local_scalar_dense"]
-_SAVES_TRACEBACK = FRAME_FILE.str.contains(r"(^|/)torch/fx/traceback\.py$") & (
+_TRACEBACKS = r"(^|/)torch/fx/traceback\.py$"
+_SAVES_TRACEBACK = FRAME_FILE.str.contains(_TRACEBACKS) & (
     pl.col("frame_function") == "format_stack"
 )
 _LIGHTNINGS = r"\bdetect_anomaly\s*=\s*(?!False)"
@@ -33,12 +35,10 @@ _TORCHS = r"detect_anomaly\((?!\s*(mode\s*=\s*)?False)|set_anomaly_enabled\(\s*T
 
 def find(facts: Facts) -> Iterator[Finding]:
     run = facts.run
-    tracebacks = under(run, _SAVES_TRACEBACK)
     checks = facts.costs.filter(pl.col("backward_ms") > 0, op=_FINDS_NAN)
-    is_on = run.metas[0].torch_settings.get("anomaly_detection")
-    if not checks.height and not (is_on and facts.costs.filter(tracebacks).height):
+    if not checks.height and not runs_through(run, _TRACEBACKS):  # as with `check_nan=False`
         return
-    change = Change(tracebacks | (BACKWARD & pl.col("op").is_in(_CHECKS)))
+    change = Change(under(run, _SAVES_TRACEBACK) | (BACKWARD & pl.col("op").is_in(_CHECKS)))
     saving_ms = facts.saving(change)
     if not facts.matters(saving_ms, _LEAST_SHARE, _LEAST_MS):
         return
