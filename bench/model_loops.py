@@ -162,7 +162,7 @@ FAULTS = {
         "padding-waste": "`data_collator`",
     },
     gpt2_generating: {"no-kv-cache": "`use_cache=True`"},
-    bert: {"padding-waste": "`DataCollatorWithPadding(tokenizer)`"},
+    bert: {"padding-waste": "as its `collate_fn`"},
     llama: {
         "unfused-attention": '`attn_implementation="sdpa"`',
         "needless-checkpointing": "`gradient_checkpointing_enable()`",

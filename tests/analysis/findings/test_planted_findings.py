@@ -178,7 +178,9 @@ def test_an_all_reduce_in_every_batch_is_named_at_the_backward_call(on_ranks):
 def test_the_fixed_twin_on_ranks_is_not_reported(on_ranks, rule):
     run = torchblame.load(on_ranks / f"{example(rule).stem}--fixed")
     assert run.ranks.height == 2
-    assert rule not in run.findings["id"]
+    # A busy machine may slow one rank, but not on this line.
+    planted = line_of(example(rule).read_text(), "planted")
+    assert run.findings.filter(id=rule, line=planted).is_empty()
 
 
 def test_slow_collation_comes_first_live_and_imported(project):

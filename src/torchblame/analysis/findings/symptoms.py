@@ -5,19 +5,14 @@ from torchblame.analysis.patterns import PATTERNS
 
 _Symptoms = dict[str, tuple[str, ...]]  # by their cause
 
-# While it lasts, the operators' times say nothing about the operators.
+# While it lasts, a line's times say little about that line.
 _DISTORTED_BY: _Symptoms = {
+    "anomaly-mode": ("python-hot-line", "slow-backward", "many-small-ops"),
     "too-many-threads": ("slow-backward", "fusable-chain", "unfused-attention", "step-spikes"),
 }
 # The symptom is the same time, seen from the line that it falls on.
 _OVERLAPPING: _Symptoms = {
-    "anomaly-mode": (
-        "python-hot-line",
-        "slow-backward",
-        "many-small-ops",
-        "host-sync",
-        "launch-bound",
-    ),
+    "anomaly-mode": ("host-sync", "launch-bound"),
     "too-many-threads": ("python-hot-line", "many-small-ops", "unfused-optimizer"),
     "blocking-copies": ("host-sync", "launch-bound"),
     "sync-every-batch": ("exposed-comm", "slow-backward"),
