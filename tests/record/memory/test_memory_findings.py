@@ -22,6 +22,8 @@ SAVINGS = {
     "stale-gradients": 24 * MIB,
     "large-logits": 42 * MIB,
 }
+# The healthy programs below stand in for the others' fixed twins.
+TWINS = ["worker-copies", "stale-outputs", "stale-gradients", "large-logits"]
 
 # One import of torch for all. Each gets a fork, so that none inherits another's freed memory.
 EACH = """
@@ -151,7 +153,7 @@ def example(rule):
 
 
 # The rest work alike on both recorders.
-ON_PORTABLE = {"host_memory_leak", "reference_cycle", "strings", "small", "bounded", "epochs"}
+ON_PORTABLE = {"host_memory_leak", "reference_cycle", "strings", "small", "bounded"}
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +162,7 @@ def recordings(tmp_path_factory, recorder):
     programs = [project.write(text, f"{name}.py") for name, text in (LEAKING | HEALTHY).items()]
     programs += map(example, SAVINGS)
     if recorder == "native":
-        programs += [f"{example(rule)} --fixed" for rule in SAVINGS]
+        programs += [f"{example(rule)} --fixed" for rule in TWINS]
     else:
         programs = [path for path in programs if path.stem in ON_PORTABLE]
     project.python(project.write(EACH), *programs)
@@ -186,7 +188,7 @@ def test_an_example_gets_one_finding_with_its_line_and_bytes(recordings, recorde
     marker = "keeps" if (rule, recorder) == ("host-memory-leak", "portable") else "planted"
     assert (found["id"], found["line"]) == (rule, line_of(example(rule).read_text(), marker))
     assert found["saving_bytes"] == pytest.approx(SAVINGS[rule], rel=0.25)
-    if recorder == "native":
+    if recorder == "native" and rule in TWINS:
         assert found_in(recordings(f"{example(rule).stem}--fixed")) == []
 
 
@@ -195,6 +197,11 @@ def test_objects_and_arrays_that_pile_up_are_on_their_line(recordings, name, siz
     [found] = found_in(recordings(name))
     assert (found["id"], found["line"]) == ("host-memory-leak", line_of(LEAKING[name], "planted"))
     assert found["saving_bytes"] == pytest.approx(size, rel=0.1)
+
+
+def test_a_workers_copies_are_in_the_hosts_curve(recordings):
+    [host] = recordings("worker_copies").memory.hosts
+    assert host.curve["workers_bytes"].max() == pytest.approx(SAVINGS["worker-copies"], rel=0.3)
 
 
 def test_a_running_average_keeps_the_graphs(recordings):

@@ -49,15 +49,9 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     rate = (steady_slope(ints(floors, "time_ns"), ints(floors, "own_bytes")) if growth else 0) + (
         steady_slope(ints(readings, "time_ns"), ints(readings, "workers_bytes"))
     )
-    curve = pl.concat([readings, floors], how="diagonal").sort("time_ns")
-    curve = curve.select(
-        "own_bytes",
-        pl.col("workers_bytes").forward_fill().fill_null(0),
-        time_ms=(pl.col("time_ns") - process.meta.start_ns) / 1e6,
-    )
     return HostMemory(
         rank=process.meta.rank or 0,
-        curve=curve,
+        curve=_curve(process, readings, floors),
         limit_bytes=limit,
         limit_of=limit_of,
         available_bytes=available,
@@ -66,6 +60,23 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
         killed=available < _NEAR_SHARE * limit and _has_vanished(process, readings["time_ns"][-1]),
         leaks=leaks.sort("growth_bytes", descending=True, maintain_order=True),
         worker_copy=_worker_copy(process),
+    )
+
+
+def _curve(process: Outline, readings: pl.DataFrame, floors: pl.DataFrame) -> pl.DataFrame:
+    """Workers' pages are seldom counted, but a worker that copies counts its own more often."""
+    latest: dict[int, int] = {}
+    copied = []
+    copies = process.table("worker_copies").sort("time_ns")
+    for time_ns, worker, size in copies.select("time_ns", "worker", "bytes").iter_rows():
+        latest[worker] = size
+        copied.append((time_ns, sum(latest.values())))
+    totals = pl.DataFrame(copied, dict.fromkeys(["time_ns", "copied"], pl.Int64), orient="row")
+    curve = pl.concat([readings, floors, totals], how="diagonal")
+    return curve.sort("time_ns", maintain_order=True).select(
+        pl.col("own_bytes").forward_fill().backward_fill(),
+        pl.max_horizontal(pl.col("workers_bytes").forward_fill().fill_null(0), "copied"),
+        time_ms=(pl.col("time_ns") - process.meta.start_ns) / 1e6,
     )
 
 

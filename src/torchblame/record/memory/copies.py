@@ -27,6 +27,7 @@ from torchblame.record.workers.link import at_worker_start
 from torchblame.store.schema import NONE
 
 _SLOTS, _SLOT_BYTES, _MOST_FRAMES = 64, 8192, 12
+_PAUSED = _SLOTS * _SLOT_BYTES  # a flag, after the slots
 _READ_EVERY_BYTES = 4 * 2**20  # of page faults
 _COST_SHARE = 0.005  # of a worker's time
 _LEAST_BYTES = 16 * 2**20
@@ -41,10 +42,17 @@ class WorkerCopies(Part):
 
     def __init__(self, context: PartContext) -> None:
         self._context = context
-        self._slots = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
+        self._slots = mmap.mmap(-1, _PAUSED + 1)
         self._taken: dict[int, bytes] = {}
         self._rows_left = _MOST_ROWS
         at_worker_start.append(self._watch_worker)
+
+    def window_opened(self) -> None:
+        """Counting pages would pass for the batch's own time, so it waits out a short window."""
+        self._slots[_PAUSED] = self._context.settings.schedule == "default"
+
+    def window_closed(self) -> None:
+        self._slots[_PAUSED] = False
 
     def tick(self, now_ns: int) -> None:
         for slot in range(_SLOTS):
@@ -93,16 +101,17 @@ def _faults() -> int:
 class _CopyWatch:
     def __init__(self, slots: mmap.mmap, may_trace: bool) -> None:
         self._slots = slots
-        self._shared_bytes: int | None = None
-        self._copied_bytes = self._batches = self._faults = self._due_ns = 0
-        self._is_copying = False
+        self._shared_bytes, self._faults = _shared_bytes(), _faults()
+        self._copied_bytes = self._batches = self._due_ns = 0
+        self._is_copying = True  # until a reading says otherwise
         self._traces_left = _MOST_TRACES if may_trace else 0
         self._trace: _CopyTrace | None = None
         self._pages: Counter[Path] = Counter()
         self._path: Path = ()
 
     def fetching(self, *_: object) -> None:
-        if self._copied_bytes >= _LEAST_BYTES and self._traces_left and not sys.gettrace():
+        is_wanted = self._copied_bytes >= _LEAST_BYTES and self._traces_left
+        if is_wanted and not self._slots[_PAUSED] and not sys.gettrace():
             self._traces_left -= 1
             self._trace = _CopyTrace(self._pages)
 
@@ -120,10 +129,8 @@ class _CopyWatch:
         # While it copies, each tenth more is counted whatever that costs: such readings are few.
         has_grown = self._is_copying and touched >= self._copied_bytes // 10
         is_due = touched >= _READ_EVERY_BYTES and (has_grown or now_ns >= self._due_ns)
-        if is_due or self._batches == 1:
-            self._is_copying = (
-                self._count(faults - self._faults) > touched / 4 or self._batches == 1
-            )
+        if is_due and not self._slots[_PAUSED]:
+            self._is_copying = self._count(faults - self._faults) > touched / 4
             self._due_ns = now_ns + int((time.thread_time_ns() - now_ns) / _COST_SHARE)
             self._faults = faults
 
@@ -131,10 +138,10 @@ class _CopyWatch:
         pages, worker = pages_of(), get_worker_info()
         if not pages or not worker:
             return 0
-        before, self._shared_bytes = self._shared_bytes or 0, pages.shared_bytes
+        before, self._shared_bytes = self._shared_bytes, pages.shared_bytes
         # A page also stops being shared when the parent writes to it, with no fault here.
         copied = min(before - pages.shared_bytes, faults * mmap.PAGESIZE)
-        self._copied_bytes = max(self._copied_bytes + (copied if before else 0), 0)
+        self._copied_bytes = max(self._copied_bytes + copied, 0)
         if self._copied_bytes >= _LEAST_BYTES and worker.id < _SLOTS:
             report = os.getpid(), self._batches, self._copied_bytes, self._path
             text = json.dumps(report).encode()[: _SLOT_BYTES - 1] + b"\0"

@@ -86,9 +86,9 @@ class PeakSteering(Part):
 
 
 def _most_resident_bytes() -> int:
-    if sys.platform == "win32":
+    try:
+        import resource
+    except ImportError:
         return 0
-    import resource
-
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return most if sys.platform == "darwin" else most * 1024

@@ -8,6 +8,7 @@ from torchblame.analysis.model.wording import amount
 ID = "worker-copies"
 
 _LEAST_BYTES = 48 * 2**20  # any worker copies some of the interpreter's own pages
+_LEAST_BYTES_ON_NO_LINE = 512 * 2**20  # and a full garbage collection copies most of them
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -15,7 +16,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     hosts = run.memory.hosts if run.memory else []
     copies = [(host.worker_copy, host.rank) for host in hosts if host.worker_copy]
     for copy, rank in sorted(copies, key=lambda pair: -pair[0].bytes)[:1]:
-        if copy.bytes >= _LEAST_BYTES:
+        if copy.bytes >= (_LEAST_BYTES if copy.file else _LEAST_BYTES_ON_NO_LINE):
             who = f"Each of {copy.workers} workers'" if copy.workers > 1 else "The worker's"
             yield Finding(
                 f"{who} own memory grows by {amount(copy.bytes)}: reading Python objects makes a "
