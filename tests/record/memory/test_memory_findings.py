@@ -9,6 +9,7 @@ from harness import ROOT, Project, line_of
 
 import torchblame
 from torchblame.analysis.findings.memory import MEMORY_IDS
+from torchblame.report.terminal.memory import out_of_memory_section
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -41,7 +42,7 @@ EACH = """
                 traceback.print_exc()
                 os._exit(1)
             os._exit(0)
-        assert os.wait()[1] == 0, command
+        assert os.wait()[1] == 9 * command.endswith("killed.py"), command
 """
 
 LOOP = """
@@ -146,6 +147,25 @@ HEALTHY = {
         """,
     ),
 }
+KILLED = loop(
+    """
+    import os, time
+
+    def own():
+        _, resident, of_files = map(int, open("/proc/self/statm").read().split()[:3])
+        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+
+    log, limit = [], own() + 150 * 2**20
+    os.environ["TORCHBLAME_MEMORY_LIMIT"] = str(limit)
+    """,
+    """
+    log.append(numpy.ones(2**17))  # planted
+    time.sleep(0.02)
+    if own() > limit:
+        os.kill(os.getpid(), 9)  # as the kernel does
+    """,
+    steps=10_000,
+)
 
 
 def example(rule):
@@ -159,7 +179,8 @@ ON_PORTABLE = {"host_memory_leak", "reference_cycle", "strings", "small", "bound
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory, recorder):
     project = Project(tmp_path_factory.mktemp("memory"), recorder)
-    programs = [project.write(text, f"{name}.py") for name, text in (LEAKING | HEALTHY).items()]
+    texts = {**LEAKING, **HEALTHY, "killed": KILLED}
+    programs = [project.write(text, f"{name}.py") for name, text in texts.items()]
     programs += map(example, SAVINGS)
     if recorder == "native":
         programs += [f"{example(rule)} --fixed" for rule in TWINS]
@@ -226,34 +247,11 @@ def test_what_fills_and_stops_is_not_reported(recordings, name):
     assert found_in(recordings(name)) == []
 
 
-KILLED = loop(
-    """
-    import os, time
-
-    def own():
-        _, resident, of_files = map(int, open("/proc/self/statm").read().split()[:3])
-        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
-
-    log, limit = [], own() + 150 * 2**20
-    os.environ["TORCHBLAME_MEMORY_LIMIT"] = str(limit)
-    """,
-    """
-    log.append(numpy.ones(2**17))  # planted
-    time.sleep(0.02)
-    if own() > limit:
-        os.kill(os.getpid(), 9)  # as the kernel does
-    """,
-    steps=10_000,
-)
-
-
-def test_after_a_kill_near_the_limit_the_report_says_what_grew(project):
-    report = project.record(KILLED, status=None)
-    [host] = report["host_memory"]
-    assert host["killed"]
-    assert [(leak["line"], leak["kind"]) for leak in host["leaks"]] == [
-        (line_of(KILLED, "planted"), "numpy")
-    ]
-    shown = project.torchblame("report", project.out).stdout
+def test_after_a_kill_near_the_limit_the_report_says_what_grew(recordings):
+    run, planted = recordings("killed"), line_of(KILLED, "planted")
+    [host] = run.memory.hosts
+    assert host.killed
+    assert host.leaks.select("line", "kind").rows() == [(planted, "numpy")]
+    shown = "\n".join(line.plain for line in out_of_memory_section(run, 80))
     assert "Killed, most likely for memory" in shown
-    assert f"NumPy arrays  train.py:{line_of(KILLED, 'planted')}" in shown
+    assert f"NumPy arrays  killed.py:{planted}" in shown

@@ -21,6 +21,7 @@ _LEAST_RISE_BYTES = 2 * 2**20
 # With no line to bear it out, growth must be far beyond what an allocator or the recorder adds.
 _LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES = 64 * 2**10, 64 * 2**20
 _FEWEST_UNEXPLAINED_STEPS = 100  # malloc takes dozens to settle around large temporaries
+_MOST_OVER_GROWTH = 1.25  # a leak's bytes, against the process's
 _FEWEST_READINGS = 4
 _NEAR_SHARE = 0.15  # of the limit is left
 _SILENT_NS, _SILENT_SHARE = 60 * 10**9, 0.03  # of the run: a live process would have written
@@ -130,7 +131,7 @@ def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object
         found.append((row["bytes"], ("container", *place, row["variable"], *place[:2])))
     # A full buffer's new items outlive a probe too, but then the process doesn't grow by them.
     for size, described in sorted(found, key=lambda leak: -leak[0]):
-        if size <= 1.5 * growth:
+        if size <= _MOST_OVER_GROWTH * growth:
             growth -= size
             yield *described, size
 

@@ -28,7 +28,7 @@ class GrowthWatch(Part):
         self._probes_left = _MOST_PROBES
         self._probe: _Probe | None = None
         self._is_wanted = self._in_window = False
-        self._last_end_ns = 0
+        self._last_end_ns = self._mapped_bytes = 0
         self._size = system.OwnSize()
 
     def step_ended(self, step: Step) -> None:
@@ -67,7 +67,8 @@ class GrowthWatch(Part):
     def _read(self, end_ns: int) -> None:
         length = max(_SHORTEST_STRETCH, self._stretch_began // _STRETCHES_IN_RUN)
         self._reading_due = self._steps + length // _READINGS_IN_STRETCH
-        own, on_gpus = self._size.read() or NONE, bytes_on_gpus()
+        own, self._mapped_bytes = self._size.read_with_mapped() or (NONE, 0)
+        on_gpus = bytes_on_gpus()
         lowest = self._lowest or (own, on_gpus)
         self._lowest, self._last_end_ns = (min(own, lowest[0]), min(on_gpus, lowest[1])), end_ns
         if self._steps - self._stretch_began < length:
@@ -83,7 +84,7 @@ class GrowthWatch(Part):
 
     def _end_stretch(self) -> None:
         if self._lowest and self._lowest[0] != NONE:
-            row = (self._last_end_ns, self._steps, self._lowest[0], self._size.read_mapped())
+            row = (self._last_end_ns, self._steps, self._lowest[0], self._mapped_bytes)
             self._context.rows["memory_floors"].append(row)
         self._lowest, self._stretch_began = None, self._steps
 

@@ -44,10 +44,10 @@ class OwnSize(ProcFile):
         pages = self.first_three()
         return (pages[1] - pages[2]) * mmap.PAGESIZE if pages else None
 
-    def read_mapped(self) -> int:
-        """The rest of the resident size."""
+    def read_with_mapped(self) -> tuple[int, int] | None:
+        """That, and the rest of the resident size."""
         pages = self.first_three()
-        return pages[2] * mmap.PAGESIZE if pages else 0
+        return ((pages[1] - pages[2]) * mmap.PAGESIZE, pages[2] * mmap.PAGESIZE) if pages else None
 
 
 def pages_of(pid: int | str = "self") -> Pages | None:
