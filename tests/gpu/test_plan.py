@@ -58,7 +58,7 @@ def test_the_peak_at_another_batch_and_with_checkpoints(project):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("grown", r"1[56]\.\d times as large.* is 3,\d+.* checkpoint Sequential"),
+        ("grown", r"1[56]\.\d times as large.* is 2,\d+.* checkpoint Sequential"),
         ("second", r"[89]\d% of the batch fits"),
         ("first", r"torchblame plan --memory 512MiB"),
     ],

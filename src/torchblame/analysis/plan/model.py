@@ -31,7 +31,7 @@ class MemoryModel:
         """`batch` is the recorded size, if the user has said."""
         self.step, self._sources = step, sources
         self._shapes = shapes = Shapes(step)
-        self.has_shapes = bool(shapes.tensors)
+        self.has_shapes = step.has_shapes
         found = (batch, "option") if batch else shapes.find_batch()
         self.batch = found[0] if found else None
         self.batch_found_by = found[1] if found else None

@@ -9,7 +9,7 @@ from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.memory.windows import device_rows, located
 from torchblame.analysis.model.stages import Kind, Linked, Outline, Phase
 from torchblame.errors import TorchblameError
-from torchblame.store.schema import NONE, Role
+from torchblame.store.schema import NONE, OpKind, Role
 from torchblame.store.source import EARLIEST_NS
 
 _MOST_STEPS = 5  # the first window
@@ -21,6 +21,7 @@ class RecordedStep:
     ledger: Ledger
     row: int  # of `linked.steps`
     alike: list[int]  # the rows that it was chosen from
+    has_shapes: bool
     start_ns: int
     end_ns: int
     # `Ledger.blocks` that were live at some time in it, in order of birth, with their lines and:
@@ -62,7 +63,8 @@ def read_step(process: Outline, device: str, until_ns: int = EARLIEST_NS) -> Rec
     storages = device_rows(linked, "storages", device)
     allocs = located(linked, device).drop("reserved_bytes")
     ledger = Ledger(linked, device, allocs, storages, storages.height > 0)
-    shaped = linked.ops.filter(pl.col("shapes") != NONE)["step"].unique()
+    calls = linked.ops.filter(op_kind=OpKind.OPERATOR)
+    shaped = calls.filter((pl.col("shapes") != NONE).mean().over("step") > 0.5)["step"].unique()
     if (with_shapes := steps.filter(pl.col("row").is_in(shaped.implode()))).height:
         steps = with_shapes
 
@@ -78,7 +80,8 @@ def read_step(process: Outline, device: str, until_ns: int = EARLIEST_NS) -> Rec
             "plan-no-memory",
             f"the recorded steps show no allocation on {device}. Record without --no-memory.",
         )
-    return RecordedStep(linked, ledger, row, steps["row"].to_list(), start_ns, end_ns, blocks)
+    alike, has_shapes = steps["row"].to_list(), with_shapes.height > 0
+    return RecordedStep(linked, ledger, row, alike, has_shapes, start_ns, end_ns, blocks)
 
 
 def blocks_between(linked: Linked, ledger: Ledger, start_ns: int, end_ns: int) -> pl.DataFrame:
