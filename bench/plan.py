@@ -22,7 +22,7 @@ FACTOR = 8
 MODELS = {
     "MLP": ("blocks.*", 256, 2048),
     "convolutional": ("blocks.*", 4, 8),
-    "distilgpt2": ("h.*", 1, 4),
+    "distilgpt2": ("h.*", 2, 4),
 }
 
 
@@ -39,13 +39,13 @@ class Program:
         return json.loads(self.process.stdout.readline() or sys.exit(f"{case} failed"))
 
     def record(self, name, batch):
-        self._run(name, folder := next(self._folders), batch, 7, [])
+        self._run(name, folder := next(self._folders), batch, 5, [])
         return torchblame.load(folder)
 
     def measure(self, name, batch, checkpointed):
         """The peak's bytes, and a step's milliseconds."""
         folder = next(self._folders) if self.device == "cpu" else None
-        steps = 2 if folder and name == "distilgpt2" else 5
+        steps = 1 if folder and name == "distilgpt2" else 5
         peak, step_ms = self._run(name, folder, batch, steps, checkpointed)
         return peak or torchblame.load(folder).memory.devices["cpu"].peak_bytes, step_ms
 

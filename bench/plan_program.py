@@ -65,7 +65,9 @@ def train(model, make_batch, device, batch, steps, checkpointed):
     for name in checkpointed:
         module = model.get_submodule(name)
         module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=device == "cpu" or None)
+    # Adam's state would dwarf the activations of any batch that a CPU runs in seconds.
+    is_slow = device == "cpu" and isinstance(model, LanguageModel)
+    optimizer = (torch.optim.SGD if is_slow else torch.optim.AdamW)(model.to(device).parameters())
     clock, times = time.process_time if device == "cpu" else time.perf_counter, []
     for _ in range(steps):
         start = clock()
@@ -80,7 +82,7 @@ def train(model, make_batch, device, batch, steps, checkpointed):
 
 @functools.lru_cache(maxsize=1)
 def build(name, device):
-    gpt = functools.partial(distilgpt2, 32 if device == "cpu" else 256)
+    gpt = functools.partial(distilgpt2, 40 if device == "cpu" else 256)
     return {"MLP": mlp, "convolutional": convnet, "distilgpt2": gpt}[name]()
 
 
@@ -95,7 +97,7 @@ def main(device):
             with torchblame.profile(folder) if folder else contextlib.nullcontext():
                 times = train(model, make_batch, device, *case)
             peak = None if device == "cpu" else torch.cuda.max_memory_allocated()
-            print(json.dumps([peak, min(times[1:])]), flush=True)
+            print(json.dumps([peak, min(times)]), flush=True)
             os._exit(0)
         if os.wait()[1]:
             sys.exit(f"{name} failed")

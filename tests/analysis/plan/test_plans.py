@@ -55,6 +55,12 @@ MODELS = """
         embed = lambda: model(torch.ones(batch, 20))
         train(model, lambda _: F.cross_entropy(embed() @ embed().T, torch.arange(batch)))
 
+    def predict(batch):
+        model = Block()
+        with torch.no_grad():
+            for _ in range(6):
+                model(torch.ones(batch, 64))
+
     def graph(nodes):
         model, edges = nn.Linear(32, 32), torch.zeros(nodes * 7 + 3, dtype=torch.long)
         train(model, lambda _: model(torch.ones(nodes, 32))[edges].tanh().sum())  # edges
@@ -71,6 +77,8 @@ PROGRAMS = {
     "attention_8": "attention(8)",
     "pairs": "pairs(50)",
     "pairs_8": "pairs(400)",
+    "predict": "predict(100)",
+    "predict_8": "predict(800)",
     "graph": "graph(100)",
     "graph_2": "graph(200)",
     "graph_8": "graph(800)",
@@ -112,6 +120,7 @@ def plan(project, *arguments):
         ("loaded", "loaded_8", 16, "loader"),
         ("attention", "attention_8", 1, "shapes"),
         ("pairs", "pairs_8", 50, "shapes"),
+        ("predict", "predict_8", 100, "shapes"),
     ],
 )
 def test_the_peak_at_eight_times_the_batch(run, true_peak, small, large, batch, found_by):

@@ -33,6 +33,7 @@ class ModuleCall:
     backward_ns: tuple[int, int]
     inputs: Ints
     saved: Ints
+    released_ns: Ints  # of each: a recomputed tensor goes with its node, before the engine's sums
     output: int  # NONE unless it is among `saved`
 
 
@@ -43,6 +44,8 @@ def find_calls(step: RecordedStep, shapes: Shapes) -> list[ModuleCall]:
     made_ns, task_start, task_dur = (
         ints(tasks.sort("made_ns"), column) for column in ("made_ns", "start_ns", "dur_ns")
     )
+    nodes = ops.filter(op_kind=OpKind.BACKWARD_NODE)
+    node_end = np.sort(np.r_[0, ints(nodes, "start_ns") + ints(nodes, "dur_ns")])
     forward = ops.filter(kind=Kind.FORWARD, parent=NONE)
     op, op_start = ints(forward, "op"), ints(forward, "start_ns")
     op_end = op_start + ints(forward, "dur_ns")
@@ -82,6 +85,7 @@ def find_calls(step: RecordedStep, shapes: Shapes) -> list[ModuleCall]:
                 (begins_ns, ends_ns),
                 np.concatenate(inputs) if inputs else older[-1:],
                 saved,
+                node_end[np.searchsorted(node_end, died[saved], "right") - 1],
                 int(results[0]) if is_saved else NONE,
             )
         )
@@ -136,11 +140,14 @@ def with_checkpoints(plain: Timeline, ticks: Ticks, calls: Iterable[ModuleCall])
         died[call.inputs] = np.maximum(died[call.inputs], ends - 1)
 
         made = np.arange(*np.searchsorted(born, [first, stop], "right"))
+        made = np.union1d(made, call.saved)
         reborn, freed = (
             begins + (at[made].clip(max=stop + ticks.room) - first) // ticks.room
             for at in (born, plain.died)
         )
-        again.append((made, reborn, np.where(np.isin(made, call.saved), plain.died[made], freed)))
+        released = ticks.of(call.released_ns) + ticks.room - 1
+        freed[np.searchsorted(made, call.saved)] = released
+        again.append((made, reborn, freed))
     columns = zip((plain.block, born, died), *again, strict=True)
     block, born, died = map(np.concatenate, columns)
     return Timeline(block, born, died, np.arange(len(block)) >= len(plain.block))

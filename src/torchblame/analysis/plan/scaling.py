@@ -21,7 +21,7 @@ Floats = NDArray[np.float64]
 # A GPU's allocator rounds every request up, and leaves a large one the rest of a block up to this.
 ROUNDING_BYTES, UNSPLIT_BYTES = 511, 1 << 20
 # A GPU's reduction keeps partial sums for as many thread blocks as fill a large device.
-_REDUCTIONS, _MOST_PARTIAL_SUMS_BYTES = ("aten::sum", "aten::mean"), 32 << 20
+_REDUCTIONS, _MOST_PARTIAL_SUMS_BYTES = ("aten::sum", "aten::mean"), 128 << 20
 _MOST_FED = 2  # more tensors of an input's size than this are a data set
 # Their input only lends its type, or is yet to be given its size.
 _FACTORIES = ("aten::empty_strided", "aten::new_", "aten::resize_")
