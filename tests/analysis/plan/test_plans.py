@@ -150,7 +150,10 @@ def test_the_peak_with_checkpoints(run, true_peak, pattern):
 
 
 def test_a_program_that_checkpoints_already(run):
-    recorded, predicted = run("checkpointed").plan(batch=512), run("blocks").plan(batch=512, checkpoint="Block")
+    recorded, predicted = (
+        run("checkpointed").plan(batch=512),
+        run("blocks").plan(batch=512, checkpoint="Block"),
+    )
     assert recorded.predicted.peak_bytes == pytest.approx(predicted.predicted.peak_bytes, rel=0.03)
 
 

@@ -28,21 +28,24 @@ def advice(run: Run) -> str | None:
     if not run.memory or not run.memory.out_of_memory:
         return None
     failure = run.memory.out_of_memory[0]
-    if failure.at.step is None and not run.summary.seen:
-        return None  # no batch had been seen yet
+    if failure.at.step is None:
+        return None  # no batch was being worked on
+    if failure.at.stage != run.stage:
+        return _how_to_plan(failure, f" --stage {failure.at.stage}")
     try:
         return _from_earlier_step(run, failure) or _how_to_plan(failure)
     except TorchblameError:
         return _how_to_plan(failure)
 
 
-def _how_to_plan(failure: OutOfMemory) -> str:
+def _how_to_plan(failure: OutOfMemory, options: str = "") -> str:
     capacity = _CAPACITY.search(failure.message)
+    stop = "" if options else f" --stop-after {_STEPS}"
     size = capacity[1].replace(".00", "").replace(" ", "") if capacity else "SIZE"
     return (
         "For the largest batch that fits, or what to checkpoint to keep this one, record a small "
-        f"batch with `torchblame run --stop-after {_STEPS}`, then ask "
-        f"`torchblame plan --memory {size} --batch N`."
+        f"batch with `torchblame run{stop}`, then ask "
+        f"`torchblame plan{options} --memory {size} --batch N`."
     )
 
 

@@ -140,7 +140,7 @@ def _settle(model: MemoryModel, other: MemoryModel) -> None:
         )
     sizes = sizes_in(model.step, other.step)
     steps = model.step, other.step
-    weights = [step.blocks.filter(part="parameters")["bytes"].sum() for step in steps]
+    weights = [int(step.blocks.filter(part="parameters")["bytes"].sum()) for step in steps]
     is_alike = (sizes > 0).mean() >= _LEAST_PAIRED and min(weights) >= _ALIKE * max(weights)
     if not is_alike or model.step.device != other.step.device:
         raise TorchblameError(
