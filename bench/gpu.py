@@ -16,7 +16,7 @@ from torch import nn
 import torchblame
 from bench.common import ROOT, print_table
 
-ROUNDS, WARMUP, STEPS = 7, 3, 10
+ROUNDS, WARMUP, STEPS = 7, 7, 10  # the first 7 steps have shapes too
 SIMULATOR = ROOT / "build/simulator/libcuda.so.1"
 
 
@@ -78,9 +78,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 128))]:
             base, ratios = compare(transformer(*size), folder)
-            met = "yes" if ratios["recorded"] <= ratios["torch.profiler"] else "no"
-            rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), met])
-    header = ["transformer", "step ms", *ratios, "no dearer than torch.profiler"]
+            ours, theirs = (ratios[n] - ratios["afterwards"] for n in ("recorded", "torch.profiler"))
+            share = f"{ours / theirs:.2f}" if theirs > 0.02 else "–"
+            rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), share])
+    header = ["transformer", "step ms", *ratios, "added ÷ torch.profiler's (target: below 1)"]
     print_table(f"Step time over unprofiled, on {torch.cuda.get_device_name()}", header, rows)
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -14,9 +14,7 @@ from torchblame.record.hooking.shield import suppress
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 _FULL_GPU = re.compile(r"GPU (\d+) has a total")
 
-
-def cuda_is_awake() -> bool:
-    return bool(torch.cuda.is_initialized())
+cuda_is_awake: Callable[[], bool] = torch.cuda.is_initialized
 
 
 def has_context(device: int) -> bool:

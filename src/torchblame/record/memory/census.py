@@ -1,13 +1,16 @@
 """Says which storages are parameters, gradients, optimizer state and buffers."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 import torch
 from torch.optim import Optimizer
 
 from torchblame.record.program.objects import (
     attributes,
+    blocks_of,
     gradient_of,
+    gradients_of,
     is_a,
     parameters_of,
     storages_of,
@@ -53,46 +56,47 @@ class Census:
         weights: Iterable[torch.Tensor] = (),
         gradients: Sequence[torch.Tensor] = (),
     ) -> None:
-        seen: set[int] = set()
-
-        def label(value: object, role: Role, module: int) -> None:
-            for storage in storages_of(value):
-                address = storage.data_ptr()
-                if address not in seen:
-                    seen.add(address)
-                    device = self._device(storage.device)
-                    self._rows.append((now_ns, device, address, storage.nbytes(), role, module))
-
-        owners: dict[int, int] = {}
-
-        def label_parameter(parameter: torch.Tensor, module: int) -> None:
-            if id(parameter) not in owners:
-                owners[id(parameter)] = module
-                label(parameter, Role.PARAMETER, module)
-                label(gradient_of(parameter), Role.GRADIENT, module)
-
+        parameters: list[tuple[torch.Tensor, int]] = []
+        buffers: list[tuple[torch.Tensor, int]] = []
         for module, number in self._observer.modules() if with_modules else ():
-            for _, parameter in members(module, "_parameters"):
-                label_parameter(parameter, number)
-            for _, buffer in members(module, "_buffers"):
-                label(buffer, Role.BUFFER, number)
-        for weight in list(weights):
-            label_parameter(weight, NONE)
-        label(list(gradients), Role.GRADIENT, NONE)
+            own = attributes(module)
+            for found, kind in ((parameters, "_parameters"), (buffers, "_buffers")):
+                held = own.get(kind)
+                pairs = list(held.items()) if type(held) is dict else members(module, kind)
+                for _, member in pairs:
+                    if member is not None:
+                        found.append((member, number))
+        loose = [*weights, *chain.from_iterable(map(parameters_of, optimizers))]
+        parameters += [(parameter, NONE) for parameter in loose]
+        # A shared one counts for the first module that has it.
+        owners = {id(parameter): number for parameter, number in reversed(parameters)}
+        distinct = list({id(parameter): parameter for parameter, _ in parameters}.values())
+        modules = list(map(owners.__getitem__, map(id, distinct)))
+
+        # Of several roles for one block, the first counts.
+        labelled: list[tuple[object, Role, int]] = [
+            *zip(distinct, repeat(Role.PARAMETER), modules),
+            *zip(gradients_of(distinct), repeat(Role.GRADIENT), modules),
+            *((buffer, Role.BUFFER, number) for buffer, number in buffers),
+            *zip(gradients, repeat(Role.GRADIENT), repeat(NONE)),
+        ]
         for optimizer in optimizers:
-            for parameter in parameters_of(optimizer):
-                label_parameter(parameter, NONE)
             states = attributes(optimizer).get("state")
             for parameter, state in list(dict.items(states)) if is_a(states, dict) else ():
-                values = list(dict.values(state)) if is_a(state, dict) else state
-                label(values, Role.OPTIMIZER_STATE, owners.get(id(parameter), NONE))
+                values = list(dict.values(state)) if is_a(state, dict) else [state]
+                owner = owners.get(id(parameter), NONE)
+                labelled += zip(values, repeat(Role.OPTIMIZER_STATE), repeat(owner))
+
+        blocks = blocks_of([value for value, _, _ in labelled])
+        for device in {device for _, device, _, _ in blocks} - self._devices.keys():
+            self._devices[device] = self._observer.name(str(device))
+        rows = {
+            address: (now_ns, self._devices[device], address, size, *labelled[place][1:])
+            for place, device, address, size in reversed(blocks)
+        }
+        self._rows.extend(reversed(rows.values()))
 
     def adopt_older_tensors(self) -> None:
         for tensor in reachable(torch.Tensor):
             for storage in storages_of([tensor, gradient_of(tensor)]):
                 self._observer.adopt(storage)
-
-    def _device(self, device: torch.device) -> int:
-        if device not in self._devices:
-            self._devices[device] = self._observer.name(str(device))
-        return self._devices[device]

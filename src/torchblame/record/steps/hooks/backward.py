@@ -19,6 +19,7 @@ from torchblame.record.steps.hooks.sites import TORCH_FOLDER, caller_outside_tor
 from torchblame.record.steps.signs import Sign
 
 _functorch: Any = torch._C._functorch
+_graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
 _ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _FUNC_FOLDER = TORCH_FOLDER + "_functorch"
 _ENGINE_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
@@ -92,7 +93,7 @@ class BackwardListener(Protocol):
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def hook_backward(patches: Patches, listener: BackwardListener, guard: Guard) -> None:
@@ -100,12 +101,12 @@ def hook_backward(patches: Patches, listener: BackwardListener, guard: Guard) ->
 
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A checkpoint runs a pass inside another, and the compiler runs one on fake tensors.
-        if not in_backward() and TracingContext.try_get() is None:
+        if _graph_task() == -1 and TracingContext.try_get() is None:
             running.backward = backward = BackwardPass(args, kwargs)
             listener.backward_began(backward)
 
     def after(_args: object, result: Any) -> None:
-        if (backward := running.backward) and not in_backward():
+        if (backward := running.backward) and _graph_task() == -1:
             running.backward = None
             if result is not RAISED:
                 backward.returned = result or ()
