@@ -78,7 +78,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 128))]:
             base, ratios = compare(transformer(*size), folder)
-            ours, theirs = (ratios[n] - ratios["afterwards"] for n in ("recorded", "torch.profiler"))
+            ours, theirs = (
+                ratios[n] - ratios["afterwards"] for n in ("recorded", "torch.profiler")
+            )
             share = f"{ours / theirs:.2f}" if theirs > 0.02 else "–"
             rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), share])
     header = ["transformer", "step ms", *ratios, "added ÷ torch.profiler's (target: below 1)"]

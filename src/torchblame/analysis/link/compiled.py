@@ -27,7 +27,7 @@ _SHARES = Notice(
 
 
 class Shares(dict[int, dict[int, float]]):
-    """Each stack that stands for the work of several lines, with the parts that it is shared among."""
+    """Each stack that stands for several lines' work, with the parts that it is shared among."""
 
     def table(self) -> pl.DataFrame:
         rows = [(stack, *part) for stack, parts in self.items() for part in parts.items()]

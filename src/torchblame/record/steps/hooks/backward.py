@@ -40,7 +40,7 @@ class BackwardPass:
 
     def sign_and_site(self) -> tuple[Sign | None, Hashable]:
         """None for a gradient that is only a part of another."""
-        frame = sys._getframe()
+        frame = sys._getframe(1)  # our own would be a cycle, and keep the pass's tensors alive
         caller = caller_outside_torch(frame)
         if self.accumulates:
             sign = Sign.BACKWARD
