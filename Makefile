@@ -10,6 +10,10 @@ CUDA := .venv-cuda
 SIMULATOR := build/simulator/libcuda.so.1
 DEV_REQUIREMENTS := $(addprefix requirements/,dev.txt frameworks.txt portable.txt traces.txt web.txt)
 
+# Most installed files are never imported. The rest are compiled at their first import, and kept.
+INSTALL := pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint unit web bench bench-gpu matrix asan wheel wheel-check
 
 demo: .venv/installed
@@ -25,16 +29,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Tests start hundreds of Python processes, which should not each compile the package again.
 unit: .venv/installed-dev $(CATALYST)/installed
-	$(BIN)/python -m compileall -q src
 	$(BIN)/torchblame doctor
 	TORCHBLAME_CATALYST_PYTHON=$(CURDIR)/$(CATALYST)/bin/python \
 		$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --ignore tests/gpu $(PYTEST_ARGS)
 
 # On this machine's GPU, or else on the simulated one. torch's CUDA build is several GB.
 test-gpu: $(CUDA)/installed $(SIMULATOR)
-	$(CUDA)/bin/python -m compileall -q src
 	$(CUDA)/bin/torchblame doctor
 	$(CUDA)/bin/python -m pytest -n $(JOBS) --dist loadfile $(or $(PYTEST_ARGS),tests/gpu)
 
@@ -53,12 +54,12 @@ else
 	cd web && npm ci --no-audit --no-fund && npm run check && npm run fresh
 endif
 
+# Those on the simulated GPU are left out until `make bench-gpu` has set it up.
 bench: .venv/installed-dev
-	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m bench $(ONLY)
 
 bench-gpu: $(CUDA)/installed $(SIMULATOR)
-	$(CUDA)/bin/python -m compileall -q src
+	$(CUDA)/bin/$(INSTALL) 'transformers>=5'
 	$(CUDA)/bin/python -m bench.gpu
 
 wheel:
@@ -77,23 +78,23 @@ asan: .venv/installed-dev
 # torch comes first, or another package would choose its version.
 %/installed-torch:
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet '$(TORCH)'
+	$*/bin/$(INSTALL) '$(TORCH)'
 	touch $@
 .PRECIOUS: %/installed-torch
 
 .venv/installed: .venv/installed-torch pyproject.toml
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/$(INSTALL) --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed $(DEV_REQUIREMENTS)
-	$(BIN)/pip install --quiet $(addprefix -r ,$(DEV_REQUIREMENTS))
+	$(BIN)/$(INSTALL) $(addprefix -r ,$(DEV_REQUIREMENTS))
 	touch $@
 
 $(CATALYST)/installed: $(CATALYST)/installed-torch pyproject.toml requirements/catalyst.txt
-	$(CATALYST)/bin/pip install --quiet -r requirements/catalyst.txt --editable .
+	$(CATALYST)/bin/$(INSTALL) -r requirements/catalyst.txt --editable .
 	touch $@
 
 $(CUDA)/installed: pyproject.toml requirements/gpu.txt
 	$(PYTHON) -m venv $(CUDA)
-	$(CUDA)/bin/pip install --quiet --no-compile '$(CUDA_TORCH)' -r requirements/gpu.txt --editable .
+	$(CUDA)/bin/$(INSTALL) '$(CUDA_TORCH)' -r requirements/gpu.txt --editable .
 	touch $@

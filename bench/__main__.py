@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
-ALL = ["overhead", "latency", "idle", "long_run", "accuracy", "advice", "traces", "page", "gpu", "plan"]
+RECORDING = ["overhead", "long_run", "pulse", "idle", "growth", "gpu"]
+READING = ["latency", "streaming", "traces", "page"]
+ACCURACY = ["accuracy", "advice", "models", "replay", "plan", "trials"]
+ALL = [*RECORDING, *READING, *ACCURACY]
 
 failed = [
     name
