@@ -110,7 +110,7 @@ LEAKING = {
         texts.append([f"{n:0975d}" for n in range(256)])  # planted
         """,
     ),
-    "average": loop(METER, "meter.update(loss)", steps=700, layers=12),
+    "average": loop(METER, "meter.update(loss)", steps=500, layers=32),
     "small": loop(
         "history = []",
         """

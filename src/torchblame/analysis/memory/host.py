@@ -94,7 +94,7 @@ def steady_slope(x: Ints, sizes: Ints) -> float:
     rises = np.diff(np.interp(eighths, x, floor))
     usual = float(np.sort(rises)[-3])  # which no jump or two can set
     rising = rises >= usual / 2
-    if 4 * usual < _LEAST_RISE_BYTES or rising.sum() < 4 or not rising[-1]:
+    if 4 * usual < _LEAST_RISE_BYTES or rising.sum() < 4 or rises[-1] < usual / 3:
         return 0
     return float(np.median(rises[rising]) / (eighths[1] - eighths[0]))
 

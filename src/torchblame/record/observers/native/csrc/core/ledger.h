@@ -56,7 +56,7 @@ struct Ledger {
     blocks.for_each([&](Block& block) {
       if (!std::exchange(block.logged, true)) events.append(block.birth);
     });
-    for (auto* ended : {&outlived_step_, &outlived_peak_}) {
+    for (auto* ended : {&outlived_earlier_, &outlived_step_, &outlived_peak_}) {
       for (const AllocEvent& event : *ended) events.append(event);
       ended->clear();
     }
@@ -65,6 +65,7 @@ struct Ledger {
   // At the end of a step.
   Level take_level() {
     step_end_ = ticks();
+    outlived_earlier_.swap(outlived_step_);
     outlived_step_.clear();
     return std::exchange(level, {level.live, level.live, kNone});
   }
@@ -73,6 +74,7 @@ struct Ledger {
     blocks.clear();
     level = {};
     failures.clear();
+    outlived_earlier_.clear();
     outlived_step_.clear();
     outlived_peak_.clear();
     run_peak_ = 0;
@@ -97,7 +99,8 @@ struct Ledger {
   }
 
   // If that step was the last, these are what it left behind, freed only by the program's end.
-  std::vector<AllocEvent> outlived_step_;
+  // The level is also taken at moments that turn out to end no step, so the earlier ones stay too.
+  std::vector<AllocEvent> outlived_step_, outlived_earlier_;
   std::vector<AllocEvent> outlived_peak_;  // births and deaths, as above
   Ticks step_end_ = 0, run_peak_at_ = 0;
   int64_t run_peak_ = 0;
