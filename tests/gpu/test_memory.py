@@ -20,6 +20,8 @@ for step in range(80):
     temporary = torch.empty(size, dtype=torch.uint8, device="cuda")  # temporary
     del temporary
     optimizer.step()  # state
+if "ends-high" in sys.argv:
+    torch.empty(512 << 20, dtype=torch.uint8, device="cuda")
 """
 
 
@@ -51,9 +53,11 @@ def test_cublas_workspace_is_named_and_a_tensor_of_its_size_is_not(simulator, re
 
 
 def test_under_cuda_malloc_async_the_totals_are_right_and_lines_unknown(simulator, project):
-    report = project.record(PROGRAM, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    report = project.record(
+        PROGRAM, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, args=["ends-high"]
+    )
     memory = report["memory"]["cuda:0"]
-    assert memory["peak_bytes"] == pytest.approx((128 + 32 + 3 * 4 + 16.25) * MIB, rel=0.001)
+    assert memory["peak_bytes"] == pytest.approx((512 + 32 + 3 * 4 + 16.25) * MIB, rel=0.001)
     assert memory["holders"] is None
 
 

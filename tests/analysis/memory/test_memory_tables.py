@@ -416,6 +416,7 @@ def test_what_only_the_collector_frees_waits_in_a_cycle(ledger, device, by_colle
     program, kept = Program(ledger, device), []
 
     def body(step):
+        program.now += 10**6
         if step % 25 == 24:
             start = program.now
             program.free(*kept)

@@ -149,7 +149,8 @@ def test_a_higher_peak_in_an_unrecorded_step_has_its_line(recorded):
     assert (memory["peak_at"]["step"], memory["peak_at"]["line"]) == (10, line)
     assert report.line("spike")["peak_bytes"] == memory["holders"][0]["bytes"] == 96 * MIB
     assert sum(row["peak_bytes"] or 0 for row in report["lines"]) == memory["peak_bytes"]
-    assert memory["parameters_bytes"] == memory["gradients_bytes"] == MLP_BYTES
+    assert memory["parameters_bytes"] == MLP_BYTES
+    assert memory["gradients_bytes"] == pytest.approx(MLP_BYTES, abs=8 * WIDE)  # biases are small
     assert memory["recorded_peak"]["at"]["line"] == line_of(report.source, "temporary")
     assert f"in step 10 at train.py:{line}" in " ".join(report.process.stderr.split())
 

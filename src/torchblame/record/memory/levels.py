@@ -70,11 +70,12 @@ class StepMemory(Part):
 
     def run_ended(self, end_ns: int, error: BaseException | None) -> None:
         """A last evaluation, after the last step, may set a GPU's peak."""
-        for index in gpus_in_use():
-            live, peak, reserved = self._cuda_levels(index)
-            if peak != NONE:
-                device = self._observer.name(f"cuda:{index}")
-                self._rows.append((end_ns, device, live, peak, NONE, reserved))
+        if not gpus_in_use():
+            return
+        self._read_into(self._readings, end_ns)
+        # Each new peak is read only once, perhaps at a moment that ended no step.
+        peaks = [row for row in self._readings if row[1] != self._cpu and row[3] != NONE]
+        self._rows += {row[1]: row for row in sorted(peaks, key=lambda row: row[3])}.values()
 
     def close(self) -> None:
         self._statm.close()
