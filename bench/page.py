@@ -15,7 +15,10 @@ from pathlib import Path
 
 from bench.common import TORCHBLAME, print_table, run
 
-VIEWS = ("overview", "blame", "modules", "operators", "flame", "timeline", "memory", "ranks")
+VIEWS = (
+    *("overview", "run", "blame", "modules", "operators", "flame", "timeline", "memory"),
+    *("ranks", "critical", "roofline", "gpu"),
+)
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 
 LONG_RUN = """

@@ -27,7 +27,10 @@ export interface Report {
   /** Whether a line is only the first line of the function that spent the time. */
   function_lines: boolean;
   device_bound: boolean;
-  device_busy: Measure;
+  device: Device | null;
+  critical: Critical | null;
+  roofline: Roofline | null;
+  collectives: Collective[];
   steps: { seen: number; recorded: number; median_ms: Measure; mean_ms: Measure };
   phases: { name: string; ms: Measure; device_ms: Measure }[];
   budget: Budget | null;
@@ -41,14 +44,18 @@ export interface Report {
   unblamed: { name: string; ms: Measure; device_ms: Measure }[];
   modules: Module[];
   ops: Operator[];
-  kernels: Named[];
+  kernels: Kernel[];
   regions: Named[];
   flame: Flame;
   timeline: Timeline | null;
   memory: DeviceMemory[];
   ranks: Rank[];
+  /** Those of the job that the recording lacks. */
+  missing_ranks: number[];
   straggler: Straggler | null;
   findings: Finding[];
+  /** What all their fixes save, which is not their sum. */
+  saving_together_ms: Measure;
   warnings: Warning[];
 }
 
@@ -85,11 +92,87 @@ export interface LongStep {
   line_ms: Measure;
 }
 
+export interface Device {
+  names: string[];
+  verdict: string;
+  busy_share: number;
+  busy_ms: number;
+  /** They add up to the step. */
+  parts: { name: string; ms: number }[];
+  gaps: Site[];
+  syncs: Site[];
+  collectives: Site[];
+  copies: Site[];
+}
+
+/** Where the host was. With no `phase`, the launch is not in the recording. */
+export interface Site {
+  line: LineId;
+  op: string | null;
+  phase: string | null;
+  ms: number;
+  calls: number;
+  name?: string;
+  idle_ms?: Measure;
+  exposed_ms?: Measure;
+  bytes?: Measure;
+}
+
+export interface Critical {
+  ms: number;
+  /** How many were replayed. */
+  steps: number;
+  lanes: { name: string; ms: number }[];
+  ranks: { name: string; ms: number }[];
+  /** The answer to `--what-if`. */
+  what_if: {
+    title: string;
+    outcome: string;
+    lines: { line: LineId; name: string; lane: string; ms: number }[];
+  } | null;
+}
+
+export interface Roofline {
+  /** What the hardware can do, where that is known. `main` is the dtype of most of the work. */
+  peak: {
+    name: string;
+    roofs: { dtype: string; flops_per_s: number; main: boolean }[];
+    bytes_per_s: Measure;
+  } | null;
+  mfu: Measure;
+  flops_per_s: Measure;
+  on_device: boolean;
+  lines: Rate[];
+  modules: Rate[];
+  operators: Rate[];
+}
+
+export interface Rate {
+  name: string;
+  line: LineId;
+  ms: Measure;
+  flops_per_s: Measure;
+  bytes_per_s: Measure;
+  /** FLOPs for each byte. */
+  intensity: Measure;
+  limited_by: "compute" | "memory" | null;
+  share_of_peak: Measure;
+}
+
+export interface Collective extends Named {
+  group: string | null;
+  ranks: Measure;
+  bytes: Measure;
+  bus_bytes_per_s: Measure;
+  includes_waiting: boolean;
+}
+
 export interface Stalled {
   name: string;
   awaited: boolean;
   step: number | null;
   at: string | null;
+  line: LineId;
   source: string | null;
   doing: string;
   /** Outermost first. */
@@ -101,6 +184,8 @@ export interface History {
   step: number[];
   ms: number[];
   state: ("warm-up" | "recorded" | "timed")[];
+  /** The steps that stand out, each with the line behind it. Longest first. */
+  spikes: { step: number; line: LineId; line_ms: number }[];
   memory: { device: string; step: number[]; live_bytes: Measure[]; peak_bytes: Measure[] }[];
 }
 
@@ -118,6 +203,9 @@ export interface Line {
   source: string;
   /** Where it runs, unless that is the training loop's thread: "worker", or a thread's name. */
   beside: string | null;
+  /** Its time there. The host's other times are the loop's alone. */
+  beside_ms: Measure;
+  critical_ms: Measure;
   op_ms: Measure;
   backward_ms: Measure;
   python_ms: Measure;
@@ -132,6 +220,7 @@ export interface Line {
   /** Not per step: its time from the run's start to its exit. */
   run_ms: Measure;
   modules: { name: string; ms: Measure }[];
+  threads: { name: string; ms: Measure }[];
   ops: (Named & { backward: boolean })[];
   /** `shapes` is JSON: a list of sizes for each input. */
   shapes: (Named & { shapes: string })[];
@@ -151,6 +240,11 @@ export interface Named {
   ms: Measure;
 }
 
+export interface Kernel extends Named {
+  /** Its name without namespaces and arguments. */
+  label: string;
+}
+
 export interface Operator extends Named {
   self_ms: Measure;
   device_ms: Measure;
@@ -168,6 +262,7 @@ export interface Module {
   forward_ms: Measure;
   backward_ms: Measure;
   device_ms: Measure;
+  critical_ms: Measure;
   peak_bytes: Measure;
   line: LineId;
 }
@@ -179,17 +274,26 @@ export interface Flame {
   kind: string[];
   line: LineId[];
   ms: number[];
+  backward_ms: number[];
   device_ms: number[] | null;
+  device_backward_ms: number[] | null;
 }
 
 export interface Timeline {
   step: number | null;
   ms: number;
-  all_processes: boolean;
+  ranks_left_out: number[];
+  workers_left_out: number;
+  /** The true extent of each event that crosses the step's edge. */
+  cut: { event: number; start_ms: number; ms: number }[];
+  /** Causes that are not among the events: from an earlier step, or left out. */
+  far_causes: { event: number; name: string; step: number | null }[];
+  /** The events that the critical path runs through. */
+  critical: number[];
   /** Events left out to keep the page small, and the duration that they are all below. */
   left_out: number;
   left_out_below_ms: number;
-  tracks: { group: string; name: string; stream: boolean }[];
+  tracks: { group: string; name: string; stream: boolean; path: boolean }[];
   names: string[];
   kinds: string[];
   /** Columns. `cause` is the event behind this one: a forward operator, or a launch. */
@@ -212,6 +316,13 @@ export interface DeviceMemory {
   peak_bytes: Measure;
   /** What was live then; where that is unknown, at the recorded steps' highest point. */
   peak: Snapshot | null;
+  /** False where only the recorded steps' peak is known. */
+  whole_run: boolean;
+  /** False where lines and modules have what was live at the recorded steps' peak instead. */
+  peak_seen: boolean;
+  peak_estimated: boolean;
+  /** Whether older memory may be missing from it. */
+  peak_floor: boolean;
   peak_line: LineId;
   peak_step: number | null;
   /** Only where it is lower. */
@@ -221,10 +332,12 @@ export interface DeviceMemory {
   host: {
     summary: string;
     killed: boolean;
+    limit_bytes: number;
     ms: number[];
     own_bytes: number[];
     total_bytes: number[];
   } | null;
+  leaks: Leak[];
   /** The findings that are about memory. */
   finding_ids: string[];
   curve: {
@@ -234,6 +347,15 @@ export interface DeviceMemory {
     phases: { name: string; start_ms: number; end_ms: number }[];
   } | null;
   failure: OutOfMemory | null;
+}
+
+export interface Leak {
+  line: LineId;
+  kind: string;
+  growth_bytes: number;
+  /** The variable that keeps it, and the line that puts it there. */
+  kept_in: string | null;
+  kept_line: LineId;
 }
 
 export interface Snapshot {
@@ -248,6 +370,8 @@ export interface OutOfMemory {
   line: LineId;
   requested_bytes: Measure;
   live: Snapshot | null;
+  /** What would fit. */
+  advice: string | null;
 }
 
 export interface Rank {

@@ -1,7 +1,7 @@
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import type { Place } from "./lib/place";
-import type { Line, LineId, Report } from "./payload";
+import type { DeviceMemory, Line, LineId, Measure, Report } from "./payload";
 
 export const ReportContext = createContext<Report>(null!);
 export const useReport = () => useContext(ReportContext);
@@ -21,6 +21,27 @@ export function labelOf(report: Report, line: Line): string {
 
 export function perStep(report: Report): string {
   return report.per === "step" ? "per step" : "over the whole trace";
+}
+
+/** What a line is ranked by: its time on the GPU where that limits the step, else on the host. */
+export function costOf(report: Report, line: Line): Measure {
+  return report.device_bound ? line.device_ms : line.total_ms || (line.beside_ms ?? line.total_ms);
+}
+
+/** Which peak a device's `peak_bytes` is. */
+export function peakScope(report: Report, { whole_run }: DeviceMemory): string {
+  return report.imported ? "the trace" : whole_run ? "the whole run" : "the recorded steps";
+}
+
+/** Which peak the `peak_bytes` of lines and modules are of. */
+export function atPeak(report: Report): string {
+  const seen = report.memory.every(({ whole_run, peak_seen }) => whole_run && peak_seen);
+  return report.imported ? "At trace's peak" : seen ? "At run's peak" : "At recorded peak";
+}
+
+/** Whether the critical path says more than the loop's own time does. */
+export function pathBranches({ critical }: Report): boolean {
+  return !!critical && critical.lanes.length + critical.ranks.length > 2;
 }
 
 /** Marks a line's time where part of it is an estimate. */

@@ -10,10 +10,19 @@ def browser():
         yield started
 
 
-@pytest.fixture
-def page(browser):
+@pytest.fixture(scope="module")
+def shared_page(browser):
     with watched_page(browser) as opened:
         yield opened
+
+
+@pytest.fixture
+def page(shared_page):
+    """Opening a page costs more than most tests do, so they share one."""
+    size = shared_page.viewport_size
+    yield shared_page
+    shared_page.goto("about:blank")
+    shared_page.set_viewport_size(size)
 
 
 @pytest.fixture

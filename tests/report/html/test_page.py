@@ -25,6 +25,8 @@ VIEWS = [
     "Timeline",
     "Memory",
     "Ranks",
+    "Critical path",
+    "Roofline",
 ]
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 
@@ -53,7 +55,7 @@ PROGRAM = textwrap.dedent(
 
         def forward(self, x):
             time.sleep(0.15)  # planted
-            self.scratch = torch.ones(4 << 20)  # memory
+            self.scratch = torch.ones(4 << 20)  # wider than a phone, with this  # memory
             return self.head(self.layers(x))  # layers
 
 
@@ -124,7 +126,11 @@ def test_a_line_shows_its_operators_shapes_modules_and_callees(report):
 
 def test_memory_names_the_line_that_holds_the_peak(report):
     view = open_view(report, "Memory")
-    holder = view.locator(".card", has_text="Live at the peak").locator("tbody tr").first
+    holder = (
+        view.locator(".card", has_text="Live at the peak of the whole run")
+        .locator("tbody tr")
+        .first
+    )
     expect(holder).to_contain_text(place("memory"))
     expect(holder).to_contain_text("32.0 MiB")  # the new tensor, and the last step's
     expect(view.get_by_role("img", name="Live memory").locator("canvas")).to_be_visible()
@@ -135,13 +141,49 @@ def test_the_keyboard_opens_every_view(browser, recorded, scheme):
     with watched_page(browser, color_scheme=scheme) as page:
         page.goto((recorded.folder / "r.html").as_uri())
         for number, title in enumerate(VIEWS, 1):
-            page.keyboard.press(str(number))
+            page.keyboard.press(str(number) if number < 10 else "]")
             view = page.get_by_role("main", name=title)
             expect(view.locator(".empty")).to_have_count(int(title == "Ranks"))
             expect(view).not_to_contain_text(re.compile("NaN|undefined|null"))
         expect(page.locator("html")).to_have_css("color-scheme", scheme)
         page.keyboard.press("t")
         expect(page.locator("html")).not_to_have_css("color-scheme", scheme)
+        page.reload()
+        expect(page.locator("html")).not_to_have_css("color-scheme", scheme)
+
+
+# The text of the source, findings and figures that is outside the window, or cut by a box.
+CUT_OFF = """() => [...document.querySelectorAll(
+    "nav[aria-label=Views] a, h1, .python, td.text, .finding, .heat, td.figure, .stat, .choice"
+)].filter(part => {
+    const range = document.createRange();
+    range.selectNodeContents(part);
+    const right = Math.max(...[...range.getClientRects()].map(box => box.right));
+    for (let box = part.parentElement; box; box = box.parentElement)
+        if (getComputedStyle(box).overflowX !== "visible" && !box.closest(".below")
+            && right > box.getBoundingClientRect().right + 1) return true;
+    return right > innerWidth;
+}).map(part => part.textContent)"""
+
+
+@pytest.mark.parametrize("width", [390, 700, 960])
+def test_nothing_is_cut_off_in_a_narrow_window(report, width):
+    report.set_viewport_size({"width": width, "height": 800})
+    for title in VIEWS:
+        expect(report.get_by_role("main", name=title)).to_be_visible()
+        assert report.evaluate(CUT_OFF) == [], title
+        if title == "Blame":
+            expect(report.locator(".selected .text")).to_be_in_viewport(ratio=1)
+            assert report.locator(".source .finding").first.bounding_box()["width"] > 340
+        report.keyboard.press("]")
+
+
+def test_memory_figures_say_which_peak_they_are(report):
+    expect(report.locator(".stats")).to_contain_text("Tensor peak of the whole run")
+    expect(open_view(report, "Modules").locator("thead")).to_contain_text("At run's peak")
+    open_view(report, "Overview").get_by_role("link", name="Host memory").click()
+    expect(report.get_by_role("heading", name="Peak of the whole run: 32")).to_be_visible()
+    expect(report.locator(".card", has_text="Host memory")).to_contain_text("limit")
 
 
 def test_a_notebook_gets_the_page_in_a_sandbox(page, recorded):
@@ -204,7 +246,7 @@ def test_the_flame_graph_hangs_backward_under_its_forward_line(show):
 
     page.get_by_role("button", name="Reset zoom").click()
     page.get_by_role("searchbox").fill("aten::mm")
-    expect(page.locator("output")).to_have_text("Matches: 6.00 ms, 30%")
+    expect(page.locator("output")).to_have_text("1 match: 6.00 ms, 30%")
 
 
 def test_the_timeline_leads_from_backward_to_its_forward(show, tmp_path):
@@ -257,6 +299,8 @@ def test_views_without_data_say_how_to_get_it(show):
         *["--all-steps"] * 3,
         "--no-memory",
         "torchrun",
+        "--all-steps",
+        "--shapes",
     ]
     for title, hint in zip(VIEWS[1:], hints, strict=True):
         expect(open_view(page, title).locator(".empty")).to_contain_text(hint)
@@ -290,6 +334,8 @@ def test_a_diff_puts_the_slower_line_first(page, project):
     first = page.locator(".card", has_text="Source").locator("tbody tr").first
     assert cells(first)[:5] == ["train.py:10", "line_10()", "2.00 ms", "7.00 ms", "+5.00 ms"]
     assert page.locator("img").count() == 0
+    titles = [f"{what}, host time per step" for what in ("Phases", "Lines", "Modules")]
+    expect(page.locator(".card h2")).to_have_text(titles)
 
 
 def test_a_line_of_the_whole_run_leads_to_its_source(show):
@@ -317,5 +363,6 @@ def test_a_stalled_job_lists_what_holds_it_up_first(show):
     page = show(dataclasses.replace(training().run(), stall=stall))
     first = page.locator(".card", has_text="Stalled").locator("tbody tr").first
     assert cells(first)[:4] == ["rank 1 holds the job up", "7", "train.py:30", "line_30()"]
+    expect(first.get_by_role("link")).to_have_attribute("href", "#blame?file=train.py&line=30")
     first.locator("summary").click()
     expect(first.get_by_text(f"train.py:30 in {HOSTILE}")).to_be_visible()

@@ -81,7 +81,8 @@ def test_an_idle_helper_thread_is_not_the_first_line():
     lines = report_payload(scene.run())["lines"]
     assert lines[0]["line"] == 4
     [idle] = [line for line in lines if line["line"] == 50]
-    assert idle["beside"] and idle["python_ms"] > lines[0]["total_ms"]
+    assert idle["beside"] and idle["beside_ms"] > lines[0]["total_ms"]
+    assert idle["total_ms"] is None
 
 
 def test_a_page_never_replaces_the_trace_that_it_is_of(project):
@@ -124,3 +125,21 @@ def test_a_page_that_cannot_be_written_is_one_message(tmp_path):
         write_html(training().run(), tmp_path)
     assert raised.value.id == "output-exists"
     assert os.listdir(tmp_path) == []
+
+
+def test_a_long_recorded_step_names_the_line_that_made_it_so():
+    scene, start = Scene(), 0
+    for slow in (0, 0, 90, 0, 0):
+        training_step(scene, start, slow)
+        scene.step(start, start + 20 + slow)
+        start += 20 + slow
+    payload = report_payload(scene.run())
+    [spike] = payload["history"]["spikes"]
+    assert (spike["step"], spike["line_ms"], payload["lines"][spike["line"]]["line"]) == (2, 92, 10)
+
+
+def test_the_timeline_names_the_ranks_that_it_has_no_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchblame.analysis.time.timeline.MOST_PROCESSES", 2)
+    for rank in range(3):
+        training(steps=1, id=f"r{rank}", rank=rank).save(tmp_path)
+    assert report_payload(torchblame.load(tmp_path))["timeline"]["ranks_left_out"] == [2]

@@ -2,6 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
 import { largest } from "../lib/math";
+import { adjust, go, usePlace, type Place } from "../lib/place";
 import { useWidth } from "../lib/size";
 import { palette, useDark } from "../lib/theme";
 import type { Tone } from "./Bars";
@@ -10,7 +11,7 @@ import { Tooltip, type Pointer } from "./Tooltip";
 export interface Series {
   values: (number | null)[];
   tone: Tone;
-  style: "area" | "stairs" | "line" | "dots";
+  style: "area" | "stairs" | "line" | "dashes" | "dots";
   /** Left off the chart where it would flatten the other series. */
   mayOverflow?: boolean;
 }
@@ -23,6 +24,8 @@ export interface Band {
 }
 
 interface Props {
+  /** The place's parameter that keeps its zoom. */
+  id: string;
   label: string;
   height: number;
   x: number[];
@@ -34,7 +37,11 @@ interface Props {
   binaryY?: boolean;
   bands?: Band[];
   tip: (index: number) => ComponentChildren;
+  /** The points that lead somewhere, by their index. They draw the pointer from a little way off. */
+  targets?: Map<number, Place>;
 }
+
+const REACH_PIXELS = 12;
 
 const WHOLE = Array.from({ length: 27 }, (_, i) => [1, 2, 5][i % 3]! * 10 ** Math.floor(i / 3));
 const BINARY = Array.from({ length: 50 }, (_, i) => 2 ** i);
@@ -62,14 +69,33 @@ function drawBands(plot: uPlot, bands: Band[], colour: (name: string) => string)
   ctx.restore();
 }
 
-function fitted(series: Series[]): (number | null)[][] {
+function ceiling(series: Series[]): number {
   const scaling = series.filter(({ mayOverflow }) => !mayOverflow).flatMap(({ values }) => values);
-  const ceiling = 3 * largest(scaling, (value) => value) || Infinity;
-  return series.map(({ values }) => values.map((value) => (value! > ceiling ? null : value)));
+  return 3 * largest(scaling, (value) => value) || Infinity;
 }
 
-function options(props: Props, width: number): uPlot.Options {
+/** Whether a value that may overflow is drawn. */
+export const fits = (series: Series[], value: number) => value <= ceiling(series);
+
+function fitted(series: Series[]): (number | null)[][] {
+  const most = ceiling(series);
+  return series.map(({ values }) => values.map((value) => (value! > most ? null : value)));
+}
+
+function pointNear(plot: uPlot, { x, targets }: Props, pixel: number): number {
+  const away = (index: number) => Math.abs(plot.valToPos(x[index]!, "x") - pixel);
+  const near = [...(targets?.keys() ?? [])].filter((index) => away(index) <= REACH_PIXELS);
+  return near.sort((a, b) => away(a) - away(b))[0] ?? plot.posToIdx(pixel);
+}
+
+function options(props: Props, width: number, zoom: string | undefined): uPlot.Options {
   const colour = palette();
+  const [from = 0, to = 0] = zoom?.split("_").map(Number) ?? [];
+  const zoomIn = (plot: uPlot) => {
+    const { left, width } = plot.select;
+    const ends = [left, left + width].map((pixel) => +plot.posToVal(pixel, "x").toPrecision(7));
+    if (width > 0) adjust({ [props.id]: ends.join("_") });
+  };
   const axis = (format: (value: number) => string): uPlot.Axis => ({
     stroke: colour("muted"),
     font: `11px ${colour("sans")}`,
@@ -81,6 +107,7 @@ function options(props: Props, width: number): uPlot.Options {
     stroke: colour(tone),
     width: 1.5,
     spanGaps: true,
+    dash: style === "dashes" ? [6, 4] : undefined,
     fill: style === "area" || style === "stairs" ? `${colour(tone)}26` : undefined,
     points: { show: style === "dots" || props.x.length === 1, size: 6, fill: colour(tone) },
     ...(style === "dots" && { paths: () => null }),
@@ -91,9 +118,13 @@ function options(props: Props, width: number): uPlot.Options {
     height: props.height,
     padding: [8, 20, 0, 0],
     legend: { show: false },
-    cursor: { y: false, points: { show: false } },
+    cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 4 } },
     scales: {
-      x: { time: false, range: (_, min, max) => (min < max ? [min, max] : [min - 1, min + 1]) },
+      x: {
+        time: false,
+        range: (_, min, max) =>
+          from < to ? [from, to] : min < max ? [min, max] : [min - 1, min + 1],
+      },
       y: { range: (_, __, max) => [0, (max || 1) * 1.12] },
     },
     axes: [
@@ -107,7 +138,10 @@ function options(props: Props, width: number): uPlot.Options {
       { ...axis(props.yFormat), size: 62, space: 34, ...(props.binaryY && { incrs: BINARY }) },
     ],
     series: [{}, ...series],
-    hooks: { drawAxes: [(plot) => drawBands(plot, props.bands ?? [], colour)] },
+    hooks: {
+      drawAxes: [(plot) => drawBands(plot, props.bands ?? [], colour)],
+      setSelect: [zoomIn],
+    },
   };
 }
 
@@ -116,24 +150,35 @@ export function Chart(props: Props) {
   const box = useRef<HTMLDivElement>(null);
   const width = useWidth(box);
   const dark = useDark();
+  const zoom = usePlace().params[props.id];
   const [hover, setHover] = useState<(Pointer & { index: number }) | null>(null);
 
   useLayoutEffect(() => {
     if (!width) return;
     const data = [props.x, ...fitted(props.series)] as uPlot.AlignedData;
-    const plot = new uPlot(options(props, width), data, box.current!);
+    const plot = new uPlot(options(props, width, zoom), data, box.current!);
     plot.over.onmousemove = ({ clientX, clientY, offsetX }) =>
-      setHover({ clientX, clientY, index: plot.posToIdx(offsetX) });
+      setHover({ clientX, clientY, index: pointNear(plot, props, offsetX) });
+    plot.over.onclick = ({ offsetX }) => {
+      const to = props.targets?.get(pointNear(plot, props, offsetX));
+      if (to) go(to);
+    };
+    plot.over.ondblclick = () => adjust({ [props.id]: undefined });
     plot.over.onmouseleave = () => setHover(null);
     return () => {
       plot.destroy();
       setHover(null);
     };
-  }, [width, dark, props.x, props.series]);
+  }, [width, dark, zoom, props.x, props.series]);
 
   return (
-    <div class="chart">
+    <div class={hover && props.targets?.has(hover.index) ? "chart leads" : "chart"}>
       <div ref={box} role="img" aria-label={props.label} style={{ height: `${props.height}px` }} />
+      {zoom && (
+        <button class="link" onClick={() => adjust({ [props.id]: undefined })}>
+          Reset zoom
+        </button>
+      )}
       {hover && hover.index < props.x.length && (
         <Tooltip at={hover}>{props.tip(hover.index)}</Tooltip>
       )}

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { plural } from "../lib/format";
+import { Link } from "./Link";
 
 interface CardProps {
   title: ComponentChildren;
@@ -29,10 +30,18 @@ export function Empty({ title, children }: { title: string; children: ComponentC
   );
 }
 
-export function Stat({ label, value, note }: { label: string; value: string; note?: string }) {
+interface StatProps {
+  label: string;
+  value: string;
+  note?: string;
+  /** The view that has more. */
+  view?: string;
+}
+
+export function Stat({ label, value, note, view }: StatProps) {
   return (
     <div class="stat">
-      <dt>{label}</dt>
+      <dt>{view ? <Link to={{ view, params: {} }}>{label}</Link> : label}</dt>
       <dd>
         {value}
         {note && <small>{note}</small>}

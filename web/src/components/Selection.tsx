@@ -27,7 +27,7 @@ export function Selection({ name, line, hint, children }: Props & { hint: string
           {line && (
             <div>
               <LineLink line={line} />
-              <span class="clip">
+              <span>
                 <LineText line={line} />
               </span>
             </div>

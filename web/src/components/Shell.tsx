@@ -1,7 +1,8 @@
 import type { FunctionComponent } from "preact";
-import { useRef } from "preact/hooks";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import { useKeys } from "../lib/keys";
-import { go, usePlace } from "../lib/place";
+import { go, lastPlace, useArrival, usePlace } from "../lib/place";
+import { focusView, restore } from "../lib/position";
 import { toggleTheme } from "../lib/theme";
 import { Link } from "./Link";
 
@@ -15,9 +16,12 @@ export interface View {
 
 const KEYS = [
   ["1 … 9", "Open a view"],
+  ["[  ]", "The previous and next view"],
   ["/", "Search"],
+  ["n  p", "The next and previous match; Enter and Shift+Enter while typing"],
+  ["↑ ↓", "In a table: move between rows; Enter opens one"],
   ["j  k", "Blame: next and previous line with a cost"],
-  ["n  p", "Blame: next and previous line by cost, in any file"],
+  ["n  p", "Blame, with no search: next and previous line by cost, in any file"],
   ["← ↑ ↓ →", "Flame graph, timeline: move the selection"],
   ["Enter", "Flame graph, timeline: zoom to the selection"],
   ["w  s  a  d", "Timeline: zoom and pan"],
@@ -40,10 +44,19 @@ export function Shell({ title, facts, views }: { title: string; facts: string[];
   const place = usePlace();
   const help = useRef<HTMLDialogElement>(null);
   const view = views.find(({ id }) => id === place.view) ?? views[0]!;
-  const at = ({ id }: View) => ({ view: id, params: {} });
+  const at = ({ id }: View) => lastPlace(id);
+  const turn = (by: number) => () => go(at(views.at((views.indexOf(view) + by) % views.length)!));
+  const arrival = useArrival();
+  useLayoutEffect(() => {
+    // Not on loading, which in a notebook would take the focus from its cell.
+    if (!arrival.first) focusView();
+    if (arrival.position) restore(arrival.position);
+  }, [arrival]);
   const showHelp = () => help.current?.showModal();
   useKeys({
     ...Object.fromEntries(views.map((each, index) => [index + 1, () => go(at(each))])),
+    "[": turn(-1),
+    "]": turn(1),
     t: toggleTheme,
     "?": showHelp,
   });
@@ -82,7 +95,12 @@ export function Shell({ title, facts, views }: { title: string; facts: string[];
           </nav>
         )}
       </header>
-      <main key={view.id} class={view.fills ? "fills" : "scrolls"} aria-label={view.title}>
+      <main
+        key={view.id}
+        class={view.fills ? "fills" : "scrolls"}
+        aria-label={view.title}
+        tabIndex={-1}
+      >
         <view.Body />
       </main>
       <dialog ref={help} aria-label="Keyboard shortcuts" onClick={() => help.current?.close()}>

@@ -34,6 +34,32 @@ export function flops(value: Maybe): string {
   return value == null ? DASH : scaled(value, 1000, ["", "k", "M", "G", "T", "P"]);
 }
 
+export function flopRate(value: Maybe): string {
+  return value
+    ? scaled(
+        value,
+        1000,
+        ["", "k", "M", "G", "T", "P"].map((unit) => `${unit}FLOP/s`),
+      )
+    : DASH;
+}
+
+/** In powers of ten, as makers state a bandwidth. */
+export function byteRate(value: Maybe): string {
+  return value ? scaled(value, 1000, ["B/s", "kB/s", "MB/s", "GB/s", "TB/s"]) : DASH;
+}
+
+/** `[1, 2, 3, 7]` as "ranks 1 to 3, 7". */
+export function rankList(ranks: number[]): string {
+  const runs: number[][] = [];
+  for (const rank of ranks)
+    if (runs.at(-1)?.at(-1) === rank - 1) runs.at(-1)!.push(rank);
+    else runs.push([rank]);
+  const texts = runs.map((run) => (run.length > 2 ? `${run[0]} to ${run.at(-1)}` : run.join(", ")));
+  const more = texts.length > 12 ? ", …" : "";
+  return `${ranks.length > 1 ? "ranks" : "rank"} ${texts.slice(0, 12).join(", ")}${more}`;
+}
+
 export function count(value: Maybe): string {
   if (value == null) return DASH;
   return value.toLocaleString("en-US", { maximumFractionDigits: value >= 100 ? 0 : 1 });

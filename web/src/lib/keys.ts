@@ -8,7 +8,8 @@ function press(event: KeyboardEvent, actions: Actions): void {
   // Enter belongs to the link or button that has the focus.
   const owners = event.key === "Enter" ? "input, a, button, summary, dialog" : "input, dialog";
   const taken = event.target instanceof Element && event.target.closest(owners);
-  if (!action || taken || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!action || taken || event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey)
+    return;
   event.preventDefault();
   action();
 }

@@ -8,11 +8,25 @@ function setDark(value: boolean): void {
   dark.set(value);
 }
 
-setDark(system.matches);
+/** The reader's choice lasts through a reload, where the page may keep anything. */
+function chosen(theme?: string): string | null {
+  try {
+    if (theme) sessionStorage.setItem("torchblame-theme", theme);
+    return sessionStorage.getItem("torchblame-theme");
+  } catch {
+    return null;
+  }
+}
+
+setDark(chosen() ? chosen() === "dark" : system.matches);
 system.addEventListener("change", () => setDark(system.matches));
 
 export const useDark = dark.use;
-export const toggleTheme = () => setDark(!dark.get());
+
+export function toggleTheme(): void {
+  setDark(!dark.get());
+  chosen(dark.get() ? "dark" : "light");
+}
 
 /** The stylesheet's custom properties, for a canvas. Valid until the theme changes. */
 export function palette(): (name: string) => string {

@@ -1,12 +1,14 @@
 import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { Button, Search } from "../components/Controls";
 import { Empty } from "../components/Layout";
+import { LineLink } from "../components/LineLink";
 import { Link } from "../components/Link";
 import { time } from "../lib/format";
 import { useKeys } from "../lib/keys";
-import { clamp, descending, sum } from "../lib/math";
+import { clamp, descending, matches, sum } from "../lib/math";
 import { adjust, usePlace } from "../lib/place";
 import type { Line, Report } from "../payload";
-import { placeOf, useReport } from "../report";
+import { labelOf, placeOf, useReport } from "../report";
 import { LineDetail } from "./LineDetail";
 import { Source } from "./Source";
 
@@ -48,44 +50,96 @@ function FileTabs({ files, open }: { files: Blamed[]; open: Blamed }) {
   );
 }
 
-function Lines() {
+/** The end of a path is enough, where only one file has it. */
+function fileNamed(report: Report, files: Blamed[], name: string): Blamed | undefined {
+  const pathOf = ({ file }: Blamed) => report.files[file]!.path;
+  const exact = files.find((each) => pathOf(each) === name);
+  if (exact) return exact;
+  const ending = files.filter((each) => `/${pathOf(each)}`.endsWith(`/${name}`));
+  return ending.length === 1 ? ending[0] : undefined;
+}
+
+function Pager({ place, onTurn }: { place: number; onTurn: (by: number) => void }) {
+  const last = useReport().lines.length - 1;
+  return (
+    <div class="pager">
+      <Button class="icon" label="Costlier line" disabled={place === 0} onClick={() => onTurn(-1)}>
+        ‹
+      </Button>
+      <small title="Its place among all lines, by cost">#{place + 1}</small>
+      <Button class="icon" label="Cheaper line" disabled={place === last} onClick={() => onTurn(1)}>
+        ›
+      </Button>
+    </div>
+  );
+}
+
+function Lacking({ title, children }: { title: string; children: string }) {
+  const report = useReport();
+  const trimmed = report.warnings.some(({ id }) => id === "page-trimmed");
+  return (
+    <div role="alert">
+      <Empty title={title}>
+        {children} The link may be from another run
+        {trimmed && ", or the line among the cheapest, which this page leaves out"}. The costliest
+        line here is <LineLink line={report.lines[0]!} />.
+      </Empty>
+    </div>
+  );
+}
+
+function Listing({ files, open }: { files: Blamed[]; open: Blamed }) {
   const report = useReport();
   const { params } = usePlace();
-  const files = useMemo(() => byFile(report), [report]);
-  const open = files.find(({ file }) => report.files[file]!.path === params.file) ?? files[0]!;
-  const selected = open.lines.find(({ line }) => `${line}` === params.line) ?? open.lines[0]!;
+  const number = params.line ? Number(params.line) : open.lines[0]!.line;
+  const selected = open.lines.find(({ line }) => line === number);
   const select = (line: Line | undefined) => line && adjust(placeOf(report, line)!.params);
-  const move = (by: number) => () => {
-    const ordered = [...open.lines].sort((a, b) => a.line - b.line);
-    select(ordered[ordered.indexOf(selected) + by]);
-  };
-  const place = report.lines.indexOf(selected);
-  const page = (by: number) => () => select(report.lines[place + by]);
-  useKeys({ j: move(1), k: move(-1), n: page(1), p: page(-1) });
+  const ordered = [...open.lines].sort((a, b) => a.line - b.line);
+  const place = selected ? report.lines.indexOf(selected) : -1;
+  const turn = (by: number) => select(report.lines[place + by]);
+  useKeys({
+    j: () => select(ordered.find(({ line }) => !(line <= number))),
+    k: () => select(ordered.findLast(({ line }) => line < number)),
+    ...(!params.q && { n: () => turn(1), p: () => turn(-1) }),
+  });
+  const found = report.lines.filter(
+    (line) => params.q && matches(params.q, line.source, line.function, labelOf(report, line)),
+  );
   return (
     <div class="blame">
       <div class="listing">
-        <FileTabs files={files} open={open} />
-        <Source key={open.file} lines={open.lines} selected={selected} onSelect={select} />
-      </div>
-      <aside class="detail" aria-label="Selected line">
-        <div class="pager">
-          <button class="icon" aria-label="Costlier line" disabled={place === 0} onClick={page(-1)}>
-            ‹
-          </button>
-          <small title="Its place among all lines, by cost">#{place + 1}</small>
-          <button
-            class="icon"
-            aria-label="Cheaper line"
-            disabled={place === report.lines.length - 1}
-            onClick={page(1)}
-          >
-            ›
-          </button>
+        <div class="above toolbar">
+          <FileTabs files={files} open={open} />
+          <Search label="Search lines" matches={found} current={selected} onShow={select} />
         </div>
-        <LineDetail key={place} line={selected} />
+        <Source key={open.file} lines={open.lines} number={number} onSelect={select} />
+      </div>
+      <aside class="detail" aria-label="Selected line" data-scrolls tabIndex={0}>
+        {selected ? (
+          <>
+            <Pager place={place} onTurn={turn} />
+            <LineDetail key={place} line={selected} />
+          </>
+        ) : (
+          <Lacking title={`Nothing at ${report.files[open.file]!.name}:${params.line}`}>
+            This run has no cost on that line.
+          </Lacking>
+        )}
       </aside>
     </div>
+  );
+}
+
+function Lines() {
+  const report = useReport();
+  const { file, line } = usePlace().params;
+  const files = useMemo(() => byFile(report), [report]);
+  const open = file ? fileNamed(report, files, file) : files[0];
+  if (open) return <Listing files={files} open={open} />;
+  return (
+    <Lacking title={`Nothing at ${[file, line].filter(Boolean).join(":")}`}>
+      This run has no cost in that file.
+    </Lacking>
   );
 }
 

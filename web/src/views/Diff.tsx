@@ -19,7 +19,11 @@ function sourceOf({ source, was, worker, whole_run }: ChangedLine) {
   return (
     <>
       {worker && <span class="badge">worker</span>}
-      {whole_run && <span class="badge">whole run</span>}
+      {whole_run && (
+        <span class="badge" title="Its time after warm-up, divided by the steps in that time">
+          whole run, per step
+        </span>
+      )}
       {source && <Code text={source} />}
       {was && (
         <del class="clip" title={was}>
@@ -44,6 +48,8 @@ interface Props<Row> {
 
 function Changes<Row extends Change>({ title, rows, format = time, source }: Props<Row>) {
   if (!rows.length) return null;
+  const isTime = format === time;
+  const id = title.toLowerCase().split(/\W/)[0]!;
   const max = largest(rows, ({ delta }) => Math.abs(delta ?? 0));
   const half = (row: Row, sign: number) => {
     const value = Math.max(0, sign * (row.delta ?? 0));
@@ -81,16 +87,10 @@ function Changes<Row extends Change>({ title, rows, format = time, source }: Pro
   ];
   return (
     <Card
-      title={title}
-      note={
-        format === time && (
-          <>
-            per step <Legend parts={LEGEND} />
-          </>
-        )
-      }
+      title={isTime ? `${title} per step` : title}
+      note={isTime ? <Legend parts={LEGEND} /> : "each run's highest point, not per step"}
     >
-      <Table rows={rows} columns={columns} sort={title.toLowerCase().split(/\W/)[0]} limit={12} />
+      <Table id={id} rows={rows} columns={columns} sort={id} limit={12} />
     </Card>
   );
 }
@@ -107,7 +107,7 @@ function PaceStat({ label, pace }: { label: string; pace: Pace }) {
 }
 
 export function DiffView({ diff }: { diff: Diff }) {
-  const measure = diff.measure === "device" ? ", device time" : "";
+  const measure = diff.measure === "device" ? "GPU time" : "host time";
   return (
     <div class="column">
       <div class="lead">
@@ -115,16 +115,16 @@ export function DiffView({ diff }: { diff: Diff }) {
           <Prose text={diff.verdict} />
         </h1>
         <dl class="stats">
-          <PaceStat label="Typical step" pace={diff.step} />
-          <PaceStat label="After warm-up, per step" pace={diff.total} />
+          <PaceStat label="Median step" pace={diff.step} />
+          <PaceStat label="All time after warm-up, per step" pace={diff.total} />
         </dl>
       </div>
       <Warnings warnings={diff.warnings} />
-      <Changes title="Phases" rows={diff.phases} />
-      <Changes title={`Lines${measure}`} rows={diff.lines} source={sourceOf} />
-      <Changes title={`Modules${measure}`} rows={diff.modules} />
-      <Changes title="Kernels" rows={diff.kernels} />
-      <Changes title="Peak memory" rows={diff.memory} format={bytes} />
+      <Changes title="Phases, host time" rows={diff.phases} />
+      <Changes title={`Lines, ${measure}`} rows={diff.lines} source={sourceOf} />
+      <Changes title={`Modules, ${measure}`} rows={diff.modules} />
+      <Changes title="Kernels, GPU time" rows={diff.kernels} />
+      <Changes title="Peak tensor memory" rows={diff.memory} format={bytes} />
     </div>
   );
 }

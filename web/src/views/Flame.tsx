@@ -1,27 +1,27 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Legend } from "../components/Bars";
-import { Choice, Search } from "../components/Controls";
+import { Button, Choice, Search, Switch } from "../components/Controls";
 import { Empty } from "../components/Layout";
 import { Hovered, Selection } from "../components/Selection";
 import type { Pointer } from "../components/Tooltip";
 import { blank, boxPainter, outline, ROW, type Box } from "../lib/canvas";
 import { percent, time } from "../lib/format";
 import { useKeys } from "../lib/keys";
-import { clamp, largest, matches } from "../lib/math";
+import { clamp, descending, largest, matches } from "../lib/math";
 import { adjust, usePlace } from "../lib/place";
 import { useWidth } from "../lib/size";
 import { palette, useDark } from "../lib/theme";
-import { lineAt, useReport } from "../report";
+import { lineAt, perStep, useReport } from "../report";
 import { inView, layOut, matchedMs, type Frame } from "./flameLayout";
 
 const NARROWEST = 0.4;
+const LEGIBLE_PIXELS = 40;
 const KINDS = {
   user: "your code",
   library: "library",
   module: "module",
   forward: "operator",
   backward: "backward",
-  device: "kernel",
 };
 
 function Graph() {
@@ -32,9 +32,12 @@ function Graph() {
   const cost =
     costs.find((each) => each === params.cost) ?? costs.at(report.device_bound ? -1 : 0)!;
   const fold = params.layers !== "apart";
+  const [whole, ofBackward] =
+    cost === "host" ? [flame.ms, flame.backward_ms] : [flame.device_ms!, flame.device_backward_ms!];
+  const backward = !!params.backward && ofBackward[0]! > 0;
   const frames = useMemo(
-    () => layOut(flame, cost === "host" ? flame.ms : flame.device_ms!, fold),
-    [cost, fold],
+    () => layOut(flame, backward ? ofBackward : whole, fold),
+    [cost, backward, fold],
   );
   const at = (id: string | undefined) => (frames[Number(id)]?.ms ? frames[Number(id)] : undefined);
   const [root, selected] = [frames[0]!, at(params.select)];
@@ -51,7 +54,11 @@ function Graph() {
   const isFrame = ({ id }: Frame) => ["user", "library"].includes(flame.kind[id]!);
   const sourceOf = (frame: Frame) => (isFrame(frame) && lineOf(frame)?.source) || "";
   const isMatch = (frame: Frame) => matches(params.q ?? "", frame.name, sourceOf(frame));
-  const matched = useMemo(() => matchedMs(zoom, isMatch), [zoom, params.q]);
+  const matched = useMemo(() => matchedMs(root, isMatch), [root, params.q]);
+  const found = useMemo(
+    () => (params.q ? descending(inView(root, 0).filter(isMatch), ({ ms }) => ms) : []),
+    [root, params.q],
+  );
   const boxOf = ({ start, ms, depth }: Frame): Box =>
     depth <= zoom.depth
       ? { x: 0, y: depth * ROW, width }
@@ -92,6 +99,13 @@ function Graph() {
     if (frame && shown.includes(frame)) adjust({ select: `${frame.id}` });
     else if (frame) adjust({ select: `${frame.id}`, zoom: `${frame.parent!.id}` });
   };
+  const showMatch = (frame: Frame) => {
+    // The widest view in which its label can be read.
+    let around = frame;
+    while (around.parent && (frame.ms / around.parent.ms) * width >= LEGIBLE_PIXELS)
+      around = around.parent;
+    adjust({ select: `${frame.id}`, zoom: around === root ? undefined : `${around.id}` });
+  };
   const sibling = (by: number) =>
     move((frame) => frame.parent?.children[frame.parent.children.indexOf(frame) + by]);
   const reset = () => adjust({ zoom: undefined, select: undefined });
@@ -106,17 +120,24 @@ function Graph() {
 
   const figures = (frame: Frame) => (
     <span>
-      <b>{time(frame.ms)}</b>, {percent(frame.ms, root.ms)} of all
+      <b>{time(frame.ms)}</b>, {percent(frame.ms, root.ms)} of {backward ? "backward" : "all"}
     </span>
   );
+  const hint = [
+    `${cost === "host" ? "Host time" : "Kernel time, by what launched it,"} ${perStep(report)}.`,
+    report.lines.length
+      ? "Backward hangs under the forward line that caused it."
+      : "There are no Python stacks, so operators are under their phase.",
+    "Click a frame to zoom in.",
+  ].join(" ");
   const legend = Object.entries(KINDS)
     .filter(([kind]) => shown.some(({ id }) => flame.kind[id] === kind))
     .map(([kind, label]) => ({ label, tone: `fill-${kind}` }));
   return (
     <div class="graph">
       <div class="toolbar">
-        <Search label="Search frames" />
         <Choice label="Cost" options={costs} value={cost} onChange={(cost) => adjust({ cost })} />
+        {ofBackward[0]! > 0 && <Switch param="backward">Backward only</Switch>}
         {flame.kind.includes("module") && (
           <button
             aria-pressed={fold}
@@ -125,22 +146,21 @@ function Graph() {
             Fold repeated layers
           </button>
         )}
-        <button disabled={zoom === root} onClick={reset}>
+        <Button disabled={zoom === root} onClick={reset}>
           Reset zoom
-        </button>
-        {params.q && (
-          <output>
-            Matches: <b>{time(matched)}</b>, {percent(matched, zoom.ms)}
-          </output>
-        )}
+        </Button>
+        <Search label="Search frames" matches={found} current={selected} onShow={showMatch}>
+          : <b>{time(matched)}</b>, {percent(matched, root.ms)}
+        </Search>
         <span class="note">
           <Legend parts={legend} />
         </span>
       </div>
-      <div class="canvas" ref={scroller}>
+      <div class="canvas" ref={scroller} data-scrolls>
         <canvas
           ref={canvas}
           tabIndex={0}
+          data-focus
           role="application"
           aria-label="Flame graph. Arrow keys select a frame, and Enter zooms to it."
           onClick={(event) => zoomTo(under(event))}
@@ -156,11 +176,7 @@ function Graph() {
           {figures(hover.frame)}
         </Hovered>
       )}
-      <Selection
-        name={selected?.name}
-        line={lineOf(selected)}
-        hint="Click a frame to zoom in. Backward hangs under the forward line that caused it."
-      >
+      <Selection name={selected?.name} line={lineOf(selected)} hint={hint}>
         {selected && figures(selected)}
       </Selection>
     </div>

@@ -6,7 +6,7 @@ import { Link } from "../components/Link";
 import { bytes, count, percent, time } from "../lib/format";
 import { largest } from "../lib/math";
 import type { Line, Measure, Named, Related } from "../payload";
-import { labelOf, perStep, useReport } from "../report";
+import { atPeak, costOf, labelOf, pathBranches, perStep, useReport } from "../report";
 
 interface Entry {
   label: ComponentChildren;
@@ -51,16 +51,19 @@ function Section({ title, entries }: { title: string; entries: Entry[] }) {
 }
 
 function Costs({ line }: { line: Line }) {
+  const report = useReport();
   const costs: [string, Tone, Measure, (value: Measure) => string][] = [
     ["Forward", "forward", line.op_ms, time],
     ["Backward", "backward", line.backward_ms, time],
     ["Python", "python", line.python_ms, time],
     ["Device", "device", line.device_ms, time],
+    ["Other threads", "data", line.beside_ms, time],
+    ["Critical path", "bad", pathBranches(report) ? line.critical_ms : null, time],
     ["Fused, estimated", "other", line.estimated_ms || null, time],
     ["In the whole run", "other", line.run_ms, time],
     ["With callees", "other", line.callees.length ? line.inclusive_ms : null, time],
     ["Allocates", "memory", line.alloc_bytes, bytes],
-    ["Live at peak", "memory", line.peak_bytes, bytes],
+    [atPeak(report), "memory", line.peak_bytes, bytes],
     ["Leaves behind", "bad", line.growth_bytes || null, bytes],
   ];
   return (
@@ -107,18 +110,34 @@ export function LineDetail({ line }: { line: Line }) {
     ms,
     tone: "optimizer",
   }));
-  const ms = report.device_bound ? line.device_ms : line.total_ms;
+  const threads = line.threads.map(({ name, ms }) => ({
+    label: name,
+    ms,
+    tone: name === "loop" ? "forward" : "data",
+  }));
+  const ms = costOf(report, line);
+  const isBeside = !report.device_bound && !line.total_ms && !!line.beside_ms;
   const share = percent(ms, report.steps.mean_ms);
   return (
     <>
       <h2 title={report.files[line.file]!.path}>{labelOf(report, line)}</h2>
       <p class="note">in {line.function}</p>
       <p class="total">
-        <b>{time(ms)}</b> {report.device_bound && "on the GPU "}
-        {perStep(report)}
-        {line.beside ? <span class="badge">{line.beside}</span> : ` (${share})`}
+        {ms === null && line.run_ms !== null ? (
+          <>
+            <b>{time(line.run_ms)}</b> in the whole run, and in no recorded step
+          </>
+        ) : (
+          <>
+            <b>{time(ms)}</b> {report.device_bound && "on the GPU "}
+            {perStep(report)}
+            {isBeside ? <span class="badge">{line.beside}</span> : ` (${share})`}
+          </>
+        )}
       </p>
       <Costs line={line} />
+      {threads.length > 1 && <Section title="Threads" entries={threads} />}
+      {threads.length > 1 && <p class="note">The lists below are of all threads.</p>}
       <Section title="Operators" entries={ops} />
       <Section title="Kernels" entries={line.kernels.map((kernel) => named(kernel, "device"))} />
       <Section title="Modules" entries={modules} />

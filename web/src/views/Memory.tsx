@@ -1,15 +1,16 @@
 import { useMemo } from "preact/hooks";
 import { Legend, Split } from "../components/Bars";
-import { Chart, type Series } from "../components/Chart";
+import { Chart, fits, type Series } from "../components/Chart";
 import { Choice } from "../components/Controls";
 import { FindingNote } from "../components/FindingNote";
-import { Card, Empty } from "../components/Layout";
+import { Card, Empty, Prose } from "../components/Layout";
 import { LineLink, LineText } from "../components/LineLink";
-import { figure, heat, Table, type Column } from "../components/Table";
+import { useLineColumns } from "../components/LineColumns";
+import { heat, Table, type Column } from "../components/Table";
 import { bytes, count, percent, time } from "../lib/format";
 import { adjust, usePlace } from "../lib/place";
-import type { DeviceMemory, Snapshot } from "../payload";
-import { lineAt, placeOf, useReport } from "../report";
+import type { DeviceMemory, Leak, Snapshot } from "../payload";
+import { lineAt, peakScope, placeOf, useReport } from "../report";
 import { MemoryHistory } from "./History";
 
 const TONES: Record<string, string> = {
@@ -21,6 +22,12 @@ const TONES: Record<string, string> = {
 
 const ofRank = (rank: number | null) => (rank === null ? "" : ` of rank ${rank}`);
 
+export function peakSize({ peak_bytes, peak_floor, peak_estimated }: DeviceMemory): string {
+  return (
+    (peak_bytes === null ? "" : peak_floor ? "≥ " : peak_estimated ? "~" : "") + bytes(peak_bytes)
+  );
+}
+
 export function Failure({ memory: { device, failure, host } }: { memory: DeviceMemory }) {
   const line = lineAt(useReport(), failure?.line);
   if (!failure && host?.killed)
@@ -30,7 +37,7 @@ export function Failure({ memory: { device, failure, host } }: { memory: DeviceM
       </article>
     );
   if (!failure) return null;
-  const { rank, step, requested_bytes, live } = failure;
+  const { rank, step, requested_bytes, live, advice } = failure;
   return (
     <article class="finding failure">
       <b>
@@ -43,6 +50,11 @@ export function Failure({ memory: { device, failure, host } }: { memory: DeviceM
       {line && (
         <p>
           <LineLink line={line} /> <LineText line={line} />
+        </p>
+      )}
+      {advice && (
+        <p>
+          <Prose text={advice} />
         </p>
       )}
     </article>
@@ -62,10 +74,15 @@ function Curve({ curve }: { curve: NonNullable<DeviceMemory["curve"]> }) {
   }));
   return (
     <Card
-      title={curve.step === null ? "Around the peak" : `Memory over step ${curve.step}`}
+      title={
+        curve.step === null
+          ? "Around the recorded peak"
+          : `Step ${curve.step}, the highest of those recorded`
+      }
       note="drag to zoom, double-click to zoom out"
     >
       <Chart
+        id="step-zoom"
         label="Live memory during the step of the peak"
         height={230}
         x={curve.ms}
@@ -94,12 +111,24 @@ function Resident({ host }: { host: NonNullable<DeviceMemory["host"]> }) {
     (): Series[] => [
       { values: host.total_bytes, tone: "memory", style: "area" },
       { values: host.own_bytes, tone: "optimizer", style: "line" },
+      {
+        values: host.ms.map(() => host.limit_bytes),
+        tone: "bad",
+        style: "dashes",
+        mayOverflow: true,
+      },
     ],
     [host],
   );
+  const inSight = fits(series, host.limit_bytes);
+  const limit = {
+    label: `limit ${bytes(host.limit_bytes)}${inSight ? "" : ", far above"}`,
+    tone: "bad",
+  };
   return (
-    <Card title="Resident memory" note={<Legend parts={HOST_LEGEND} />}>
+    <Card title="Host memory, tensors or not" note={<Legend parts={[...HOST_LEGEND, limit]} />}>
       <Chart
+        id="host-zoom"
         label="Resident memory over the run"
         height={170}
         x={host.ms}
@@ -118,7 +147,29 @@ function Resident({ host }: { host: NonNullable<DeviceMemory["host"]> }) {
   );
 }
 
-function Holders({ title, live }: { title: string; live: Snapshot }) {
+function Leaks({ leaks }: { leaks: Leak[] }) {
+  const report = useReport();
+  const { columns, target } = useLineColumns<Leak>();
+  if (!leaks.length) return null;
+  const keeper = ({ kept_in, kept_line }: Leak) => (
+    <>
+      {kept_in && <code>{kept_in}</code>} <LineLink line={lineAt(report, kept_line)} />
+    </>
+  );
+  const all: Column<Leak>[] = [
+    ...columns,
+    { title: "What", class: "quiet", cell: ({ kind }) => kind },
+    { title: "Kept in", class: "named", value: ({ kept_in }) => kept_in, cell: keeper },
+    heat("Grows per step", leaks, (leak) => leak.growth_bytes, bytes, "bad"),
+  ];
+  return (
+    <Card title="What grows">
+      <Table id="leaks" rows={leaks} columns={all} target={target} limit={8} />
+    </Card>
+  );
+}
+
+function Holders({ id, title, live }: { id: string; title: string; live: Snapshot }) {
   const report = useReport();
   const rows = live.lines.map((holder) => ({ ...holder, line: lineAt(report, holder.line) }));
   if (!rows.some(({ line }) => line)) return null;
@@ -133,13 +184,13 @@ function Holders({ title, live }: { title: string; live: Snapshot }) {
       cell: ({ line }) => (line ? <LineText line={line} /> : unknown),
     },
     { title: "Holds", class: "quiet", cell: ({ parts }) => parts },
-    figure("Grows per step", ({ line }) => line?.growth_bytes || null, bytes),
     heat("Live", rows, (row) => row.bytes, bytes, "memory"),
     { title: "Share", class: "figure quiet", cell: (row) => percent(row.bytes, live.bytes) },
   ];
   return (
     <Card title={title} note="by the line that allocated it">
       <Table
+        id={id}
         rows={rows}
         columns={columns}
         limit={12}
@@ -151,7 +202,7 @@ function Holders({ title, live }: { title: string; live: Snapshot }) {
 
 function Peak({ memory }: { memory: DeviceMemory }) {
   const report = useReport();
-  const { device, rank, peak, peak_bytes, peak_step, recorded_peak_bytes, reserved_bytes } = memory;
+  const { device, rank, peak, peak_step, recorded_peak_bytes, reserved_bytes } = memory;
   const line = lineAt(report, memory.peak_line);
   const parts = (peak?.parts ?? [])
     .filter(({ bytes }) => bytes !== null)
@@ -159,8 +210,8 @@ function Peak({ memory }: { memory: DeviceMemory }) {
   const facts = [
     peak_step !== null && `in step ${count(peak_step)}`,
     recorded_peak_bytes &&
-      `${bytes(recorded_peak_bytes)} in recorded steps${recorded_peak_bytes === peak?.bytes ? ", shown here" : ""}`,
-    reserved_bytes && `${bytes(reserved_bytes)} reserved`,
+      `the recorded steps reach ${bytes(recorded_peak_bytes)}${recorded_peak_bytes === peak?.bytes ? ", shown here" : ""}`,
+    reserved_bytes && `the allocator reserved up to ${bytes(reserved_bytes)}`,
   ];
   const note = (
     <>
@@ -182,7 +233,7 @@ function Peak({ memory }: { memory: DeviceMemory }) {
   );
   return (
     <Card
-      title={`Peak: ${bytes(peak_bytes)} on ${device}${ofRank(rank)}`}
+      title={`Peak of ${peakScope(report, memory)}: ${peakSize(memory)} of tensors on ${device}${ofRank(rank)}`}
       note={note}
     >
       {peak && <Split parts={parts} format={bytes} />}
@@ -216,17 +267,23 @@ export function Memory() {
         )}
       </Empty>
     );
+  const scope = memory.peak_seen ? peakScope(report, memory) : "the recorded steps";
   return (
     <div class="column">
       <Failure memory={memory} />
-      {memory.failure?.live && <Holders title="Live when it ran out" live={memory.failure.live} />}
+      {memory.failure?.live && (
+        <Holders id="failure" title="Live when it ran out" live={memory.failure.live} />
+      )}
       {report.findings
         .filter(({ id }) => memory.finding_ids.includes(id))
         .map((finding) => (
           <FindingNote finding={finding} linked />
         ))}
+      <Leaks leaks={report.memory.flatMap(({ leaks }) => leaks)} />
       <Peak memory={memory} />
-      {memory.peak && <Holders title="Live at the peak" live={memory.peak} />}
+      {memory.peak && (
+        <Holders id="peak" title={`Live at the peak of ${scope}`} live={memory.peak} />
+      )}
       {memory.curve && <Curve curve={memory.curve} />}
       <MemoryHistory />
       {host && <Resident host={host} />}

@@ -1,19 +1,20 @@
-import { useMemo, useState } from "preact/hooks";
-import { Search } from "../components/Controls";
+import { useMemo } from "preact/hooks";
+import { Choice, Search, Switch } from "../components/Controls";
 import { Empty } from "../components/Layout";
 import { LineLink } from "../components/LineLink";
-import { figure, heat, useOrder, withData, type Column } from "../components/Table";
+import { figure, heat, Table, type Column } from "../components/Table";
 import { bytes, count, percent, time } from "../lib/format";
 import { largest, matches } from "../lib/math";
-import { usePlace } from "../lib/place";
+import { adjust, usePlace, useToggled } from "../lib/place";
 import type { Module } from "../payload";
-import { lineAt, perStep, useReport } from "../report";
+import { atPeak, lineAt, pathBranches, perStep, useReport } from "../report";
 
 const ROWS_AT_FIRST = 40;
-const MOST_ROWS = 2000;
+const LIMIT = 300;
 const MOST_INDENTS = 20;
 
 interface Node extends Module {
+  id: number;
   above: Node | null;
   children: Node[];
   depth: number;
@@ -25,7 +26,14 @@ function grow(modules: Module[]): Node[] {
   for (const module of modules) {
     const above = module.parent === null ? null : nodes[module.parent]!;
     const ms = (module.forward_ms ?? 0) + (module.backward_ms ?? 0);
-    nodes.push({ ...module, above, children: [], depth: above ? above.depth + 1 : 0, ms });
+    nodes.push({
+      ...module,
+      id: nodes.length,
+      above,
+      children: [],
+      depth: above ? above.depth + 1 : 0,
+      ms,
+    });
     above?.children.push(nodes.at(-1)!);
   }
   return nodes;
@@ -51,88 +59,95 @@ function withAncestors(nodes: Node[]): Set<Node> {
   return all;
 }
 
-function Tree() {
+/** The tree's rows from top to bottom. */
+function walk(roots: Node[], children: (node: Node) => Node[], sorted: (level: Node[]) => Node[]) {
+  const rows: Node[] = [];
+  const pending = sorted(roots).toReversed();
+  for (let node; (node = pending.pop());) {
+    rows.push(node);
+    for (const child of sorted(children(node)).toReversed()) pending.push(child);
+  }
+  return rows;
+}
+
+function Listing() {
   const report = useReport();
-  const query = usePlace().params.q;
+  const { q: query, layout, open: opened, innermost } = usePlace().params;
+  const flat = layout === "flat";
   const nodes = useMemo(() => grow(report.modules), [report]);
-  const [open, setOpen] = useState(() => openAtFirst(nodes));
-  const hits = query ? nodes.filter((node) => matches(query, node.path, node.class)) : [];
-  const [found, kept] = [new Set(hits), withAncestors(hits)];
-  const toggle = (node: Node) =>
-    setOpen(new Set(open.has(node) ? [...open].filter((each) => each !== node) : [...open, node]));
+  const atFirst = useMemo(() => openAtFirst(nodes), [nodes]);
+  const [toggled, toggle] = useToggled("toggled");
+  const isOpen = (node: Node) =>
+    toggled.has(node.id) !== (opened ? opened === "all" : atFirst.has(node));
+  const listed = flat && innermost ? nodes.filter((node) => !node.children.length) : nodes;
+  const hits = listed.filter((node) => !query || matches(query, node.path, node.class));
+  const [found, kept] = [new Set(query ? hits : []), withAncestors(hits)];
 
   const name = (node: Node) => {
-    const label = found.has(node) ? <mark>{node.name}</mark> : node.name;
+    const text = flat ? node.path : node.name;
+    const label = found.has(node) && !flat ? <mark>{text}</mark> : text;
+    const depth = flat ? 0 : Math.min(node.depth, MOST_INDENTS);
     return (
-      <span
-        class="branch"
-        style={{ "--depth": Math.min(node.depth, MOST_INDENTS) }}
-        title={node.path}
-      >
-        {node.children.length > 0 && !query ? (
-          <button aria-expanded={open.has(node)} onClick={() => toggle(node)}>
+      <span class={flat ? "branch flat" : "branch"} style={{ "--depth": depth }} title={node.path}>
+        {node.children.length > 0 && !query && !flat ? (
+          <button aria-expanded={isOpen(node)} onClick={() => toggle(node.id)}>
             {label}
           </button>
         ) : (
           <span>{label}</span>
         )}
-        {node.class !== node.name && <small>{node.class}</small>}
+        {node.class !== text && <small>{node.class}</small>}
       </span>
     );
   };
-  const max = largest(nodes, (node) => Math.max(node.forward_ms ?? 0, node.backward_ms ?? 0));
+  const max = largest(listed, (node) => Math.max(node.forward_ms ?? 0, node.backward_ms ?? 0));
   const share = (ms: number | null) => percent(ms, report.steps.mean_ms);
-  const columns = withData<Node>(
-    [
-      { title: "Module", class: "wide", cell: name, value: (node) => node.name },
-      { title: "Costliest line", cell: (node) => <LineLink line={lineAt(report, node.line)} /> },
-      figure("Calls", (node) => node.calls || null, count),
-      heat("Forward", nodes, (node) => node.forward_ms, time, "forward", max),
-      heat("Backward", nodes, (node) => node.backward_ms, time, "backward", max),
-      figure("Share", (node) => node.ms, share),
-      heat("Device", nodes, (node) => node.device_ms, time, "device"),
-      heat("Live at peak", nodes, (node) => node.peak_bytes, bytes, "memory"),
-    ] satisfies Column<Node>[],
-    nodes,
-  );
-  const { head, sorted } = useOrder(columns, "sort");
-  const rows: Node[] = [];
-  const pending: Node[] = [];
-  const queue = (level: Node[]) => {
-    for (const node of [...sorted(level)].reverse())
-      if (!query || kept.has(node)) pending.push(node);
-  };
-  queue(nodes.filter((node) => !node.above));
-  for (let node; (node = pending.pop());) {
-    rows.push(node);
-    if (query || open.has(node)) queue(node.children);
-  }
+  const columns: Column<Node>[] = [
+    { title: "Module", class: "wide", cell: name, value: (node) => node.path },
+    { title: "Costliest line", cell: (node) => <LineLink line={lineAt(report, node.line)} /> },
+    figure("Calls", (node) => node.calls || null, count),
+    heat("Forward", listed, (node) => node.forward_ms, time, "forward", max),
+    heat("Backward", listed, (node) => node.backward_ms, time, "backward", max),
+    figure("Share", (node) => node.ms, share),
+    heat("Device", listed, (node) => node.device_ms, time, "device"),
+    figure("Critical", (node) => (pathBranches(report) ? node.critical_ms : null), time),
+    heat(atPeak(report), listed, (node) => node.peak_bytes, bytes, "memory"),
+  ];
+  const wanted = (level: Node[]) => level.filter((node) => kept.has(node));
+  const roots = wanted(nodes.filter((node) => !node.above));
+  const below = (node: Node) => (query || isOpen(node) ? wanted(node.children) : []);
+  const openAll = (open: string) => () => adjust({ open, toggled: undefined });
 
   return (
     <div class="column">
       <div class="toolbar">
-        <Search label="Search modules" />
-        <button onClick={() => setOpen(new Set(nodes))}>Expand all</button>
-        <button onClick={() => setOpen(new Set())}>Collapse all</button>
+        <Choice
+          label="Layout"
+          options={["tree", "flat"]}
+          value={flat ? "flat" : "tree"}
+          onChange={(layout) => adjust({ layout })}
+        />
+        {flat ? (
+          <Switch param="innermost">Innermost only</Switch>
+        ) : (
+          <>
+            <button onClick={openAll("all")}>Expand all</button>
+            <button onClick={openAll("none")}>Collapse all</button>
+          </>
+        )}
+        <Search label="Search modules" matches={hits} />
         <span class="note">{perStep(report)}, children included</span>
       </div>
-      <div class="card table">
-        <table>
-          {head}
-          <tbody>
-            {rows.slice(0, MOST_ROWS).map((node) => (
-              <tr key={node}>
-                {columns.map((column) => (
-                  <td class={column.class}>{column.cell(node)}</td>
-                ))}
-              </tr>
-            ))}
-          </tbody>
-        </table>
-        {!rows.length && <p class="nothing">No module matches.</p>}
-        {rows.length > MOST_ROWS && (
-          <p class="nothing">{count(rows.length - MOST_ROWS)} more: search, or collapse some.</p>
-        )}
+      <div class="card">
+        <Table
+          id="modules"
+          rows={listed}
+          columns={columns}
+          sort="sort"
+          sortedBy={flat ? (report.device_bound ? "Device" : "Share") : undefined}
+          arrange={(sorted) => (flat ? sorted(hits) : walk(roots, below, sorted))}
+          limit={LIMIT}
+        />
       </div>
     </div>
   );
@@ -140,7 +155,7 @@ function Tree() {
 
 export function Modules() {
   const report = useReport();
-  if (report.modules.length) return <Tree />;
+  if (report.modules.length) return <Listing />;
   return (
     <Empty title="No modules">
       {report.imported ? (

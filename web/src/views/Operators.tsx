@@ -35,7 +35,7 @@ function Listing({ show }: { show: string }) {
       heat("Device", ops, (op) => op.device_ms, time, "device"),
       figure("FLOPs", (op) => op.flops, flops),
     ];
-    return <Table rows={found(ops)} columns={columns} sort="sort" />;
+    return <Table id={show} rows={found(ops)} columns={columns} sort="sort" />;
   }
   const rows = show === "kernels" ? report.kernels : report.regions;
   const columns = [
@@ -44,7 +44,7 @@ function Listing({ show }: { show: string }) {
     figure<Named>("Each", ({ ms, calls }) => ms && ms / calls, time),
     heat("Total", rows, ({ ms }) => ms, time, show === "kernels" ? "device" : "python"),
   ];
-  return <Table rows={found(rows)} columns={columns} sort="sort" />;
+  return <Table id={show} rows={found(rows)} columns={columns} sort="sort" />;
 }
 
 export function Operators() {
@@ -60,11 +60,13 @@ export function Operators() {
         <code>--all-steps</code>.
       </Empty>
     );
+  const rows: Named[] = lists[show as keyof typeof lists];
+  const found = rows.filter(({ name }) => matches(params.q ?? "", name));
   return (
     <div class="column">
       <div class="toolbar">
-        <Search label={`Search ${show}`} />
         <Choice label="List" options={options} value={show} onChange={(show) => adjust({ show })} />
+        <Search label={`Search ${show}`} matches={found} />
         <span class="note">{perStep(report)}</span>
       </div>
       <div class="card">

@@ -4,12 +4,14 @@ import { Card, Prose, Stat, Warnings } from "../components/Layout";
 import { LineLink, LineText } from "../components/LineLink";
 import { Link } from "../components/Link";
 import { figure, heat, Table, type Column } from "../components/Table";
-import { bytes, count, percent, time } from "../lib/format";
-import { largest, measured } from "../lib/math";
-import type { Line, Measure, Named } from "../payload";
-import { about, perStep, placeOf, useReport } from "../report";
+import { bytes, count, flopRate, percent, time } from "../lib/format";
+import { descending, largest, measured } from "../lib/math";
+import type { Line, Measure, Operator } from "../payload";
+import { about, costOf, pathBranches, peakScope, perStep, placeOf, useReport } from "../report";
+import { CriticalSummary, WhatIf } from "./CriticalPath";
+import { DeviceSummary } from "./Device";
 import { MemoryHistory, StepHistory } from "./History";
-import { Failure } from "./Memory";
+import { Failure, peakSize } from "./Memory";
 import { Stalls } from "./Stalls";
 import { WholeRunSummary } from "./WholeRun";
 
@@ -18,7 +20,8 @@ const TOP_BESIDE = 4;
 
 function Stats() {
   const report = useReport();
-  const { steps, memory, ranks } = report;
+  const { steps, memory, ranks, device, roofline, missing_ranks: missing } = report;
+  const host = memory.find(({ host }) => host)?.host;
   return (
     <dl class="stats">
       {report.per === "step" ? (
@@ -33,13 +36,38 @@ function Stats() {
       ) : (
         <Stat label="Trace" value={time(steps.mean_ms)} note="no steps marked" />
       )}
-      {report.device_busy !== null && (
-        <Stat label="GPU busy" value={percent(report.device_busy, 1)} />
+      {device && <Stat label="GPU busy" value={percent(device.busy_share, 1)} view="gpu" />}
+      {roofline?.mfu ? (
+        <Stat label="MFU" value={percent(roofline.mfu, 1)} view="roofline" />
+      ) : (
+        !!roofline?.flops_per_s && (
+          <Stat label="Compute" value={flopRate(roofline.flops_per_s)} view="roofline" />
+        )
       )}
-      {memory.slice(0, 1).map(({ device, peak, run_peak_bytes }) => (
-        <Stat label="Peak memory" value={bytes(peak?.bytes ?? run_peak_bytes)} note={device} />
+      {memory.slice(0, 1).map((each) => (
+        <Stat
+          label={`Tensor peak of ${peakScope(report, each)}`}
+          value={peakSize(each)}
+          note={each.device}
+          view="memory"
+        />
       ))}
-      {ranks.length > 1 && <Stat label="Ranks" value={count(ranks.length)} />}
+      {host && (
+        <Stat
+          label="Host memory, at most"
+          value={bytes(largest(host.total_bytes, (size) => size))}
+          note={`of ${bytes(host.limit_bytes)}`}
+          view="memory"
+        />
+      )}
+      {ranks.length + missing.length > 1 && (
+        <Stat
+          label="Ranks"
+          value={count(ranks.length)}
+          note={missing.length ? `of ${count(ranks.length + missing.length)}` : undefined}
+          view="ranks"
+        />
+      )}
     </dl>
   );
 }
@@ -72,17 +100,17 @@ function hostParts(line: Line): Part[] {
 
 function TopLines() {
   const report = useReport();
-  const costly = report.lines.filter((line) => line.total_ms || line.device_ms);
+  const costly = report.lines.filter((line) => line.total_ms || line.device_ms || line.beside_ms);
   // Workers and other threads run beside the step, so their time is no share of it.
-  const inLoop = costly.filter((line) => !line.beside).slice(0, TOP);
-  const beside = costly.slice(0, TOP + TOP_BESIDE).filter((line) => line.beside);
+  const isBeside = (line: Line) => !line.total_ms && !!line.beside_ms;
+  const own = costly.filter((line) => !isBeside(line));
+  const inLoop = descending(own, (line) => costOf(report, line)).slice(0, TOP);
+  const beside = costly.slice(0, TOP + TOP_BESIDE).filter(isBeside);
   const lines = [...inLoop, ...beside.slice(0, TOP_BESIDE)];
-  if (!lines.length) return <TopNames />;
+  if (!lines.length) return <TopOperators />;
   const max = largest(lines, (line) => line.total_ms);
   const share = (line: Line) =>
-    line.beside
-      ? ""
-      : percent(report.device_bound ? line.device_ms : line.total_ms, report.steps.mean_ms);
+    isBeside(line) ? "" : percent(costOf(report, line), report.steps.mean_ms);
   const columns: Column<Line>[] = [
     { title: "Line", cell: (line) => <LineLink line={line} /> },
     { title: "Source", class: "wide", cell: (line) => <LineText line={line} /> },
@@ -94,14 +122,18 @@ function TopLines() {
     {
       title: measured(lines, (line) => line.device_ms) ? "Host" : "Time",
       class: "figure",
-      cell: (line) => about(line) + time(line.total_ms),
+      cell: (line) => (isBeside(line) ? "" : about(line) + time(line.total_ms)),
     },
     heat("Device", lines, (line) => line.device_ms, time, "device"),
     { title: "Share", class: "figure quiet", cell: share },
+    {
+      ...figure<Line>("Other threads", (line) => line.beside_ms || null, time),
+      cell: (line) => (line.beside_ms ? time(line.beside_ms) : ""),
+    },
   ];
   return (
     <Card title="Top lines" note={<Legend parts={hostParts(lines[0]!)} />}>
-      <Table rows={lines} columns={columns} target={(line) => placeOf(report, line)} />
+      <Table id="lines" rows={lines} columns={columns} target={(line) => placeOf(report, line)} />
       <Unblamed />
     </Card>
   );
@@ -118,22 +150,30 @@ function Unblamed() {
 }
 
 /** Stands in for the top lines where there are no stacks. */
-function TopNames() {
-  const report = useReport();
-  const onDevice = report.kernels.length > 0;
-  const ops = report.ops.map((op) => ({ ...op, ms: op.self_ms }));
-  const rows: Named[] = (onDevice ? report.kernels : ops).slice(0, TOP);
+function TopOperators() {
+  const rows = useReport().ops.slice(0, TOP);
   if (!rows.length) return null;
-  const all = { view: "operators", params: { show: onDevice ? "kernels" : undefined } };
-  const columns: Column<Named>[] = [
+  const columns: Column<Operator>[] = [
     { title: "Name", class: "wide", cell: ({ name }) => <code title={name}>{name}</code> },
     figure("Calls", (row) => row.calls, count),
-    heat("Time", rows, (row) => row.ms, time, onDevice ? "device" : "forward"),
+    heat("Self", rows, (row) => row.self_ms, time, "forward"),
+    heat("Device", rows, (row) => row.device_ms, time, "device"),
   ];
   return (
-    <Card title={onDevice ? "Top kernels" : "Top operators"} note={<Link to={all}>See all</Link>}>
-      <Table rows={rows} columns={columns} />
+    <Card title="Top operators" note={<Link to={{ view: "operators", params: {} }}>See all</Link>}>
+      <Table id="operators" rows={rows} columns={columns} />
     </Card>
+  );
+}
+
+function Together() {
+  const report = useReport();
+  const ms = report.saving_together_ms;
+  if (ms === null) return <>largest share of the run first</>;
+  return (
+    <span>
+      savings don't add up: together they save about <b>{time(ms)}</b> {perStep(report)}
+    </span>
   );
 }
 
@@ -160,16 +200,19 @@ export function Overview() {
         <Failure memory={memory} />
       ))}
       <Stalls />
+      <WhatIf />
       <Warnings warnings={report.warnings} />
       <WholeRunSummary />
       {report.findings.length > 0 && (
-        <Card title="Findings" note="largest share of the run first">
+        <Card title="Findings" note={<Together />}>
           {report.findings.map((finding) => (
             <FindingNote finding={finding} linked />
           ))}
         </Card>
       )}
       <Phases />
+      <DeviceSummary />
+      {pathBranches(report) && <CriticalSummary />}
       <TopLines />
       <div class="pair">
         <StepHistory />

@@ -1,17 +1,61 @@
 import { Card, Empty } from "../components/Layout";
 import { LineLink, LineText } from "../components/LineLink";
 import { figure, heat, Table, type Column } from "../components/Table";
-import { percent, time } from "../lib/format";
+import { byteRate, bytes, count, percent, rankList, time } from "../lib/format";
 import { largest } from "../lib/math";
-import type { Rank } from "../payload";
+import type { Collective, Rank } from "../payload";
 import { lineAt, perStep, useReport } from "../report";
 
 const capital = (word: string) => word[0]!.toUpperCase() + word.slice(1);
 
+const COLLECTIVES: Column<Collective>[] = [
+  {
+    title: "Collective",
+    class: "wide",
+    cell: ({ name, group }) => (
+      <>
+        <code>{name}</code> {group && <small>group {group}</small>}
+      </>
+    ),
+  },
+  figure("Ranks", (row) => row.ranks, count),
+  figure("Calls", (row) => row.calls, count),
+  figure("Size", (row) => row.bytes, bytes),
+  figure("Time", (row) => row.ms, time),
+  {
+    ...figure("Bus bandwidth", (row) => row.bus_bytes_per_s, byteRate),
+    hint: "≥ marks a time that includes waiting for other ranks",
+    cell: ({ bus_bytes_per_s: rate, includes_waiting }) =>
+      (rate && includes_waiting ? "≥ " : "") + byteRate(rate),
+  },
+];
+
+function Collectives() {
+  const report = useReport();
+  if (!report.collectives.length) return null;
+  return (
+    <Card title="Collectives" note={perStep(report)}>
+      <Table id="collectives" rows={report.collectives} columns={COLLECTIVES} limit={12} />
+    </Card>
+  );
+}
+
+function MissingRanks() {
+  const { ranks, missing_ranks: missing } = useReport();
+  if (!missing.length) return null;
+  return (
+    <p class="finding">
+      This covers {count(ranks.length)} of {count(ranks.length + missing.length)} ranks. Missing:{" "}
+      {rankList(missing)}. The one that the others wait for may be among the missing. To compare
+      them all, record every rank and pass every host's folder.
+    </p>
+  );
+}
+
 export function Ranks() {
   const report = useReport();
   const { ranks, straggler } = report;
-  if (ranks.length < 2)
+  if (ranks.length < 2 && !report.missing_ranks.length && !report.collectives.length)
     return (
       <Empty title="One rank">
         To compare ranks, record them all with{" "}
@@ -22,6 +66,7 @@ export function Ranks() {
   const isSlow = ({ rank }: Rank) => rank === straggler?.rank;
   const name: Column<Rank> = {
     title: "Rank",
+    class: "named",
     value: ({ rank }) => `${rank}`,
     cell: (row) => (
       <>
@@ -50,6 +95,7 @@ export function Ranks() {
   const line = lineAt(report, straggler?.line);
   const table = (columns: Column<Rank>[], sort: string) => (
     <Table
+      id={sort}
       rows={ranks}
       columns={columns}
       sort={sort}
@@ -64,7 +110,9 @@ export function Ranks() {
           <h1>
             {straggler
               ? `The other ranks wait for rank ${straggler.rank}, about ${time(straggler.loss_ms)} ${perStep(report)}.`
-              : "No one rank is seen to hold the others up."}
+              : ranks.length < 2
+                ? `Only rank ${ranks[0]!.rank} is here.`
+                : "No one rank is seen to hold the others up."}
           </h1>
           {line && (
             <p>
@@ -74,6 +122,7 @@ export function Ranks() {
           )}
         </div>
       </div>
+      <MissingRanks />
       <Card title="Rank against phase" note={`${perStep(report)}; phases leave out the wait`}>
         {table(byPhase, "sort")}
       </Card>
@@ -82,6 +131,7 @@ export function Ranks() {
           {table(onDevice, "devices")}
         </Card>
       )}
+      <Collectives />
     </div>
   );
 }

@@ -1,17 +1,21 @@
 import { Fragment } from "preact";
-import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import { Heat, type Tone } from "../components/Bars";
 import { Pieces } from "../components/Code";
 import { FindingNote } from "../components/FindingNote";
 import { bytes, plural, time } from "../lib/format";
 import { highlight, type Piece } from "../lib/highlight";
 import { largest, measured } from "../lib/math";
+import { useToggled } from "../lib/place";
+import { useWidth } from "../lib/size";
 import type { Line, Measure, Report, SourceFile } from "../payload";
 import { about, lineAt, perStep, useReport } from "../report";
 
 const CONTEXT = 4;
 const SHORT_FILE = 200;
 const SHORTEST_FOLD = 6;
+const GUTTER_PIXELS = 68;
+const TEXT_PIXELS = 460;
 
 interface Gutter {
   title: string;
@@ -47,6 +51,14 @@ const HOST: Gutter[] = [
     value: (line) => line.python_ms,
   },
 ];
+const HOST_IN_ONE: Gutter = {
+  title: "Time",
+  tone: "forward",
+  hint: "Forward, backward and Python together",
+  value: (line) => line.total_ms,
+  fused: true,
+};
+/** The last are the first to go where there is no room. */
 const OTHERS: Gutter[] = [
   {
     title: "Device",
@@ -55,9 +67,21 @@ const OTHERS: Gutter[] = [
     value: (line) => line.device_ms,
   },
   {
-    title: "Memory",
+    title: "Other threads",
+    tone: "data",
+    hint: "Its time on other threads and in DataLoader workers, which is no part of the step's",
+    value: (line) => line.beside_ms,
+  },
+  {
+    title: "Whole run",
+    tone: "optimizer",
+    hint: "Not per step: all its time from the run's start to its exit, in recorded steps or not",
+    value: (line) => line.run_ms,
+  },
+  {
+    title: "Allocates",
     tone: "memory",
-    hint: "Memory that it allocates",
+    hint: "The sum of its allocations, whether or not they are live at the peak",
     value: (line) => line.alloc_bytes,
   },
   {
@@ -69,10 +93,13 @@ const OTHERS: Gutter[] = [
 ];
 
 /** The measured columns. The host's three share a scale, and all files do, so that bars compare. */
-function guttersOf({ lines }: Report) {
+function guttersOf({ lines }: Report, width: number) {
   const hostMax = largest(HOST, ({ value }) => largest(lines, value));
-  return [...HOST, ...OTHERS]
-    .filter(({ value }) => measured(lines, value))
+  const room = Math.max(2, Math.floor((width - TEXT_PIXELS) / GUTTER_PIXELS));
+  const known = (gutters: Gutter[]) => gutters.filter(({ value }) => measured(lines, value));
+  const needed = known([...HOST, ...OTHERS.slice(0, 2)]).length;
+  return known([...(needed <= room ? HOST : [HOST_IN_ONE]), ...OTHERS])
+    .slice(0, room)
     .map((gutter) => ({
       ...gutter,
       format: gutter.tone === "memory" ? bytes : time,
@@ -88,9 +115,9 @@ function textOf(file: SourceFile): Map<number, Piece[]> {
 }
 
 /** Line numbers in runs, of which the long ones far from any cost are folded. */
-function runsOf(text: Map<number, Piece[]>, lines: Line[]) {
+function runsOf(text: Map<number, Piece[]>, lines: Line[], asked: number | null) {
   const near = new Set<number>();
-  for (const { line } of lines)
+  for (const { line } of asked === null ? lines : [...lines, { line: asked }])
     for (let offset = -CONTEXT; offset <= CONTEXT; offset++) near.add(line + offset);
   const numbers = [...new Set([...text.keys(), ...lines.map(({ line }) => line)])];
   const runs: { numbers: number[]; folded: boolean }[] = [];
@@ -105,24 +132,34 @@ function runsOf(text: Map<number, Piece[]>, lines: Line[]) {
 interface Props {
   /** All of one file. */
   lines: Line[];
-  selected: Line;
+  /** The line to show, which may have no cost. */
+  number: number;
   onSelect: (line: Line) => void;
 }
 
-export function Source({ lines, selected, onSelect }: Props) {
+export function Source({ lines, number: asked, onSelect }: Props) {
   const report = useReport();
   const scroller = useRef<HTMLDivElement>(null);
-  const [unfolded, setUnfolded] = useState<number[]>([]);
-  const gutters = useMemo(() => guttersOf(report), [report]);
-  const text = useMemo(() => textOf(report.files[selected.file]!), [lines]);
-  const runs = useMemo(() => runsOf(text, lines), [lines]);
+  const width = useWidth(scroller);
+  const { file } = lines[0]!;
+  const [unfolded, unfold] = useToggled(`unfolded-${file}`);
+  const gutters = useMemo(() => guttersOf(report, width || Infinity), [report, width]);
+  const text = useMemo(() => textOf(report.files[file]!), [lines]);
   const costs = useMemo(() => new Map(lines.map((line) => [line.line, line])), [lines]);
+  const costless = costs.has(asked) ? null : asked;
+  const runs = useMemo(() => runsOf(text, lines, costless), [lines, costless]);
+  // A finding needs more width than the text does.
+  const indent = width < 2 * TEXT_PIXELS ? 0 : gutters.length + 1;
 
   useLayoutEffect(() => {
     const box = scroller.current!;
-    const top = box.querySelector<HTMLElement>(".selected")!.offsetTop - box.scrollTop;
+    const row = box.querySelector<HTMLElement>(".selected, .asked");
+    if (!row) return;
+    const top = row.offsetTop - box.scrollTop;
     if (top < 40 || top > box.clientHeight - 60) box.scrollTop += top - box.clientHeight / 3;
-  }, [selected]);
+    if (box.contains(document.activeElement))
+      row.querySelector("button")?.focus({ preventScroll: true });
+  }, [asked, width]);
 
   const functionAfter = (fold: number) =>
     runs[fold + 1]?.numbers.map((number) => costs.get(number)?.function).find(Boolean);
@@ -134,7 +171,7 @@ export function Source({ lines, selected, onSelect }: Props) {
     return (
       <Fragment key={number}>
         <tr
-          class={line === selected ? "blamed selected" : line && "blamed"}
+          class={number !== asked ? line && "blamed" : line ? "blamed selected" : "asked"}
           onClick={line && (() => onSelect(line))}
         >
           {gutters.map(({ value, format, fused, ...rest }) => (
@@ -149,14 +186,23 @@ export function Source({ lines, selected, onSelect }: Props) {
             </td>
           ))}
           <td class="number">
-            {line ? <button aria-pressed={line === selected}>{number}</button> : number}
+            {line ? (
+              <button aria-pressed={number === asked} data-focus={number === asked || undefined}>
+                {number}
+              </button>
+            ) : (
+              number
+            )}
           </td>
-          <td class="text">{pieces ? <Pieces pieces={pieces} /> : line?.function}</td>
+          <td class="text">
+            {pieces ? <Pieces pieces={pieces} /> : line?.function}
+            {line?.beside && <span class="badge">{line.beside}</span>}
+          </td>
         </tr>
         {findings.map((finding) => (
           <tr>
-            <td class="gutter" colSpan={gutters.length + 1} />
-            <td class="remark">
+            {indent > 0 && <td class="gutter" colSpan={indent} />}
+            <td class="remark" colSpan={gutters.length + 2 - indent}>
               <FindingNote finding={finding} />
             </td>
           </tr>
@@ -166,7 +212,7 @@ export function Source({ lines, selected, onSelect }: Props) {
   };
 
   return (
-    <div class="source" ref={scroller} style={{ "--gutters": gutters.length }}>
+    <div class="source" ref={scroller} data-scrolls>
       <table>
         <thead>
           <tr>
@@ -178,6 +224,7 @@ export function Source({ lines, selected, onSelect }: Props) {
             <td />
             <td class="note">
               {perStep(report)}
+              {gutters.some(({ title }) => title === "Whole run") && ", except Whole run"}
               {report.function_lines && " · the trace keeps only each function's first line"}
               {!text.size && !report.imported && " · this file's text could not be read"}
             </td>
@@ -185,11 +232,11 @@ export function Source({ lines, selected, onSelect }: Props) {
         </thead>
         <tbody>
           {runs.map(({ numbers, folded }, index) =>
-            folded && !unfolded.includes(index) ? (
+            folded && !unfolded.has(numbers[0]!) ? (
               <tr class="fold" key={`fold ${index}`}>
                 <td colSpan={gutters.length + 1} />
                 <td>
-                  <button onClick={() => setUnfolded([...unfolded, index])}>
+                  <button onClick={() => unfold(numbers[0]!)}>
                     ⋯ {plural(numbers.length, "line")}
                     <code>{functionAfter(index)}</code>
                   </button>

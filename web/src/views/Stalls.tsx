@@ -1,9 +1,10 @@
 import { Code } from "../components/Code";
 import { Card } from "../components/Layout";
+import { LineLink } from "../components/LineLink";
 import { figure, Table, type Column } from "../components/Table";
 import { count } from "../lib/format";
 import type { Stalled } from "../payload";
-import { useReport } from "../report";
+import { lineAt, useReport } from "../report";
 
 function Who({ name, awaited }: Stalled) {
   return (
@@ -13,13 +14,18 @@ function Who({ name, awaited }: Stalled) {
   );
 }
 
+function At({ at, line }: Stalled) {
+  const known = lineAt(useReport(), line);
+  return known ? <LineLink line={known} /> : <code>{at}</code>;
+}
+
 function Where({ source, stack }: Stalled) {
   if (!stack.length) return null;
   return (
     <details>
       <summary>{source ? <Code text={source} /> : "stack"}</summary>
       {stack.map((frame) => (
-        <div class="clip" title={frame}>
+        <div>
           <code>{frame}</code>
         </div>
       ))}
@@ -30,9 +36,9 @@ function Where({ source, stack }: Stalled) {
 const COLUMNS: Column<Stalled>[] = [
   { title: "Who", cell: Who },
   figure("Steps", (row) => row.step, count),
-  { title: "At", cell: ({ at }) => <code>{at}</code> },
+  { title: "At", cell: (row) => <At {...row} /> },
   { title: "Source and stack", class: "wide", cell: Where },
-  { title: "Doing", cell: ({ doing }) => doing },
+  { title: "Doing", class: "prose", cell: ({ doing }) => doing },
 ];
 
 export function Stalls() {
@@ -41,6 +47,7 @@ export function Stalls() {
   return (
     <Card title="Stalled" note="where each rank and worker is">
       <Table
+        id="stalls"
         rows={stalls}
         columns={COLUMNS}
         limit={12}

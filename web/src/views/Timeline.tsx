@@ -1,19 +1,19 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Legend } from "../components/Bars";
-import { Search } from "../components/Controls";
+import { Button, Search, Switch } from "../components/Controls";
 import { Empty } from "../components/Layout";
 import { Hovered, Selection } from "../components/Selection";
 import type { Pointer } from "../components/Tooltip";
 import { blank, ROW } from "../lib/canvas";
-import { count, time } from "../lib/format";
+import { count, plural, rankList, time } from "../lib/format";
 import { useKeys } from "../lib/keys";
 import { clamp, matches } from "../lib/math";
-import { adjust, usePlace, type Params } from "../lib/place";
+import { adjust, usePlace, useToggled, type Params } from "../lib/place";
 import { useWidth } from "../lib/size";
 import { palette, useDark } from "../lib/theme";
 import type { Timeline } from "../payload";
 import { lineAt, useReport } from "../report";
-import { eventNear, groupsOpenAtFirst, layOut, ticks } from "./timelineLayout";
+import { eventNear, isOpenAtFirst, layOut, ticks } from "./timelineLayout";
 import { paintTimeline } from "./timelinePaint";
 
 const NARROWEST_MS = 0.002;
@@ -25,7 +25,9 @@ const KINDS = {
   backward: "backward",
   optimizer: "optimizer",
   device: "kernel or launch",
+  comm: "communication",
   copy: "copy",
+  critical: "critical path",
 };
 
 /** The stretch of time in view, kept in the place, and the ways to move it. */
@@ -45,14 +47,57 @@ function viewport(params: Params, whole: number) {
   return { from, span, show, zoom, pan: (share: number) => show(from + share * span, span) };
 }
 
+/** What the step is, and what it leaves out. */
+function caption(timeline: Timeline, missing: number[]): string {
+  const { step, ranks_left_out, workers_left_out, left_out, left_out_below_ms } = timeline;
+  return [
+    step === null ? "The whole trace" : `Step ${step}, typical of those recorded`,
+    missing.length && `not in the recording: ${rankList(missing)}`,
+    ranks_left_out.length && `not shown: ${rankList(ranks_left_out)}; choose one with --rank`,
+    workers_left_out && `${plural(workers_left_out, "more worker")} not shown`,
+    left_out &&
+      `${count(left_out)} events up to ${time(left_out_below_ms)} are left out; "export --format perfetto" has all`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+/** An event's true duration, also where the step's edge cuts it. */
+function Extent({ timeline, id }: { timeline: Timeline; id: number }) {
+  const { events } = timeline;
+  const whole = timeline.cut.find(({ event }) => event === id);
+  return (
+    <span>
+      <b>{time(whole?.ms ?? events.ms[id])}</b>, from {time(whole?.start_ms ?? events.start_ms[id])}
+      {whole && `; ${time(events.ms[id])} of it is in this step`}
+    </span>
+  );
+}
+
+/** Says what is behind an event, where that is no event to select. */
+function FarCause({ timeline, id }: { timeline: Timeline; id: number }) {
+  const cause = timeline.far_causes.find(({ event }) => event === id);
+  const onDevice = timeline.tracks[timeline.events.track[id]!]!.stream;
+  if (!cause) return onDevice ? <span class="note">its launch was not recorded</span> : null;
+  const when = cause.step === null ? "outside the steps" : `in step ${cause.step}`;
+  return (
+    <span>
+      caused by {cause.name}
+      {cause.step !== timeline.step && `, ${when}`}
+    </span>
+  );
+}
+
 function Tracks({ timeline }: { timeline: Timeline }) {
   const report = useReport();
   const { events, names } = timeline;
   const { params } = usePlace();
   const { from, span, show, zoom, pan } = viewport(params, timeline.ms);
   const selected = Number(params.select) in events.ms ? Number(params.select) : undefined;
-  const [open, setOpen] = useState(() => groupsOpenAtFirst(timeline, report.ranks.length));
-  const layout = useMemo(() => layOut(timeline, open), [open]);
+  const groups = useMemo(() => [...new Set(timeline.tracks.map(({ group }) => group))], []);
+  const [toggled, toggle] = useToggled("toggled");
+  const open = groups.filter((_, i) => toggled.has(i) !== isOpenAtFirst(i, report.ranks.length));
+  const layout = useMemo(() => layOut(timeline, open), [params.toggled]);
   const [hover, setHover] = useState<(Pointer & { id: number }) | null>(null);
 
   const ruler = useRef<HTMLDivElement>(null);
@@ -63,18 +108,32 @@ function Tracks({ timeline }: { timeline: Timeline }) {
   const dark = useDark();
 
   const nameOf = (id: number) => names[events.name[id]!]!;
+  const groupOf = (id: number) => timeline.tracks[events.track[id]!]!.group;
   const label = (id: number) => {
     const isLine = timeline.kinds[events.kind[id]!] === "user";
     const source = isLine && lineAt(report, events.line[id])?.source;
     return source ? `${source}  ·  ${nameOf(id)}` : nameOf(id);
   };
 
+  const onPath = !!params.critical && timeline.critical.length > 0;
+  const found = useMemo(() => {
+    const ids = onPath ? timeline.critical : [...events.ms.keys()];
+    const hits = ids.filter((id) => !params.q || matches(params.q, label(id)));
+    return hits.sort((a, b) => events.start_ms[a]! - events.start_ms[b]!);
+  }, [params.q, onPath]);
+  const lit = useMemo(() => new Set(found), [found]);
+
+  useLayoutEffect(() => {
+    const [box, y] = [scroller.current!, layout.laneOf.get(selected ?? -1)?.y];
+    if (y !== undefined) box.scrollTop = clamp(box.scrollTop, y + 4 * ROW - box.clientHeight, y);
+  }, [selected, width]);
+
   useLayoutEffect(() => {
     const colour = palette();
-    const isMatch = (id: number) => !params.q || matches(params.q, label(id));
+    const isMatch = (id: number) => lit.has(id);
     const scene = { timeline, layout, from, to: from + span, width, selected, label, isMatch };
     paintTimeline(blank(canvas.current!, width, layout.height, colour), scene, colour);
-  }, [layout, from, span, width, selected, params.q, dark]);
+  }, [layout, from, span, width, selected, lit, dark]);
 
   const under = ({ offsetX, offsetY }: MouseEvent) => {
     const lane = layout.lanes.find(({ y }) => offsetY >= y && offsetY < y + ROW);
@@ -89,8 +148,12 @@ function Tracks({ timeline }: { timeline: Timeline }) {
     select(id);
     const start = events.start_ms[id]!;
     if (start > from + span || start + events.ms[id]! < from) show(start - span / 2, span);
-    const [box, y] = [scroller.current!, layout.laneOf.get(id)?.y];
-    if (y !== undefined) box.scrollTop = clamp(box.scrollTop, y + 4 * ROW - box.clientHeight, y);
+    if (!layout.laneOf.has(id)) toggle(groups.indexOf(groupOf(id)));
+  };
+  const showMatch = (id: number) => {
+    reveal(id);
+    const ms = events.ms[id]!;
+    if ((ms / span) * width < REACH_PIXELS) show(events.start_ms[id]! - 10 * ms, 21 * ms);
   };
   const move = (along: number, across: number) => () => {
     const lane = layout.laneOf.get(selected ?? -1);
@@ -130,43 +193,30 @@ function Tracks({ timeline }: { timeline: Timeline }) {
     setHover(id === undefined ? null : { id, clientX, clientY });
   };
 
-  const figures = (id: number) => (
-    <span>
-      <b>{time(events.ms[id])}</b>, from {time(events.start_ms[id])}
-    </span>
-  );
   const legend = Object.entries(KINDS)
     .filter(([kind]) => timeline.kinds.includes(kind))
     .map(([kind, label]) => ({ label, tone: `fill-${kind}` }));
   const cause = events.cause[selected ?? -1];
-  const toggle = (name: string) =>
-    setOpen(open.includes(name) ? open.filter((each) => each !== name) : [...open, name]);
   return (
     <div class="graph">
       <div class="toolbar">
-        <Search label="Search events" />
         <button aria-label="Zoom in" onClick={() => zoom(0.5)}>
           +
         </button>
         <button aria-label="Zoom out" onClick={() => zoom(2)}>
           −
         </button>
-        <button disabled={span >= timeline.ms} onClick={reset}>
+        <Button disabled={span >= timeline.ms} onClick={reset}>
           Reset zoom
-        </button>
-        <span class="quiet">
-          {timeline.step === null
-            ? "The whole trace"
-            : `Step ${timeline.step}, the median of those recorded`}
-          {!timeline.all_processes && " · the first processes only; choose a rank with --rank"}
-          {timeline.left_out > 0 &&
-            ` · ${count(timeline.left_out)} events up to ${time(timeline.left_out_below_ms)} are left out; "export --format perfetto" has all`}
-        </span>
+        </Button>
+        {timeline.critical.length > 0 && <Switch param="critical">Critical path only</Switch>}
+        <Search label="Search events" matches={found} current={selected} onShow={showMatch} />
+        <span class="quiet">{caption(timeline, report.missing_ranks)}</span>
         <span class="note">
           <Legend parts={legend} />
         </span>
       </div>
-      <div class="canvas timeline" ref={scroller}>
+      <div class="canvas timeline" ref={scroller} data-scrolls>
         <div class="ruler" aria-hidden="true">
           <div ref={ruler}>
             {ticks(from, from + span, width).map(({ ms, label }) => (
@@ -178,6 +228,7 @@ function Tracks({ timeline }: { timeline: Timeline }) {
           <canvas
             ref={canvas}
             tabIndex={0}
+            data-focus
             role="application"
             aria-label="Timeline. Arrow keys select an event, and Enter zooms to it."
             onMouseDown={({ clientX }) => (drag.current = { x: clientX, from, moved: false })}
@@ -192,7 +243,7 @@ function Tracks({ timeline }: { timeline: Timeline }) {
               class="group"
               style={{ top: `${y}px` }}
               aria-expanded={open}
-              onClick={() => toggle(name)}
+              onClick={() => toggle(groups.indexOf(name))}
             >
               {name}
             </button>
@@ -206,7 +257,7 @@ function Tracks({ timeline }: { timeline: Timeline }) {
       </div>
       {hover && (
         <Hovered at={hover} name={nameOf(hover.id)} line={lineAt(report, events.line[hover.id])}>
-          {figures(hover.id)}
+          <Extent timeline={timeline} id={hover.id} />
         </Hovered>
       )}
       <Selection
@@ -214,7 +265,11 @@ function Tracks({ timeline }: { timeline: Timeline }) {
         line={lineAt(report, events.line[selected ?? -1])}
         hint="Click an event for its line and its cause. Drag to pan; Ctrl and the wheel, or w and s, zoom."
       >
-        {selected !== undefined && figures(selected)}
+        {selected !== undefined && <Extent timeline={timeline} id={selected} />}
+        {selected !== undefined && groups.length > 1 && (
+          <span class="note">{groupOf(selected)}</span>
+        )}
+        {selected !== undefined && cause == null && <FarCause timeline={timeline} id={selected} />}
         {cause != null && (
           <button class="link clip" onClick={() => reveal(cause)}>
             caused by {nameOf(cause)}

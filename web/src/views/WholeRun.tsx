@@ -1,13 +1,13 @@
 import { Split } from "../components/Bars";
 import { Choice } from "../components/Controls";
 import { Card, Empty } from "../components/Layout";
-import { LineLink, LineText } from "../components/LineLink";
+import { useLineColumns } from "../components/LineColumns";
 import { Link } from "../components/Link";
 import { figure, heat, Table, type Column } from "../components/Table";
 import { count, percent, time } from "../lib/format";
 import { adjust, usePlace } from "../lib/place";
-import type { Budget, LineId, LongStep, SampledLine, Span } from "../payload";
-import { lineAt, placeOf, useReport } from "../report";
+import type { Budget, LongStep, SampledLine, Span } from "../payload";
+import { useReport } from "../report";
 import { StepHistory } from "./History";
 
 const IN_OVERVIEW = 4;
@@ -31,19 +31,6 @@ function Parts({ budget }: { budget: Budget }) {
   return <Split parts={parts} format={time} />;
 }
 
-function useLineColumns<Row extends { line: LineId; name?: string }>() {
-  const report = useReport();
-  const source = (row: Row) => {
-    const line = lineAt(report, row.line);
-    return line ? <LineText line={line} /> : <small>{row.name}</small>;
-  };
-  const columns: Column<Row>[] = [
-    { title: "Line", cell: (row) => <LineLink line={lineAt(report, row.line)} /> },
-    { title: "Source", class: "wide", cell: source },
-  ];
-  return { columns, target: (row: Row) => placeOf(report, lineAt(report, row.line)) };
-}
-
 function Lines({ span, lines = span.lines }: { span: Span; lines?: SampledLine[] }) {
   const { columns, target } = useLineColumns<SampledLine>();
   const share: Column<SampledLine> = {
@@ -53,7 +40,7 @@ function Lines({ span, lines = span.lines }: { span: Span; lines?: SampledLine[]
     cell: ({ ms, rough }) => (rough ? "~" : "") + percent(ms, span.ms),
   };
   const all = [...columns, heat("Time", lines, (row) => row.ms, time, "forward"), share];
-  return <Table rows={lines} columns={all} target={target} limit={15} />;
+  return <Table id="run" rows={lines} columns={all} target={target} limit={15} />;
 }
 
 function LongSteps({ steps }: { steps: LongStep[] }) {
@@ -70,7 +57,7 @@ function LongSteps({ steps }: { steps: LongStep[] }) {
   ];
   return (
     <Card title="Long steps" note="each with its costliest line">
-      <Table rows={steps} columns={all} target={target} limit={8} />
+      <Table id="long" rows={steps} columns={all} target={target} limit={8} />
     </Card>
   );
 }

@@ -20,20 +20,19 @@ export interface Layout {
 }
 
 /** Many ranks start closed, so that they can be compared; of many workers, the first are open. */
-export function groupsOpenAtFirst({ tracks }: Timeline, ranks: number): string[] {
-  const groups = [...new Set(tracks.map(({ group }) => group))];
-  return ranks > 2 ? [] : groups.slice(0, 5);
+export function isOpenAtFirst(group: number, ranks: number): boolean {
+  return ranks <= 2 && group < 5;
 }
 
-/** Gives each depth of each track a lane. A closed group keeps its first lane and its streams. */
+/** Gives each depth of each track a lane. A closed group keeps its path, phases and streams. */
 export function layOut({ tracks, events }: Timeline, open: string[]): Layout {
   const depths = tracks.map((): number[][] => []);
   events.track.forEach((track, id) => (depths[track]![events.depth[id]!] ??= []).push(id));
   const layout: Layout = { height: 0, groups: [], labels: [], lanes: [], laneOf: new Map() };
-  tracks.forEach(({ group, name, stream }, track) => {
+  tracks.forEach(({ group, name, stream, path }, track) => {
     const isOpen = open.includes(group);
     const isFirst = layout.groups.at(-1)?.name !== group;
-    if (!isOpen && !isFirst && !stream) return;
+    if (!isOpen && !isFirst && !stream && !path && !tracks[track - 1]!.path) return;
     if (isFirst) {
       layout.groups.push({ name: group, y: layout.height, open: isOpen });
       layout.height += GROUP_HEIGHT + TRACK_GAP / 2;

@@ -17,6 +17,14 @@ DEVICE_MS = pl.col("device_ms") + pl.col("device_backward_ms")
 HOST_FIGURES = ["op_ms", "backward_ms", "python_ms", "total_ms", "inclusive_ms", "estimated_ms"]
 
 _OTHER = ["other_file", "other_line"]
+_IN_LOOP = pl.col("loop") & (pl.col("process") == "main")
+_WHERE = (
+    pl.when(pl.col("process") == "worker")
+    .then(pl.lit("worker"))
+    .when("loop")
+    .then(pl.lit("loop"))
+    .otherwise("thread")
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class LineDetails:
     shapes: pl.DataFrame  # name, shapes, calls
     kernels: pl.DataFrame  # name, calls
     modules: pl.DataFrame  # name
+    threads: pl.DataFrame  # name; only for lines that run beside the loop
     callers: pl.DataFrame  # other_file, other_line
     callees: pl.DataFrame  # other_file, other_line; with the cost of all that is below them
 
@@ -41,39 +50,41 @@ def limiting_ms(run: Run) -> pl.Expr:
     return DEVICE_MS if ranks_by_device(run) else pl.col("total_ms")
 
 
-def module_name() -> pl.Expr:
-    return pl.when(pl.col("path") == "").then("root").otherwise("path")
+def module_name(modules: pl.DataFrame) -> pl.Expr:
+    """Of a row with `root` and `path`. Where `modules` has several models, it says which one."""
+    models = modules.filter(pl.col("path") != "")["root"].n_unique()
+    path = pl.format("{}.{}", "root", "path") if models > 1 else pl.col("path")
+    return pl.when(pl.col("path") == "").then("root").otherwise(path)
 
 
 def merged_lines(run: Run) -> pl.DataFrame:
     """One row a line, costliest first. `beside` says where it runs, unless only in the loop.
 
+    The `HOST_FIGURES` are the loop's, and `beside_ms` is its time on other threads and in workers.
     `run_ms` is its time in the whole run. A line that no recorded step ran has only that.
     """
-    where = (
-        pl.when(pl.col("process") == "worker")
-        .then(pl.lit("worker"))
-        .when("loop")
-        .then(pl.lit("loop"))
-        .otherwise("thread")
-    )
-    active = (pl.col("total_ms") > 0) | (pl.col("total_ms").max() == 0)
-    sums = [*HOST_FIGURES, "device_ms", "device_backward_ms", "alloc_bytes"]
+    anywhere_ms = pl.coalesce("total_ms", "beside_ms")
+    active = (anywhere_ms > 0) | (anywhere_ms.max() == 0)
+    sums = [*HOST_FIGURES, "beside_ms", "critical_ms", "device_ms", "device_backward_ms"]
     lines = (
         run.lines.drop_nulls("file")
+        .with_columns(
+            pl.when(_IN_LOOP).then(pl.col(HOST_FIGURES)),
+            beside_ms=pl.when(~_IN_LOOP).then("total_ms"),
+            # A helper thread that waits for work has all of the step as its Python time.
+            working_ms=pl.col("total_ms") - pl.col("python_ms") * ~pl.col("loop"),
+        )
         .group_by(PLACE)
         .agg(
             pl.first("function"),
-            total(sums) / run.summary.divisor,
+            total([*sums, "alloc_bytes", "working_ms"]) / run.summary.divisor,
             total(["peak_bytes", "growth_bytes"]),
-            beside=where.filter(active).unique().sort().head(3).str.join(" + "),
-            in_loop=(pl.col("loop") & active).any(),
+            beside=_WHERE.filter(active).unique().sort().head(3).str.join(" + "),
         )
         .with_columns(pl.col("beside").replace(["loop", ""], None))
     )
     lines = _with_run_time(run, lines)
-    # A helper thread that waits for work has all of the step as its Python time.
-    working = pl.col("total_ms") - pl.col("python_ms") * ~pl.col("in_loop")
+    working = pl.col("working_ms")
     order = [DEVICE_MS, working] if ranks_by_device(run) else [working]
     return lines.sort(*order, "inclusive_ms", *PLACE, descending=True, nulls_last=True)
 
@@ -107,6 +118,7 @@ def line_details(run: Run) -> LineDetails:
     kernels = ops.clear()
     if run.device:
         kernels = run.device.work.with_columns(ms="total_ms")
+    shared = costs.filter((~_IN_LOOP).any().over(PLACE))
     callers = gather(run.stacks.select("caller"), costs["stack"])["caller"]
     calling = gather(run.stacks.select(pl.col(PLACE).name.prefix("other_")), callers)
 
@@ -119,7 +131,8 @@ def line_details(run: Run) -> LineDetails:
         ops=summed(ops.with_columns(backward=backward), ["name", "backward"], "calls"),
         shapes=summed(ops, ["name", "shapes"], "calls"),
         kernels=summed(kernels, ["name"], "calls"),
-        modules=summed(costs.with_columns(name=module_name()), ["name"]),
+        modules=summed(costs.with_columns(name=module_name(run.modules)), ["name"]),
+        threads=summed(shared.with_columns(name=_WHERE, ms="total_ms"), ["name"]),
         callers=summed(costs.with_columns(calling), _OTHER),
         callees=summed(_calls(run.stacks, costs), _OTHER),
     )

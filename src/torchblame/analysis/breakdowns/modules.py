@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import polars as pl
 
-from torchblame.analysis.breakdowns.lines import PLACE, limiting_ms
+from torchblame.analysis.breakdowns.lines import PLACE, limiting_ms, module_name
 from torchblame.analysis.forest import ModulePaths
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.sums import MODULE
@@ -17,11 +17,12 @@ def module_outline(run: Run, limit: int) -> pl.DataFrame:
 
     `parent` is the row of the innermost one that contains it; `file` and `line` are its costliest.
     """
-    figures = pl.col("calls", "forward_ms", "backward_ms", "device_ms") / run.summary.divisor
+    sums = pl.col("calls", "forward_ms", "backward_ms", "device_ms", "critical_ms")
+    figures, name = sums / run.summary.divisor, module_name(run.modules)
     depth = pl.col("path").str.count_matches(".", literal=True) + (pl.col("path") != "")
     modules = (
         run.modules.head(limit)
-        .select(*MODULE, "class", "peak_bytes", figures)
+        .select(*MODULE, "class", "peak_bytes", figures, full_name=name)
         .join(_costliest_lines(run), on=MODULE, how="left", maintain_order="left")
         .sort(depth, maintain_order=True)
     )

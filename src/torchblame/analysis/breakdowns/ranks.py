@@ -6,6 +6,13 @@ from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import PHASES
 
 
+def missing_ranks(run: Run) -> list[int]:
+    """Those of the job that the recording lacks."""
+    world = max(meta.world_size or 1 for meta in run.metas)
+    present = set(run.ranks["rank"])
+    return [rank for rank in range(world) if rank not in present] if len(present) < world else []
+
+
 def ranks_per_step(run: Run) -> pl.DataFrame:
     """The columns of `Run.ranks`, and one for each phase, which leaves out `wait_ms`."""
     comparison = run.rank_comparison

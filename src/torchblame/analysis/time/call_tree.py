@@ -7,10 +7,12 @@ import polars as pl
 
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stacks import gather
+from torchblame.analysis.time.costs import UNEXPLAINED
 from torchblame.analysis.time.sums import MODULE
 from torchblame.store.schema import NONE
 
 ROOT = 0
+_BACKWARD_PHASE = "[backward phase]"
 
 
 class Node(NamedTuple):
@@ -48,6 +50,9 @@ class CallTree:
             totals[self.nodes[id].parent] += totals[id]
         return totals
 
+    def of_backward(self, own: list[float]) -> list[float]:
+        return [ms * (node.kind == "backward") for node, ms in zip(self.nodes, own, strict=True)]
+
     def path(self, id: int) -> list[int]:
         """From below the root down to the node."""
         path = []
@@ -62,34 +67,45 @@ def call_tree(run: Run, *, every_frame: bool) -> CallTree:
     tree = CallTree()
     tree.add(Node(NONE, "root", "all"))
     paths = _Paths(tree, run, every_frame)
-    for row in _leaves(run.costs).iter_rows(named=True):
+    for row in _leaves(run.costs, run.stacks.height > 0).iter_rows(named=True):
         top = tree.add(Node(ROOT, "group", row["group"])) if row["group"] else ROOT
         at = paths.node(top, row["stack"])
-        if row["file"] is None and row["function"]:
-            at = tree.add(Node(at, "group", row["function"]))
+        if row["label"]:
+            at = tree.add(Node(at, "group", row["label"]))
         op, place = row["op"], (row["file"], row["line"])
         if row["forward_ms"] or row["device_ms"]:
             leaf = Node(at, "forward", op, *place) if op else tree.nodes[at]
             tree.add(leaf, row["forward_ms"], row["device_ms"])
         if row["backward_ms"] or row["device_backward_ms"]:
             leaf = Node(at, "backward", "backward", *place)
-            leaf = Node(tree.add(leaf), "backward", op, *place) if op else leaf
+            if op:
+                above = at if row["label"] == _BACKWARD_PHASE else tree.add(leaf)
+                leaf = Node(above, "backward", op, *place)
             tree.add(leaf, row["backward_ms"], row["device_backward_ms"])
     return tree
 
 
-def _leaves(costs: pl.DataFrame) -> pl.DataFrame:
+def _leaves(costs: pl.DataFrame, has_stacks: bool) -> pl.DataFrame:
     group = (
         pl.when(pl.col("process") == "worker")
         .then(pl.lit("[DataLoader workers]"))
         .when(~pl.col("loop"))
         .then(pl.format("[thread {}]", "thread"))
     )
-    keys = ["group", "stack", "file", "line", "function", "op"]
+    # An operator is not unexplained for lack of a stack, nor is anything where none were recorded.
+    # Its phase stands in for its line.
+    explained = pl.col("op").is_not_null() | (not has_stacks)
+    label = (
+        pl.when(pl.col("function") == UNEXPLAINED, explained)
+        .then(pl.format("[{} phase]", "phase"))
+        .otherwise("function")
+    )
+    keys = ["group", "stack", "file", "line", "label", "op"]
     figures = ["forward_ms", "backward_ms", "device_ms", "device_backward_ms"]
     forward = pl.col("total_ms").fill_null(0) - pl.col("backward_ms").fill_null(0)
     return (
         costs.with_columns(group=group, forward_ms=forward)
+        .with_columns(label=pl.when(pl.col("file").is_null()).then(label))
         .group_by(keys)
         .agg(pl.col(figures).sum().clip(0))
         .filter(pl.any_horizontal(pl.col(figures) > 0))

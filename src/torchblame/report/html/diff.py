@@ -40,7 +40,7 @@ def diff_payload(diff: Diff) -> Payload:
             worker=pl.col("process") == "worker",
             whole_run=pl.col("whole_run"),
         ),
-        "modules": _changes(diff.modules, module_name()),
+        "modules": _changes(diff.modules, module_name(diff.modules)),
         "kernels": [] if diff.kernels is None else _changes(diff.kernels, pl.col("name")),
         "memory": _changes(memory, pl.col("device")),
         "warnings": diff.warnings.to_dicts(),

@@ -2,28 +2,34 @@
 
 import polars as pl
 
-from torchblame.analysis.breakdowns.steps import step_history
+from torchblame.analysis.breakdowns.steps import spikes, step_history
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.call_tree import CallTree
-from torchblame.analysis.time.timeline import Timeline
+from torchblame.analysis.time.timeline import CRITICAL, Timeline
 from torchblame.report.file_names import short_names
-from torchblame.report.html.figures import Row, brief, columns, shortened
+from torchblame.report.html.figures import Row, brief, columns, rows, shortened
 from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import devices
 
 _CURVE_POINTS = 1500
+_SPIKES = 200
+_IS_STREAM = pl.col("name").str.starts_with("GPU ")
 
 
 def flame(run: Run, tree: CallTree, index: LineIndex, limit: int) -> Row:
     """A node that is left out still counts in its parent."""
     schema = {"parent": pl.Int64, "kind": pl.String, "name": pl.String, "file": pl.String}
+    costs = {"ms": tree.host_ms, "backward_ms": tree.of_backward(tree.host_ms)}
+    if run.device:
+        costs |= {
+            "device_ms": tree.device_ms,
+            "device_backward_ms": tree.of_backward(tree.device_ms),
+        }
     nodes = pl.DataFrame(tree.nodes, {**schema, "line": pl.Int64}, orient="row").with_columns(
-        ms=pl.Series(tree.with_children(tree.host_ms)) / run.summary.divisor,
-        device_ms=pl.Series(tree.with_children(tree.device_ms)) / run.summary.divisor,
+        pl.Series(cost, tree.with_children(own)) / run.summary.divisor
+        for cost, own in costs.items()
     )
-    share = pl.max_horizontal(
-        (pl.col(cost) / pl.max(cost)).fill_nan(0) for cost in ("ms", "device_ms")
-    )
+    share = pl.max_horizontal((pl.col(cost) / pl.max(cost)).fill_nan(0) for cost in costs)
     # No child outweighs its parent, and ties go to the earlier row, so parents are kept.
     nodes = nodes.with_row_index("id").filter((-share).rank("ordinal") <= limit)
     names = short_names(nodes["file"].drop_nulls().unique().to_list())
@@ -34,13 +40,12 @@ def flame(run: Run, tree: CallTree, index: LineIndex, limit: int) -> Row:
         ),
         "kind",
         index.ids(nodes),
-        "ms",
-        "device_ms",
+        *costs,
         name=pl.when(pl.col("kind").is_in(["user", "library"]))
         .then(pl.format("{}:{} {}", file, "line", "name"))
         .otherwise("name"),
     )
-    return columns(brief(kept)) | ({} if run.device else {"device_ms": None})
+    return dict.fromkeys(["device_ms", "device_backward_ms"]) | columns(brief(kept))
 
 
 def timeline(found: Timeline, index: LineIndex, limit: int) -> Row:
@@ -65,20 +70,39 @@ def timeline(found: Timeline, index: LineIndex, limit: int) -> Row:
         kind=pl.col("kind").replace_strict(kinds, range(len(kinds))),
         cause=pl.col("cause").replace_strict(ids, default=None, return_dtype=pl.Int64),
     )
+    numbered = kept.with_row_index("event").with_columns(events["cause"])
+    cut = numbered.filter(pl.col("before_ns") + pl.col("after_ns") > 0).select(
+        "event",
+        start_ms=((pl.col("start_ns") - pl.col("before_ns")) / 1e6).round(6),
+        ms=(pl.sum_horizontal("before_ns", "dur_ns", "after_ns") / 1e6).round(6),
+    )
+    far = numbered.filter(pl.col("cause").is_null(), pl.col("cause_name").is_not_null())
     return {
         "step": found.step,
         "ms": events.select((pl.col("start_ms") + pl.col("ms")).max()).item(),
-        "all_processes": found.whole,
+        "ranks_left_out": found.ranks_left_out,
+        "workers_left_out": found.workers_left_out,
+        "cut": cut.to_dicts(),
+        "far_causes": far.select(
+            "event", name=shortened(pl.col("cause_name")), step="cause_step"
+        ).to_dicts(),
+        "critical": numbered.filter("critical")["event"].to_list(),
         "left_out": dropped.height,
         "left_out_below_ms": dropped.select(pl.max("dur_ns").fill_null(0) / 1e6).item(),
-        "tracks": tracks.with_columns(stream=pl.col("name").str.starts_with("GPU ")).to_dicts(),
+        "tracks": tracks.with_columns(
+            stream=_IS_STREAM, path=pl.col("name") == CRITICAL
+        ).to_dicts(),
         "names": names.to_list(),
         "kinds": kinds.to_list(),
         "events": columns(events),
     }
 
 
-def history(run: Run) -> Row:
+def longest_spikes(run: Run) -> pl.DataFrame:
+    return spikes(run).sort(-pl.col("line_ms"), "step").head(_SPIKES)
+
+
+def history(run: Run, index: LineIndex) -> Row:
     steps = step_history(run)
     memory = []
     for device in devices(run):
@@ -86,7 +110,12 @@ def history(run: Run) -> Row:
         if (curve["live_bytes"] > 0).any():
             size = pl.coalesce("peak_bytes", "live_bytes")
             memory.append({"device": device.device, **columns(_extremes(curve, size))})
-    return {**columns(brief(_extremes(steps, pl.col("ms")))), "memory": memory}
+    long = longest_spikes(run)
+    return {
+        **columns(brief(_extremes(steps, pl.col("ms")))),
+        "spikes": rows(long.select("step", "line_ms", index.ids(long))),
+        "memory": memory,
+    }
 
 
 def _extremes(steps: pl.DataFrame, value: pl.Expr) -> pl.DataFrame:

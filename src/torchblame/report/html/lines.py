@@ -35,6 +35,8 @@ class LineIndex:
             for figure, count in [
                 (limiting_ms(run), limit),
                 (pl.col("total_ms"), limit // 2),
+                (pl.col("beside_ms"), limit // 4),
+                (pl.col("critical_ms"), limit // 4),
                 (pl.col("inclusive_ms"), limit // 4),
                 (pl.col("peak_bytes"), limit // 4),
             ]
@@ -43,7 +45,7 @@ class LineIndex:
             maintain_order=True
         )
         self.table = chosen.join(lines, on=PLACE, how="left", maintain_order="left")
-        recorded = lines.drop_nulls("total_ms")
+        recorded = lines.drop_nulls("working_ms")
         self.left_out = recorded.join(chosen, on=PLACE, how="anti").height
         self._ids = {place: id for id, place in enumerate(chosen.iter_rows())}
 
@@ -65,6 +67,8 @@ class LineIndex:
                 shortened(pl.lit(source_of(table, run.sources))).fill_null(""),
                 "beside",
                 *HOST_FIGURES,
+                "beside_ms",
+                "critical_ms",
                 "alloc_bytes",
                 "peak_bytes",
                 "growth_bytes",

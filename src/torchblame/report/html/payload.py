@@ -12,7 +12,7 @@ from torchblame.analysis.breakdowns.lines import (
     time_without_line,
 )
 from torchblame.analysis.breakdowns.modules import module_outline
-from torchblame.analysis.breakdowns.ranks import ranks_per_step
+from torchblame.analysis.breakdowns.ranks import missing_ranks, ranks_per_step
 from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.stages import PHASES
@@ -22,11 +22,14 @@ from torchblame.analysis.time.timeline import Timeline, step_timeline
 from torchblame.errors import TorchblameError
 from torchblame.report.html import graphs
 from torchblame.report.html.budget import budget_lines, budget_view
+from torchblame.report.html.critical import critical_lines, critical_view
+from torchblame.report.html.device import device_lines, device_view, kernel_rows
 from torchblame.report.html.document import Payload, encode
 from torchblame.report.html.figures import LONGEST_NAME, Row, rounded, rows
 from torchblame.report.html.lines import LineIndex
 from torchblame.report.html.memory import memory_lines, memory_views
-from torchblame.report.html.stalls import stall_rows
+from torchblame.report.html.roofline import collective_rows, roofline_lines, roofline_view
+from torchblame.report.html.stalls import stall_lines, stall_rows
 from torchblame.report.terminal.text import figure, ms, plural
 from torchblame.report.title import title_of
 from torchblame.store.schema import FrameKind
@@ -43,6 +46,7 @@ _LIMITS = {
     "frames": 15_000,
     "events": 40_000,
 }
+_VIEWS_LINES = memory_lines, budget_lines, stall_lines, device_lines, critical_lines, roofline_lines
 
 
 def report_payload(run: Run) -> Payload:
@@ -67,18 +71,8 @@ def _payload(
     limits: dict[str, int],
 ) -> Payload:
     summary, straggler = run.summary, run.rank_comparison.straggler
-    pointed_at = [*run.findings.select("file", "line").iter_rows(), *memory_lines(run)]
-    pointed_at += budget_lines(run)
-    pointed_at += [(straggler.file, straggler.line)] if straggler else []
-    index = LineIndex(run, limits["lines"], pointed_at)
-    calls, total_ms = pl.col("calls") / summary.divisor, pl.col("total_ms") / summary.divisor
-
-    def named(table: pl.DataFrame | None) -> list[Row]:
-        return (
-            []
-            if table is None
-            else rows(table.head(limits["names"]).select("name", calls, ms=total_ms))
-        )
+    index = LineIndex(run, limits["lines"], _pointed_at(run))
+    regions = run.regions.select("name", pl.col("calls", "total_ms") / summary.divisor)
 
     return {
         "kind": "report",
@@ -90,7 +84,8 @@ def _payload(
         "imported": not run.whole_run,
         "function_lines": FrameKind.FUNCTION_START in run.stacks["frame_kind"],
         "device_bound": ranks_by_device(run),
-        "device_busy": run.device.busy_share if run.device else None,
+        "device": device_view(run, index),
+        "critical": critical_view(run, index),
         "steps": {
             "seen": summary.seen,
             "recorded": summary.recorded,
@@ -99,19 +94,22 @@ def _payload(
         },
         "phases": rows(phases_per_step(run)),
         "budget": budget_view(run, index),
-        "stalls": stall_rows(run),
-        "history": graphs.history(run),
+        "stalls": stall_rows(run, index),
+        "history": graphs.history(run, index),
         "files": index.files(limits["source"]),
         "lines": index.lines(details),
         "unblamed": rows(time_without_line(run)),
         "modules": _modules(run, index, limits["modules"]),
         "ops": _operators(run, index, limits["names"]),
-        "kernels": named(run.kernels),
-        "regions": named(run.regions),
+        "kernels": kernel_rows(run, limits["names"]),
+        "regions": rows(regions.head(limits["names"]).rename({"total_ms": "ms"})),
         "flame": graphs.flame(run, tree, index, limits["frames"]),
         "timeline": timeline and graphs.timeline(timeline, index, limits["events"]),
         "memory": memory_views(run, index),
+        "roofline": roofline_view(run, index),
+        "collectives": collective_rows(run),
         "ranks": _ranks(run),
+        "missing_ranks": missing_ranks(run),
         "straggler": straggler
         and {
             "rank": straggler.rank,
@@ -120,8 +118,19 @@ def _payload(
             "line_ms": straggler.line_ms,
         },
         "findings": _findings(run, index),
+        "saving_together_ms": rounded(run.saving_together_ms),
         "warnings": [*run.warnings.to_dicts(), *_cuts(run, index, limits)],
     }
+
+
+def _pointed_at(run: Run) -> Iterator[tuple[str, int]]:
+    """The lines that some view leads to, however little they cost."""
+    for table in (run.findings, graphs.longest_spikes(run)):
+        yield from table.select("file", "line").iter_rows()
+    if (straggler := run.rank_comparison.straggler) and straggler.file and straggler.line:
+        yield straggler.file, straggler.line
+    for lines in _VIEWS_LINES:
+        yield from lines(run)
 
 
 def _facts(run: Run) -> Iterator[str]:
@@ -166,7 +175,8 @@ def _modules(run: Run, index: LineIndex, limit: int) -> list[Row]:
         above = "" if module["parent"] is None else modules[module["parent"]]["path"]
         name = path.removeprefix(f"{above}.") or root
         module["name"] = ".".join(path.split(".")[-2:]) if name.isdigit() else name
-        module["path"] = path or root
+    for module in modules:
+        module["path"] = module.pop("full_name")
     return modules
 
 
