@@ -205,7 +205,7 @@ function Peak({ memory }: { memory: DeviceMemory }) {
   const { device, rank, peak, peak_step, recorded_peak_bytes, reserved_bytes } = memory;
   const line = lineAt(report, memory.peak_line);
   const parts = (peak?.parts ?? [])
-    .filter(({ bytes }) => bytes !== null)
+    .filter(({ bytes }) => bytes)
     .map(({ name, bytes }) => ({ label: name, tone: TONES[name] ?? "other", value: bytes }));
   const facts = [
     peak_step !== null && `in step ${count(peak_step)}`,

@@ -172,7 +172,7 @@ function Together() {
   if (ms === null) return <>largest share of the run first</>;
   return (
     <span>
-      savings don't add up: together they save about <b>{time(ms)}</b> {perStep(report)}
+      fixed together, they save about <b>{time(ms)}</b> {perStep(report)}
     </span>
   );
 }
