@@ -45,11 +45,13 @@ def saving_applied(rule, slow, fixed):
         curves = [run.memory.devices["cpu"].run_curve["live_bytes"] for run in (slow, fixed)]
         return curves[0].diff().median() - curves[1].diff().median()
 
+    # Inference with gradients on is observed whole, so its twin is judged by such steps too.
+    observed = slow.steps["observed"].all()
+
     def mean_ms(run):
         steps = run.steps.filter(run.steps["step"] >= 2)
-        # A loop over a module may have been observed whole.
-        if rule not in IN_FEW_STEPS and not steps["observed"].all():
-            steps = steps.filter(~steps["observed"])
+        if rule not in IN_FEW_STEPS:
+            steps = steps.filter(steps["observed"] == observed)
         return steps["total_ms"].mean()
 
     return mean_ms(slow) - mean_ms(fixed)
