@@ -44,10 +44,10 @@ def look_at(linked: Linked) -> Seen:
     backward = ops.lazy().filter(own, _KIND == Kind.BACKWARD).select("step", "stack").collect()
     graphs = (
         ops.lazy()
-        .filter(own, "outermost", _KIND == Kind.FORWARD, pl.col("seq_count") > 0)
+        .filter(own, _KIND == Kind.FORWARD, pl.col("seq_count") > 0)
         .filter(pl.col("step").is_in(_evaluation_steps(linked)["row"].implode()))
         .group_by("step", "stack")
-        .agg(nodes=pl.sum("seq_count"))
+        .agg(nodes=pl.n_unique("seq"))  # an operator and those around it may all claim a node
     )
     steps, stacks = (column.unique() for column in backward)
     return Seen(_chains(linked), graphs.collect(), steps, stacks, _reductions(linked))

@@ -13,7 +13,7 @@ from torchblame.analysis.patterns import PATTERNS
 
 ID = "worker-restarts"
 
-_LEAST_SHARE = 0.1  # of the time after warm-up
+_LEAST_SHARE = 0.04  # of the time after warm-up; less than its symptom, `step-spikes`, needs
 _LEAST_MS = 250.0  # in all
 
 
