@@ -46,8 +46,10 @@ def look_at(linked: Linked) -> Seen:
         ops.lazy()
         .filter(own, _KIND == Kind.FORWARD, pl.col("seq_count") > 0)
         .filter(pl.col("step").is_in(_evaluation_steps(linked)["row"].implode()))
+        .select("step", "stack", node=pl.int_ranges("seq", pl.col("seq") + pl.col("seq_count")))
         .group_by("step", "stack")
-        .agg(nodes=pl.n_unique("seq"))  # an operator and those around it may all claim a node
+        # An operator and those around it may all claim a node.
+        .agg(nodes=pl.col("node").list.explode(empty_as_null=False).n_unique())
     )
     steps, stacks = (column.unique() for column in backward)
     return Seen(_chains(linked), graphs.collect(), steps, stacks, _reductions(linked))
