@@ -3,11 +3,13 @@
 import dataclasses
 
 import kineto_events as kineto
+import polars as pl
 import pytest
 from playwright.sync_api import expect
 from scenes import Scene, training
 
 import torchblame
+from torchblame.analysis.model.run import FINDINGS
 
 
 def cells(row):
@@ -94,6 +96,15 @@ def test_another_threads_time_has_its_own_column(show):
     expect(page.locator(".total")).to_have_text("16.0 ms per step (80%)")
     threads = page.get_by_role("region", name="Threads").locator("li")
     expect(threads).to_have_text(["loop16.0 ms", "prefetch9.00 ms"])
+
+
+def test_only_a_leaks_bytes_are_saved_per_step(show):
+    texts = {"evidence": "", "fix": "", "saving_bytes": 2048}
+    found = [{"id": "memory-leak", **texts}, {"id": "attention", "saving_ms": 3.0, **texts}]
+    page = show(dataclasses.replace(training().run(), findings=pl.DataFrame(found, FINDINGS)))
+    expect(page.locator(".saving")).to_have_text(
+        ["saves about 2.00 KiB per step", "saves about 3.00 ms per step, and 2.00 KiB of the peak"]
+    )
 
 
 def test_a_gpu_run_shows_its_busy_time_and_top_kernels(show, lagging_gpu):
