@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import hashlib
+import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +31,18 @@ def run(*command, **options):
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     return done
+
+
+def remembered(name, measure):
+    """A slow peer's figure, measured once on each machine. It must be what JSON can hold."""
+    path = ROOT / "build" / "peers" / f"{platform.node()}-{name}.json"
+    if path.exists():
+        print(f"Reusing {path.relative_to(ROOT)}; delete it to measure again.", file=sys.stderr)
+    else:
+        figure = json.dumps(measure())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(figure)
+    return json.loads(path.read_text())
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """How fast traces open: `python -m bench.traces`, with TORCHBLAME_TRACE_CORPUS set.
 
 Each figure is a whole command in a new process, start-up included. The large traces are real
-ones repeated end to end, with their clocks and ids moved on.
+ones repeated end to end, with their clocks and ids moved on. HolisticTraceAnalysis is slow, so its
+figures are kept in `build/peers`.
 """
 
 import argparse
 import compileall
+import functools
 import gzip
 import importlib.util
 import json
@@ -18,7 +20,7 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.common import ROOT, TORCHBLAME, print_table, run
+from bench.common import ROOT, TORCHBLAME, print_table, remembered, run
 
 OPERATORS = "ddp_v100_memory/rank1.json.gz"
 STACKS = "rocm_mi300_train_stack/rank0.json.gz"
@@ -107,20 +109,25 @@ def hta_python(folder: Path) -> Path:
 
 
 def beside_hta(corpus: Path, work: Path, options: argparse.Namespace) -> None:
-    python, rows = hta_python(options.hta_env), []
-    for megabytes, repeats in ((54, 3), (430, 1)):
+    def hta(trace: Path, repeats: int) -> Usage:
+        python = hta_python(options.hta_env)
+        return min(measure([python, "-c", HTA, trace]) for _ in range(repeats))
+
+    rows = []
+    for megabytes, repeats, target in ((54, 3, 8), (430, 1, 15)):
         trace = repeat_trace(corpus / OPERATORS, work / "trace.json", megabytes)
-        pairs = [(report(trace), measure([python, "-c", HTA, trace])) for _ in range(repeats)]
-        ours, theirs = map(min, zip(*pairs, strict=True))
+        ours = min(report(trace) for _ in range(3))
+        theirs = Usage(*remembered(f"hta-{megabytes}MB", functools.partial(hta, trace, repeats)))
         rows.append(
             [
                 f"{trace.stat().st_size / 1e6:.0f} MB",
                 *(f"{usage.seconds:.2f} s, {usage.peak_mb:.0f} MB" for usage in (ours, theirs)),
                 f"{theirs.seconds / ours.seconds:.1f}×",
+                f"{target}×",
                 f"{theirs.cpu_seconds / ours.cpu_seconds:.1f}×",
             ]
         )
-    header = ["trace", "torchblame report", "HTA, loading only", "faster", "in CPU time"]
+    header = ["trace", "torchblame report", "HTA, loading only", "faster", "target", "in CPU time"]
     print_table("A trace, beside HolisticTraceAnalysis", header, rows)
 
 
@@ -134,10 +141,18 @@ def large(corpus: Path, work: Path, options: argparse.Namespace) -> None:
 
 
 def many_ranks(corpus: Path, work: Path, options: argparse.Namespace) -> None:
-    folder = repeat_ranks(corpus / RANKS, work / "ranks", options.ranks)
-    engines = ["process", "ray"] if importlib.util.find_spec("ray") else ["process"]
-    rows = [[engine, f"{report(folder, '--engine', engine).seconds:.1f} s"] for engine in engines]
-    print_table(f"{options.ranks} ranks", ["engine", "time"], rows)
+    counts = options.ranks, 4 * options.ranks
+    folders = [repeat_ranks(corpus / RANKS, work / f"ranks{count}", count) for count in counts]
+    few, many = map(report, folders)
+    growth = [f"{more / less:.1f}×" for less, more in zip(few, many, strict=True)]
+    rows = [
+        [f"{counts[0]:,}", *few.cells, "10 s for 256"],
+        [f"{counts[1]:,}", *many.cells, ""],
+        ["growth", *growth, "4× the time, 2× the memory"],
+    ]
+    if importlib.util.find_spec("ray"):
+        rows.append([f"{counts[0]:,}, on Ray", *report(folders[0], "--engine", "ray").cells, ""])
+    print_table("Many ranks", ["ranks", *USAGE, "target"], rows)
 
 
 def main() -> None:
@@ -145,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--megabytes", type=int, default=2050, help="of the large traces")
-    parser.add_argument("--ranks", type=int, default=256)
+    parser.add_argument("--ranks", type=int, default=256, help="and then four times as many")
     parser.add_argument("--hta-env", type=Path, default=ROOT / ".venv-hta")
     options = parser.parse_args()
     corpus = os.environ.get("TORCHBLAME_TRACE_CORPUS")
