@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -17,7 +18,6 @@ from torchblame.analysis.model.analysis import Job, Results
 from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
-from torchblame.analysis.plan.planner import make_plan
 from torchblame.analysis.ranks import RANKS
 from torchblame.analysis.replay.analysis import REPLAY
 from torchblame.analysis.replay.critical import with_critical_time
@@ -34,6 +34,9 @@ from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, whole_co
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
 from torchblame.store.schema import NONE
+
+if TYPE_CHECKING:
+    from torchblame.analysis.plan.results import Plan
 
 _MOST_ALIKE_WARNINGS = 3
 _STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
@@ -98,7 +101,7 @@ def merge(
         rank_comparison=comparison,
         replay=results[REPLAY],
         what_if=partial(what_if, results[REPLAY], stacks, device.kernels if device else None),
-        planner=make_plan,
+        planner=_make_plan,
         outlines=read_again or (lambda: iter(())),
     )
     run.lines, run.modules = with_critical_time(run)
@@ -106,6 +109,12 @@ def merge(
     run.findings, run.saving_together_ms = find_findings(run)
     run.verdict = verdict(run)
     return run
+
+
+def _make_plan(*question: Any) -> "Plan":
+    from torchblame.analysis.plan.planner import make_plan  # slow to load, and seldom needed
+
+    return make_plan(*question)
 
 
 def _reported(processes: list[Reduced], stages: list[str]) -> list[Reduced]:

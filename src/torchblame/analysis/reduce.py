@@ -175,8 +175,8 @@ def _module_calls(linked: Linked) -> pl.DataFrame:
     """A recomputation is not one more call, and a compiled graph is not a module of the model."""
     calls = linked.table("module_calls")
     located = linked.locate(calls)
-    module = linked.with_lines(located)["module"]
-    called = (module >= 0) & (module == linked.with_lines(calls)["module"])
+    blamed, own = (gather(linked.stacks[["module"]], rows["stack"]) for rows in (located, calls))
+    called = (blamed["module"] >= 0) & (blamed["module"] == own["module"])
     calls = calls.with_columns(
         weight=at(linked.steps["weight"].to_numpy(), ints(located, "step"), 1.0)
     )

@@ -7,6 +7,7 @@ import sys
 import click
 
 from torchblame._version import __version__
+from torchblame.cli._tuning import prepare_to_read
 from torchblame.errors import TorchblameError, say
 
 _QUESTIONS = {
@@ -44,11 +45,6 @@ class _Verbs(click.Group):
 @click.version_option(__version__, prog_name="torchblame")
 def _torchblame() -> None:
     """git blame for PyTorch training time and memory."""
-
-
-def prepare_to_read() -> None:
-    # Reading does no linear algebra, and NumPy's pool of threads is slow to start.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def main() -> None:

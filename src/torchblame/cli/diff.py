@@ -8,6 +8,7 @@ import click
 
 from torchblame import progress
 from torchblame.cli._options import markdown_option, refuse_two_formats, say_which_run, split_commas
+from torchblame.cli._tuning import uncollected
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -85,11 +86,12 @@ def command(
     if html:
         check_file(html, Kind.PAGE, [before, after])
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.diff import compare, judge
-    from torchblame.analysis.model.stages import Options
-    from torchblame.reading.loading import read_run
-    from torchblame.report.terminal import console
-    from torchblame.report.terminal import diff as view
+    with uncollected():
+        from torchblame.analysis.diff import compare, judge
+        from torchblame.analysis.model.stages import Options
+        from torchblame.reading.loading import read_run
+        from torchblame.report.terminal import console
+        from torchblame.report.terminal import diff as view
 
     options = Options(split_commas(include), stage)
     old = read_run([before], options, rank, "process", run=first)

@@ -9,6 +9,7 @@ import click
 
 from torchblame import progress
 from torchblame.cli._options import run_option, say_which_run, split_commas
+from torchblame.cli._tuning import uncollected
 from torchblame.errors import TorchblameError, say
 from torchblame.report import overwriting
 from torchblame.report.file_kinds import Kind
@@ -67,8 +68,9 @@ def command(
     if between and not (process and form in _TRACES):
         raise click.UsageError("--between needs --process, and perfetto or tensorboard.")
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.model.stages import Options
-    from torchblame.reading.loading import read_run
+    with uncollected():
+        from torchblame.analysis.model.stages import Options
+        from torchblame.reading.loading import read_run
 
     _check_target(form, out, list(paths))
     packages = split_commas(include)

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from torchblame.cli._options import run_option, say_which_run, split_commas
+from torchblame.cli._tuning import uncollected
 from torchblame.errors import TorchblameError
 
 
@@ -61,11 +62,12 @@ def command(
     settles what grows with the batch.
     """
     # Imported here, so that `--help` needn't wait for Polars.
-    from torchblame.analysis.model.stages import Options
-    from torchblame.analysis.plan.planner import make_plan
-    from torchblame.analysis.plan.sizes import parse_size
-    from torchblame.reading.finding import newest
-    from torchblame.reading.loading import read_run
+    with uncollected():
+        from torchblame.analysis.model.stages import Options
+        from torchblame.analysis.plan.planner import make_plan
+        from torchblame.analysis.plan.sizes import parse_size
+        from torchblame.reading.finding import newest
+        from torchblame.reading.loading import read_run
 
     memory_bytes = None if memory is None else parse_size(memory)  # before the slow reading
     sizes = _batch_sizes(recorded_batch)

@@ -1,9 +1,6 @@
 """`torchblame report`."""
 
-import contextlib
-import gc
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +9,7 @@ import click
 from torchblame import progress
 from torchblame.cli._options import markdown_option, refuse_two_formats, run_option, split_commas
 from torchblame.cli._peaks import given_peak, roofline_options
+from torchblame.cli._tuning import uncollected
 from torchblame.errors import TorchblameError, say
 from torchblame.report.file_kinds import Kind
 from torchblame.report.output import no_more_readable_than
@@ -30,17 +28,6 @@ def _keys(by: tuple[str, ...]) -> list[str]:
                 "with commas: --by op,line.",
             )
     return keys
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """What imports make lives until exit, so the garbage collector need never look at it."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @click.command("report")
@@ -119,7 +106,7 @@ def command(
     if html and not launch:  # `run` has looked, and its summary is wanted whatever has changed
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
-    with _uncollected():
+    with uncollected():
         from torchblame.analysis.breakdowns.one_step import one_step
         from torchblame.analysis.model.stages import Options
         from torchblame.analysis.replay.what_if import parse_changes

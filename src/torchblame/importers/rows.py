@@ -68,15 +68,16 @@ class Rows:
 
 def as_table(table: str, frame: pl.DataFrame) -> pa.Table:
     """One of the recording's tables of integers. Arrow's own cast is slow to import."""
-    kinds = TABLES[table].items()
-    frame = frame.with_columns(**{name: NONE for name, _ in kinds if name not in frame.columns})
-    return frame.select(
-        pl.col(name).cast(getattr(pl, kind.title())) for name, kind in kinds
-    ).to_arrow()
+    kinds = {name: getattr(pl, kind.title()) for name, kind in TABLES[table].items()}
+    if missing := kinds.keys() - frame.columns:
+        frame = frame.with_columns(**dict.fromkeys(missing, NONE))
+    return pl.DataFrame([frame[name].cast(kind) for name, kind in kinds.items()]).to_arrow()
 
 
 def _nanoseconds(micros: bytes) -> pl.Series:
     """Exact, unlike a float; null for what is not a time."""
+    if not micros:
+        return pl.Series("start_ns", [None], pl.Int64)
     text = pl.Series("start_ns", [micros.replace(b'"', b"").decode(errors="replace")])
     nanos = pl.col("start_ns").str.split("\0").explode().cast(pl.Decimal(19, 3), strict=False)
     nanos = nanos.to_physical().cast(pl.Int64, strict=False)

@@ -57,6 +57,8 @@ def _drop_mistimed(frames: dict[str, pl.DataFrame]) -> int:
     sample = stamped.gather_every(len(stamped) // 1000 + 1).sort()
     middle, reach = sample[len(sample) // 2], MAX_DURATION_US * 1000
     first, last = stamped.to_frame().select(first=start.min(), last=start.max()).row(0)
+    if len(stamped) == len(starts) and middle - reach <= first and last <= middle + reach:
+        return 0
     plausible = start.is_between(middle - reach, middle + reach)
     if first > max(LOST_CLOCK_NS, min(last - first, reach)):
         plausible &= start > 0

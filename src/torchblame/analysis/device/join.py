@@ -8,6 +8,7 @@ from torchblame.analysis.device.communication import communicating
 from torchblame.analysis.device.coverage import union_of
 from torchblame.analysis.device.pace import with_pace
 from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at
+from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Kind, Linked, Phase
 from torchblame.store.schema import NONE, KernelKind
 
@@ -18,12 +19,12 @@ IS_COMPUTE = (pl.col("activity") == int(KernelKind.KERNEL)) & ~pl.col("comm")
 # Kernels of one stream do overlap a little: in graphs, and under dependent launch.
 OVERRUN_NS = 1_000_000
 _NO_PLACES = [pl.lit(None, pl.Int64 if key == "line" else pl.String).alias(key) for key in PLACE]
+_PHASE_NAMES = pl.Series("phase", PHASES)
 _TASK_PREFIX = "autograd::engine::evaluate_function: "
 
 
 def name_matches(linked: Linked, pattern: str, column: str = "name") -> pl.Expr:
-    ids = np.flatnonzero(linked.names.str.contains(pattern).to_numpy())
-    return pl.col(column).is_in(ids.tolist())
+    return pl.col(column).is_in(linked.names.str.contains(pattern).arg_true().to_list())
 
 
 def device_windows(linked: Linked) -> Intervals:
@@ -46,9 +47,9 @@ def as_paced(windows: pl.DataFrame) -> Intervals:
 
 def device_scale(linked: Linked) -> float:
     """Device activity may be collected in only some recorded steps, yet sums are over all."""
-    recorded = linked.steps.filter("recorded")
-    collected = int(recorded["device"].sum())
-    return recorded.height / collected if collected else 1.0
+    recorded, device = (linked.steps[flag].to_numpy() for flag in ("recorded", "device"))
+    collected = int((recorded & device).sum())
+    return int(recorded.sum()) / collected if collected else 1.0
 
 
 def weights_of(linked: Linked, steps: pl.Series) -> pl.Series:
@@ -72,7 +73,7 @@ def join_kernels(linked: Linked) -> pl.DataFrame:
     start and end; null if the launch is not there). A kernel belongs to the step that launched
     it, since the device can lag by whole steps. A graph's kernels share the call that replayed it.
     """
-    windows = paced_windows(linked)
+    windows = linked.once(paced_windows)
     last_ns = windows["finish_ns"].to_numpy().max(initial=linked.meta.end_ns or 0)
     kernels = _mend_overruns(_kernels(linked), int(last_ns))
     kernels = kernels.with_columns(_launches_of(linked, kernels["correlation"]))
@@ -129,12 +130,10 @@ def sum_by_place(
     weighed = pl.col(sums) * weights_of(linked, rows["step"])
     rows = rows.select(*keys, weighed, "stack", "phase", op=outermost_names(linked, rows["op"]))
     rows = linked.with_lines(rows.group_by(*keys, "stack", "op", "phase").sum())
-    module = pl.select(pl.when(rows["module"] >= 0).then(rows["module"])).to_series()
     rows = rows.with_columns(
-        linked.modules.select(pl.col("root", "path").gather(module, null_on_oob=True))
-    ).with_columns(
+        *gather(linked.modules["root", "path"], rows["module"]),
         linked.text(rows["op"]).str.strip_prefix(_TASK_PREFIX),
-        pl.Series("phase", PHASES).gather(rows["phase"]),
+        _PHASE_NAMES[rows["phase"]],
     )
     return rows.group_by(*keys, *PLACE).agg(pl.col(sums).sum())
 
@@ -155,6 +154,8 @@ def _collected(linked: Linked) -> pl.Expr:
 
 def _own_stacks(linked: Linked, correlations: pl.Series) -> pl.Series:
     """Of the calls that were made outside any operator, where the recorder noted them."""
+    if not linked.process.tables["launch_sites"].num_rows:
+        return pl.Series("stack", np.full(len(correlations), NONE, np.int32))
     sites = linked.table("launch_sites").unique("correlation")
     found = correlations.replace_strict(sites["correlation"], sites["stack"], default=NONE)
     return found.cast(pl.Int32).alias("stack")
@@ -225,20 +226,22 @@ def _mend_overruns(kernels: pl.DataFrame, end_ns: int) -> pl.DataFrame:
 def _launches_of(linked: Linked, correlations: pl.Series) -> pl.DataFrame:
     launches = linked.table("launches")
     ids, wanted = launches["correlation"].to_numpy(), correlations.to_numpy()
-    rows = pl.repeat(None, len(wanted), dtype=pl.Int64, eager=True)
+    rows = np.full(len(wanted), NONE)
     if len(ids):
         order = np.argsort(ids, kind="stable")
         nearest = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
-        missing = (ids[nearest] != wanted) | (wanted == NONE)
-        rows = pl.Series(nearest).set(pl.Series(missing), None)
-    found = launches.select(pl.col("thread", "start_ns", "dur_ns").gather(rows))
-    return found.select(
+        rows = np.where((ids[nearest] == wanted) & (wanted != NONE), nearest, NONE)
+    return gather(launches["thread", "start_ns", "dur_ns"], rows).select(
         "thread", launch_ns="start_ns", launched_ns=pl.col("start_ns") + pl.col("dur_ns")
     )
 
 
 def outermost_names(linked: Linked, ops: pl.Series) -> pl.Series:
+    rows = enclosing(linked, ops, linked.once(_gives_its_name))
+    return pl.Series(at(linked.ops["name"].to_numpy(), rows))
+
+
+def _gives_its_name(linked: Linked) -> Flags:
     """A collective is named for itself, also where a hook of autograd's started it."""
     named = pl.col("outermost") | (pl.col("parent") == NONE) | name_matches(linked, "^c10d::")
-    rows = enclosing(linked, ops, linked.ops.select(named).to_series().to_numpy())
-    return pl.Series(at(linked.ops["name"].to_numpy(), rows))
+    return linked.ops.select(named).to_series().to_numpy()

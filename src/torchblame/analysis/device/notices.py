@@ -23,7 +23,7 @@ def _launches_without_kernels(linked: Linked, kernels: pl.DataFrame) -> int:
     launches = linked.table("launches").filter(name_matches(linked, "GraphLaunch|LaunchKernel"))
     launches = launches.filter(
         pl.col("start_ns").is_between(pl.lit(first), pl.lit(last)),
-        is_counted(device_windows(linked), launches["start_ns"]),
+        is_counted(linked.once(device_windows), launches["start_ns"]),
     )
     return int((~launches["correlation"].is_in(kernels["correlation"].implode())).sum())
 

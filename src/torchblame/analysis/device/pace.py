@@ -18,14 +18,15 @@ def with_pace(
     are the host's times. If the rows are not all steps, or not whole ones, give all steps' `ends`.
     """
     host = Intervals(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy())
-    marks = step_device.group_by("time_ns").agg(pl.max("done_ns")).sort("time_ns")
-    times = marks["time_ns"].to_numpy()
-    done = np.maximum.accumulate(np.maximum(marks["done_ns"].to_numpy(), times))
-    paced = np.zeros(steps.height, bool)
-    if len(times):
-        paced = (host.end >= times[0]) & (host.end <= times[-1])
-        every = host.end if ends is None else ends.to_numpy()
-        times, done = _with_skipped(times, done, every[(every > times[0]) & (every < times[-1])])
+    if step_device.is_empty():
+        return steps.with_columns(begin_ns="start_ns", finish_ns="end_ns", paced=False)
+    times, mark = np.unique(step_device["time_ns"].to_numpy(), return_inverse=True)
+    done = times.copy()
+    np.maximum.at(done, mark, step_device["done_ns"].to_numpy())  # the last of the devices
+    done = np.maximum.accumulate(done)
+    paced = (host.end >= times[0]) & (host.end <= times[-1])
+    every = host.end if ends is None else ends.to_numpy()
+    times, done = _with_skipped(times, done, every[(every > times[0]) & (every < times[-1])])
     begin, finish = (
         np.maximum(edge, np.r_[_NEVER, done][np.searchsorted(times, edge, "right")])
         for edge in host

@@ -64,8 +64,8 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     """`detail` is None where no device activity was collected in the reported steps."""
     if not linked.process.tables["kernels"].num_rows:
         return Part(None, None, not_captured(linked))
-    everything, windows = linked.once(join_kernels), paced_windows(linked)
-    on_host, on_device = device_windows(linked), as_paced(windows)
+    everything, windows = linked.once(join_kernels), linked.once(paced_windows)
+    on_host, on_device = linked.once(device_windows), as_paced(windows)
     if everything.is_empty() or not total(on_host):
         return Part(None)
     collected = windows.filter("collected")
@@ -86,7 +86,7 @@ def reduce_device(linked: Linked) -> Part[DeviceDetail | None]:
     # While one device has work, the others wait for it and not for the host.
     idle = subtract(on_device, union_of(everything))
     gaps = starved_gaps(everything, idle)
-    starved, blocked = union_of(gaps), blocking_calls(linked, everything, on_host)
+    starved, blocked = union_of(gaps), linked.once(blocking_calls)
     syncs = blocked.filter("sync", pl.col("step") != NONE, owner=linked.loop_thread)
     detail = DeviceDetail(
         rank=linked.meta.rank or 0,
@@ -120,7 +120,7 @@ def _weighed(rows: pl.DataFrame, column: str) -> int:
 def _time_in(windows: pl.DataFrame, cover: Intervals) -> int:
     """How much of `cover` lies in these rows of `paced_windows`, by their `weight`."""
     paced = Intervals(windows["begin_ns"].to_numpy(), windows["finish_ns"].to_numpy())
-    return _weighed(windows.with_columns(ns=covered(cover, paced)), "ns")
+    return round(windows["weight"].to_numpy() @ covered(cover, paced))
 
 
 def _in_steps(

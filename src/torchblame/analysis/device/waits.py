@@ -8,6 +8,7 @@ from torchblame.analysis.device.join import (
     IS_COMPUTE,
     device_windows,
     is_counted,
+    join_kernels,
     locate_calls,
     name_matches,
     sum_by_place,
@@ -38,10 +39,8 @@ def starved_gaps(kernels: pl.DataFrame, idle: Intervals) -> pl.DataFrame:
 
     That is until the next kernel is launched, by `thread`. One with no launch was queued long ago.
     """
-    ending = pl.Series(np.searchsorted(kernels["start_ns"].to_numpy(), idle.end))
-    following = kernels.select(
-        pl.col("thread", "start_ns", "launched_ns").gather(ending, null_on_oob=True)
-    )
+    ending = np.searchsorted(kernels["start_ns"].to_numpy(), idle.end)
+    following = gather(kernels["thread", "start_ns", "launched_ns"], ending)
     start, end, launched = pl.col("start_ns"), pl.col("end_ns"), following["launched_ns"]
     was_held_up = following["start_ns"] - launched > LAUNCH_LATENCY_NS
     fed = (
@@ -80,11 +79,12 @@ def idle_by_place(linked: Linked, gaps: pl.DataFrame) -> pl.DataFrame:
     return sum_by_place(linked, pl.concat(parts, how="vertical_relaxed"), [], ["idle_ns", "gaps"])
 
 
-def blocking_calls(linked: Linked, kernels: pl.DataFrame, windows: Intervals) -> pl.DataFrame:
+def blocking_calls(linked: Linked) -> pl.DataFrame:
     """The calls in which the host can wait for a device, with the blame columns.
 
     `sync` is false for a launch that was slow to return, as when the device's queue is full.
     """
+    kernels, windows = linked.once(join_kernels), linked.once(device_windows)
     # An "async" copy to or from pageable memory does its waiting before the sync that follows it.
     pageable = kernels.filter(name_matches(linked, "Pageable"))["correlation"]
     waits = linked.table("waits").filter(pl.col("kind") != WaitKind.STREAM_FOR_EVENT)
@@ -121,7 +121,7 @@ def syncs_by_place(
     """`calls`, the host's `wait_ns`, and the `idle_ns` of the gaps that the drained queue left."""
     calls = blocked.filter("sync")
     if not linked.meta.whole_run:
-        follow = _launches_follow(calls, kernels, device_windows(linked))
+        follow = _launches_follow(calls, kernels, linked.once(device_windows))
         calls = calls.filter((pl.col("op") != NONE) | follow)
 
     # Each gap goes to the first call that ends after it began, if the two overlap.
@@ -159,7 +159,7 @@ def _idle_for_want_of_a_lead(
 
 def _within(linked: Linked, stacks: pl.Series) -> pl.Series:
     """Which of `_WITHIN` made each call, going by its innermost frame."""
-    files = gather(linked.stacks.select("frame_file"), stacks)
+    files = gather(linked.stacks[["frame_file"]], stacks)
     matches = (
         pl.when(pl.col("frame_file").str.contains(file)).then(pl.lit(name))
         for name, (file, _) in _WITHIN.items()

@@ -74,7 +74,7 @@ class Backward:
 
     def _link_unnumbered(self, events: Events, nodes: Ints, step_of_op: Ints) -> None:
         """The engine runs `AccumulateGrad` straight after the node that fed it."""
-        tasks = np.setdiff1d(self.tasks, self.task[nodes], assume_unique=True)
+        tasks = self.tasks[~self.has_number[self.tasks]]
         feeder = at(self.task, at(nodes, np.searchsorted(nodes, tasks) - 1))
         thread = ints(events.ops.rows, "thread")
         # A graph built outside backward ends the pass.
@@ -88,10 +88,10 @@ class Backward:
         """Autograd's own threads, one for each device: they run tasks with no Python above."""
         thread = ints(events.ops.rows, "thread")
         tasks = self.tasks[events.parent[self.tasks] < 0]
-        bare = pl.DataFrame({"thread": thread[tasks], "bare": events.ops.stack[tasks] < 0})
-        shares = bare.group_by("thread").agg(pl.mean("bare"))
-        builders = set(np.unique(thread[self.builds_graph & (self.task < 0)]).tolist())
-        return [t for t, share in shares.iter_rows() if share > 0.5 and t not in builders]
+        threads, number = np.unique(thread[tasks], return_inverse=True)
+        bare = 2 * np.bincount(number, events.ops.stack[tasks] < 0) > np.bincount(number)
+        builders = thread[self.builds_graph & (self.task < 0)]
+        return [found for found in threads[bare].tolist() if found not in builders]
 
 
 def _claims(rows: pl.DataFrame) -> pl.DataFrame:

@@ -3,7 +3,8 @@
 import gc
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise, zip_longest
 
 import numpy as np
 import polars as pl
@@ -53,6 +54,7 @@ class _Opened:
         self._forwards = Forwards()
         self._fits = fits_one_window(source)
         self._waiting: tuple[Process, Events] | None = None
+        self._ahead: dict[tuple[int, int], Future[Process]] = {}
         self._steps = choose_steps(self._process, self, options)
         cuts = find_cuts(source, ints(self._steps.rows, "start_ns"))
         self._edges = [EARLIEST_NS, *cuts, LATEST_NS]
@@ -83,10 +85,15 @@ class _Opened:
     def windows(self) -> Iterator[Linked]:
         carried = Carried()
         self._forwards, self._paths.blame_moved = Forwards(), False
-        for start_ns, end_ns in progress.each([*pairwise(self._edges)]):
-            if start_ns != EARLIEST_NS:
-                gc.collect()  # the previous window's caches refer to each other
-            yield self._link(start_ns, end_ns, carried, leaves_forwards=end_ns != LATEST_NS)
+        times = [*pairwise(self._edges)]
+        # Unpacking a window's rows holds no lock, so it goes on while the one before is analysed.
+        with ThreadPoolExecutor(1) as beside:
+            for now, later in progress.each([*zip_longest(times, times[1:])]):
+                if now[0] != EARLIEST_NS:
+                    gc.collect()  # the previous window's caches refer to each other
+                if later:
+                    self._ahead[later] = beside.submit(self._reader.read, *later)
+                yield self._link(*now, carried, leaves_forwards=later is not None)
         self._paths.settled = True
 
     def between(self, start_ns: int, end_ns: int) -> Linked:
@@ -118,7 +125,8 @@ class _Opened:
         return linked
 
     def _read(self, start_ns: int, end_ns: int) -> tuple[Process, Events]:
-        process = self._reader.read(start_ns, end_ns)
+        ahead = self._ahead.pop((start_ns, end_ns), None)
+        process = ahead.result() if ahead else self._reader.read(start_ns, end_ns)
         return process, Events(process, self._paths.stacks)
 
     # `ReadEvents`, for finding the steps. A small process is read once, for that and for linking.

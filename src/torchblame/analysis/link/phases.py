@@ -14,6 +14,7 @@ from torchblame.analysis.model.intervals import (
     Ints,
     at,
     concat,
+    distinct,
     in_order,
     look_up,
     union,
@@ -92,7 +93,7 @@ def find_phases(
         *by_function,
         (Phase.OTHER, apart),
     ]
-    edges = np.unique(np.concatenate([layer.edges() for _, layer in layers]))
+    edges = distinct(np.concatenate([layer.edges() for _, layer in layers]))
     phase = np.full(len(edges), int(Phase.OTHER))
     for value, layer in layers:
         phase[union(layer).covering(edges) >= 0] = value

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import Events, ints
-from torchblame.analysis.model.intervals import Ints, at, innermost, look_up, nest
+from torchblame.analysis.model.intervals import Ints, at, distinct, innermost, look_up, nest
 from torchblame.analysis.model.stages import Outline
 from torchblame.store.schema import SpanKind
 
@@ -16,7 +16,7 @@ class Regions:
         self._axis, self._engines, self._loop = events.axis, engine_threads, loop_thread
         chosen = events.spans.rows.select(_IS_REGION).to_series().to_numpy()
         parent, when = nest(events.spans.when.pick(chosen))
-        self._edges = np.unique(when.edges())
+        self._edges = distinct(when.edges())
         self._name = at(
             ints(events.spans.rows, "name")[chosen], innermost(when, parent, self._edges)
         )

@@ -76,6 +76,14 @@ def at(values: NDArray[Any], rows: NDArray[Any], missing: Any = NONE) -> NDArray
     return found
 
 
+def distinct(values: Ints) -> Ints:
+    """As `np.unique`, which from NumPy 2.3 on hashes, and is far slower where few values repeat."""
+    values = np.sort(values)
+    first = np.ones(len(values), dtype=bool)
+    first[1:] = values[1:] != values[:-1]
+    return values[first]
+
+
 def look_up(edges: Ints, values: NDArray[Any], points: Ints, before: int = NONE) -> NDArray[Any]:
     """A step function: `values[i]` holds from `edges[i]` on, and `before` until the first."""
     values = np.concatenate([np.array([before], dtype=values.dtype), values])

@@ -1,5 +1,7 @@
 """A process's tree of call paths, and the choice of the line to blame in each."""
 
+from typing import cast
+
 import numpy as np
 import polars as pl
 
@@ -249,5 +251,7 @@ class Stacks:
 
 def gather(frame: pl.DataFrame, rows: np.ndarray | pl.Series) -> pl.DataFrame:
     """The frame's rows by number, with nulls for NONE."""
-    numbers = pl.lit(pl.Series(rows))
-    return frame.select(pl.all().gather(pl.when(numbers >= 0).then(numbers), null_on_oob=True))
+    numbers = pl.Series(rows).cast(pl.get_index_type(), strict=False)
+    if cast(int, numbers.max() or 0) < frame.height:
+        return frame[numbers]  # needs no query, and so takes a fifth of the time
+    return frame.select(pl.all().gather(numbers, null_on_oob=True))

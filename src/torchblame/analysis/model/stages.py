@@ -240,7 +240,7 @@ class Linked(Outline):
 
     def with_operators(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Replace `op` with its `name` and `shapes`, which mean the same in every window."""
-        ops = gather(self.ops.select("name", "shapes", "op_kind"), rows["op"].fill_null(NONE))
+        ops = gather(self.ops["name", "shapes", "op_kind"], rows["op"])
         named = ops.select(pl.when(pl.col("op_kind") != NONE).then("name"), "shapes")
         return rows.drop("op").with_columns(named)
 

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
-from torchblame.analysis.link.events import ints
-from torchblame.analysis.model.intervals import at
+from torchblame.analysis.device.join import enclosing, name_matches
 from torchblame.analysis.model.stages import Kind, Linked, Outline, Phase
 from torchblame.store.schema import NONE
 
@@ -26,6 +24,7 @@ _DDP_HOOK, _ALL_REDUCE = "torch::autograd::AccumulateGrad", "^c10d::allreduce_"
 _TRAINING_STAGES = ("train", "rollout")
 
 _KIND = pl.col("kind")
+_REDUCTIONS = pl.Schema({"stack": pl.Int32, "passes": pl.UInt32, "updates": pl.UInt32})
 
 
 class Seen(NamedTuple):
@@ -39,13 +38,14 @@ class Seen(NamedTuple):
 
 
 def look_at(linked: Linked) -> Seen:
-    ops = linked.ops
+    evaluating = _evaluation_steps(linked)["row"]
+    ops = linked.ops if len(evaluating) else linked.ops.clear()
     own = linked.owns(pl.col("start_ns")) & (pl.col("step") != NONE)
     backward = ops.lazy().filter(own, _KIND == Kind.BACKWARD).select("step", "stack").collect()
     graphs = (
         ops.lazy()
         .filter(own, _KIND == Kind.FORWARD, pl.col("seq_count") > 0)
-        .filter(pl.col("step").is_in(_evaluation_steps(linked)["row"].implode()))
+        .filter(pl.col("step").is_in(evaluating.implode()))
         .select("step", "stack", node=pl.int_ranges("seq", pl.col("seq") + pl.col("seq_count")))
         .group_by("step", "stack")
         # An operator and those around it may all claim a node.
@@ -67,15 +67,11 @@ def summed(process: Outline, windows: list[Seen]) -> dict[str, pl.DataFrame]:
     }
 
 
-def _named(linked: Linked, pattern: str) -> pl.Expr:
-    return pl.col("name").is_in(linked.names.str.contains(pattern).arg_true().to_list())
-
-
 def _chains(linked: Linked) -> pl.DataFrame:
-    is_member = _named(linked, _ELEMENTWISE)
+    is_member = name_matches(linked, _ELEMENTWISE)
     return (
         linked.ops.lazy()
-        .filter("recorded", "outermost", _KIND == Kind.FORWARD, ~_named(linked, _PASSED_OVER))
+        .filter("recorded", "outermost", _KIND == Kind.FORWARD, ~name_matches(linked, _PASSED_OVER))
         .filter(thread=linked.loop_thread, phase=Phase.FORWARD)
         .select("stack", "name", "step", chain=(~is_member).cum_sum())
         .filter(is_member)
@@ -114,13 +110,11 @@ def _idle_graphs(process: Outline, windows: list[Seen]) -> pl.DataFrame:
 
 def _reductions(linked: Linked) -> pl.DataFrame:
     """Other all-reduces in backward, as of `SyncBatchNorm`, are needed in every pass."""
-    calls = linked.ops.filter("recorded", _KIND == Kind.BACKWARD, _named(linked, _ALL_REDUCE))
-    above, by_ddp = ints(calls, "parent"), np.zeros(calls.height, dtype=bool)
-    if calls.height:
-        is_hook = linked.ops.select(_named(linked, _DDP_HOOK)).to_series().to_numpy()
-        while (above >= 0).any():
-            by_ddp |= at(is_hook, above, False)
-            above = at(ints(linked.ops, "parent"), above)
+    calls = linked.ops.filter("recorded", _KIND == Kind.BACKWARD, name_matches(linked, _ALL_REDUCE))
+    if calls.is_empty():
+        return pl.DataFrame(schema=_REDUCTIONS)
+    is_hook = linked.ops.select(name_matches(linked, _DDP_HOOK)).to_series().to_numpy()
+    by_ddp = enclosing(linked, calls["parent"], is_hook) != NONE
     phase = pl.col("phase")
     counts = linked.phases.sort("start_ns").select(
         "start_ns",

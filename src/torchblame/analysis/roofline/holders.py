@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.model.intervals import Flags, Ints, at
+from torchblame.analysis.model.intervals import Flags, Ints, fold_up
 from torchblame.analysis.roofline.formulas import KIND_OF, MATRIX_KINDS
 from torchblame.store.schema import NONE
 
@@ -17,9 +17,11 @@ def find_holders(parent: Ints, name: Ints, names: pl.Series) -> Ints:
     That is the outermost with a formula, unless it only passes the call on. Under autocast, vmap
     or a tensor subclass, it is the inner call that has the shapes and dtypes really used.
     """
+    listed = name.clip(NONE, len(names))
 
     def named(wanted: list[str]) -> Flags:
-        return np.isin(name, names.is_in(wanted).arg_true().to_numpy())
+        flags = np.append(names.is_in(wanted).fill_null(False).to_numpy(), False)
+        return flags.take(listed)
 
     known, matrix, product = named(list(KIND_OF)), named(_MATRIX), named(_PRODUCTS)
     # A product is worked out by in-place ones, but vmap turns it into a whole other product.
@@ -33,10 +35,7 @@ def find_holders(parent: Ints, name: Ints, names: pl.Series) -> Ints:
         holds[outer[passes_on | (whole_product[inner] & product[outer])]] = False
         outer = parent[outer]
 
-    holders = np.full(len(parent), NONE)
-    rows = above = np.arange(len(parent))
-    while len(rows):
-        holders[rows[holds[above]]] = above[holds[above]]
-        above = at(parent, above)
-        rows, above = rows[above != NONE], above[above != NONE]
-    return holders
+    # An ancestor's row is before its descendants', so the outermost is the least.
+    nobody = len(parent)
+    holders = fold_up(parent, np.where(holds, np.arange(len(parent)), nobody), np.minimum)
+    return np.where(holders == nobody, NONE, holders)

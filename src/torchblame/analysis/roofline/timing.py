@@ -27,6 +27,8 @@ PLACE = ["owner", "stack", "kind", "phase", "region", "in_step", "name"]
 INPUTS = ["shapes", "values", "dtypes"]
 FACTS = ["where", "device", "tf32", "multiplies"]
 
+_OF_OPS = [key for key in (*PLACE, *INPUTS) if key != "in_step"]
+_OF_OPS += ["op_kind", "recorded", "step", "thread", "start_ns", "dur_ns", "blamed_ns"]
 _SHAPES = "[["  # how they begin among a process's names
 # These show that a tensor is sparse, so that its shape says nothing of the work.
 _SPARSE = r"^aten::(_?(values|indices)|_nnz|(c?row|c?col)_indices|sparse_dim)$"
@@ -51,36 +53,42 @@ def time_calls(linked: Linked) -> Part[pl.DataFrame] | None:
         return None
     holders = find_holders(ints(ops, "parent"), ints(ops, "name"), linked.names)
     outside = float(linked.meta.role == "main")
-    ops = ops.with_columns(
+    ops = ops[_OF_OPS].with_columns(
         holder=holders,
         row=np.arange(ops.height),
         in_step=pl.col("step") != NONE,
         weight=at(linked.steps["weight"].to_numpy(), ints(ops, "step"), outside),
     )
     sparse = ops["holder"].filter(ops.select(name_matches(linked, _SPARSE)).to_series())
-    ops = ops.filter("recorded", pl.col("op_kind") != NONE, pl.col("kind") <= Kind.RECOMPUTE)
-    calls = ops.filter(pl.col("holder") == pl.col("row")).with_columns(
+    counts = pl.col("recorded") & (pl.col("op_kind") != NONE) & (pl.col("kind") <= Kind.RECOMPUTE)
+    calls = ops.filter(counts, pl.col("holder") == pl.col("row")).with_columns(
         shapes=pl.when(pl.col("row").is_in(sparse.implode())).then(NONE).otherwise("shapes")
     )
     if linked.process.tables["kernels"].num_rows:
-        calls, rest = _on_device(linked, calls, holders)
+        (calls, rest), where = _on_device(linked, calls, holders), Where.DEVICE
     elif on_device(linked.meta):  # the host's time is only that of launching the work
-        calls, rest = calls.with_columns(where=Where.UNKNOWN, time_ns=0), ops.clear()
+        return Part(_summed(calls.with_columns(time_ns=0), Where.UNKNOWN))
     else:
-        calls = calls.with_columns(where=Where.HOST, time_ns="dur_ns")
-        rest = ops.filter(holder=NONE).with_columns(
-            where=Where.HOST, time_ns="blamed_ns", multiplies=name_matches(linked, _MULTIPLYING_OP)
+        calls, where = calls.with_columns(time_ns="dur_ns"), Where.HOST
+        rest = ops.filter(counts, holder=NONE).with_columns(
+            time_ns="blamed_ns", multiplies=name_matches(linked, _MULTIPLYING_OP)
         )
-    rest = rest.with_columns(pl.lit(NONE, pl.Int32).alias(key) for key in ("name", *INPUTS))
-    return Part(pl.concat([_summed(calls), _summed(rest)]))
+    rest = rest.drop("name", *INPUTS, strict=False)
+    return Part(pl.concat([_summed(calls, where), _summed(rest, where)]))
 
 
-def _summed(rows: pl.DataFrame) -> pl.DataFrame:
+def _summed(rows: pl.DataFrame, where: Where) -> pl.DataFrame:
+    """Keys that the rows lack, `where` too, are added to the sums: each key slows the grouping."""
     keys = [*PLACE, *INPUTS, *FACTS]
-    absent = (pl.lit(0).alias(key) for key in (*FACTS, "time_ns") if key not in rows.columns)
-    rows = rows.with_columns(absent)
-    rows = rows.select(pl.col(keys).cast(pl.Int64), "weight", pl.col("time_ns") * pl.col("weight"))
-    return rows.group_by(keys).agg(pl.sum("time_ns"), calls=pl.sum("weight"))
+    defaults = dict.fromkeys(FACTS, 0) | dict.fromkeys(["name", *INPUTS], NONE)
+    defaults["where"] = int(where)
+    absent = {key: value for key, value in defaults.items() if key not in rows.columns}
+    sums = (
+        rows.with_columns(pl.col("time_ns") * pl.col("weight"))
+        .group_by([key for key in keys if key not in absent])
+        .agg(pl.sum("time_ns"), calls=pl.sum("weight"))
+    )
+    return sums.with_columns(**absent).select(pl.col(keys).cast(pl.Int64), "time_ns", "calls")
 
 
 def _on_device(
@@ -114,7 +122,6 @@ def _on_device(
     return calls, rest.with_columns(
         weights_of(linked, rest["step"]),
         region=NONE,
-        where=Where.DEVICE,
         tf32=False,
         multiplies=name_matches(linked, _MULTIPLYING_KERNEL) & ~name_matches(linked, _FUSED_AROUND),
     )

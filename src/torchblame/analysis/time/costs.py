@@ -175,7 +175,8 @@ def _recursive(parent: Ints, name: Ints) -> Flags:
         same = name[above] == name[rows]
         found[rows[same]] = True
         above = parent[above]
-        rows, above = rows[~same & (above >= 0)], above[~same & (above >= 0)]
+        climbs = np.flatnonzero(~same & (above >= 0))
+        rows, above = rows[climbs], above[climbs]
     return found
 
 

@@ -18,7 +18,12 @@ _CAUSES = {int(SpanKind.GC): "gc", int(SpanKind.COMPILE): "compile", int(SpanKin
 
 def find_pauses(process: Outline) -> pl.DataFrame:
     steps = process.steps.select("stage", "step", "start_ns", "end_ns").sort("start_ns")
-    rows = pl.concat([_spans(process, steps), _scheduling(process, steps), _probes(process, steps)])
+    readers = {"spans": _spans, "step_cpu": _scheduling, "speed_probes": _probes}
+    tables = process.process.tables
+    parts = [read(process, steps) for table, read in readers.items() if tables[table].num_rows]
+    if not parts:
+        return pl.DataFrame(schema=PAUSES)
+    rows = pl.concat(parts)
     sums = rows.filter(stage=process.stage).group_by("step", "cause").agg(ms=pl.sum("ns") / 1e6)
     rank = pl.lit(process.meta.rank or 0).alias("rank")
     return sums.select(rank, pl.all()).cast(PAUSES).sort("step", "cause")

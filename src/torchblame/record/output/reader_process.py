@@ -9,9 +9,6 @@ from torchblame.errors import TorchblameError
 from torchblame.record.hooking.shield import pass_on
 from torchblame.record.settings import ENVIRONMENT_KEY
 
-# The reader makes many large arrays that live briefly. glibc would hand each back to the kernel,
-# and faulting the next one in costs a fifth of a large report's time.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 # The program may change `sys.executable`, as some do for multiprocessing.
 _PYTHON = sys.executable
 
@@ -27,7 +24,7 @@ def read_in_child(
         done = subprocess.run(
             # -P: a file of the user's in the working directory must not stand in for a library.
             [_PYTHON, "-P", "-m", "torchblame", *arguments],
-            env=_ALLOCATOR | inherited,
+            env=inherited,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=subprocess.PIPE,

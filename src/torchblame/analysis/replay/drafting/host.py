@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from torchblame.analysis.budget.untraced import without_tracing
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at, look_up, union
+from torchblame.analysis.model.intervals import Flags, Intervals, Ints, at, distinct, look_up, union
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Kind, Linked, Phase
 from torchblame.analysis.replay.drafting.draft import Draft
@@ -87,11 +87,12 @@ class Host:
     @cached_property
     def engine_threads(self) -> list[int]:
         """Autograd's: they run the backward of what another thread built."""
-        tasks = pl.col("op_kind").is_in([OpKind.BACKWARD_TASK, OpKind.BACKWARD_NODE])
-        top = self.linked.ops.lazy().filter(pl.col("parent") == NONE)
-        shares = top.group_by("thread").agg(share=tasks.mean()).collect()
-        found = shares.filter(pl.col("share") > 0.5, pl.col("thread") != self.linked.loop_thread)
-        return sorted(found["thread"])
+        thread, kind = self._ops["thread"], self.linked.ops["op_kind"].to_numpy()
+        top = (self._ops["parent"] == NONE) & (thread != self.linked.loop_thread)
+        threads, number = np.unique(thread[top], return_inverse=True)
+        tasks = np.isin(kind[top], [OpKind.BACKWARD_TASK, OpKind.BACKWARD_NODE])
+        found: list[int] = threads[2 * np.bincount(number, tasks) > np.bincount(number)].tolist()
+        return found
 
     def phase_at(self, time_ns: Ints) -> Ints:
         phases = self.linked.phases
@@ -134,7 +135,7 @@ def _add_work(host: Host, draft: Draft, thread: int, marks: Ints, edges: Ints) -
 
     changes = ints(host.linked.phases, "start_ns")
     points = np.concatenate([marks, waits.edges(), ops.changes, placed.edges(), changes])
-    points = np.unique(points.clip(draft.start_ns, draft.end_ns))
+    points = distinct(points.clip(draft.start_ns, draft.end_ns))
     works = waits.covering(points[:-1]) < 0
     start, length = points[:-1][works], np.diff(points)[works]
 
@@ -162,7 +163,7 @@ class _Operators:
 
     def __init__(self, host: Host, numbers: Ints, lane: Lane) -> None:
         columns = ["start_ns", "dur_ns", "self_ns", "blamed_ns", "parent", "depth", "name"]
-        rows = gather(host.linked.ops.select(*columns, *_BLAME, "op_kind"), numbers)
+        rows = gather(host.linked.ops[[*columns, *_BLAME, "op_kind"]], numbers)
         self.start, end = spans_of(rows)
         self_ns, blamed_ns = ints(rows, "self_ns"), ints(rows, "blamed_ns")
         end = end + (blamed_ns - self_ns).clip(0)  # the engine's moment until its next task

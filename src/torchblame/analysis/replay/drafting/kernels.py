@@ -3,12 +3,7 @@
 import numpy as np
 import polars as pl
 
-from torchblame.analysis.device.join import (
-    device_windows,
-    join_kernels,
-    name_matches,
-    outermost_names,
-)
+from torchblame.analysis.device.join import join_kernels, name_matches, outermost_names
 from torchblame.analysis.device.waits import LAUNCH_LATENCY_NS, blocking_calls
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.intervals import Flags, Ints, at
@@ -48,7 +43,7 @@ class Kernels:
         self._by_end = np.argsort(self.end, kind="stable")
         self._queues = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(self.queue)) + 1)
 
-        self.syncs = blocking_calls(linked, everything, device_windows(linked)).filter("sync")
+        self.syncs = linked.once(blocking_calls).filter("sync")
         # A call that waits for its own copy hands it over first.
         own_wait = np.isin(self.correlation, ints(self.syncs, "correlation"))
         self.handed = np.where(own_wait, self.launch, ints(rows, "handed_ns"))
@@ -87,10 +82,8 @@ class Kernels:
         waits = self._linked.table("waits").filter(
             pl.col("event_correlation") > 0, kind=int(WaitKind.STREAM_FOR_EVENT)
         )
-        queues: dict[tuple[int, int], Ints] = {
-            self.rows.select("device", "stream").row(int(members[0])): members
-            for members in self._queues
-        }
+        streams = self.rows["device", "stream"]
+        queues = {streams.row(int(members[0])): members for members in self._queues}
         pairs = []
         for (device, stream, other), rows in waits.group_by("device", "stream", "event_stream"):
             if stream != other and {(device, stream), (device, other)} <= queues.keys():
