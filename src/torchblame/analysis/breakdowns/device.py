@@ -23,7 +23,7 @@ def kernels_per_step(run: Run) -> pl.DataFrame:
     """name, calls, ms. Costliest first."""
     if run.device is None:
         return pl.DataFrame(schema=_KERNELS)
-    sums = _work(run.device, ["compute", "communication"], ["name"], ["total_ms", "calls"])
+    sums = work_by(run.device, ["compute", "communication"], ["name"], ["total_ms", "calls"])
     steps = run.summary.divisor
     return sums.select("name", pl.col("calls") / steps, ms=pl.col("total_ms") / steps)
 
@@ -31,12 +31,12 @@ def kernels_per_step(run: Run) -> pl.DataFrame:
 def device_sites(run: Run, device: Device) -> dict[str, pl.DataFrame]:
     """Each has the `SITE` columns, `ms` and `calls`, per step and costliest first."""
     sums = ["total_ms", "calls"]
-    collectives = _work(device, ["communication"], SITE, ["exposed_ms", *sums])
+    collectives = work_by(device, ["communication"], SITE, ["exposed_ms", *sums])
     tables = {
         "gaps": device.gaps.select(*SITE, ms="idle_ms", calls="gaps"),
         "syncs": device.syncs.select(*SITE, "calls", "idle_ms", ms="wait_ms"),
         "collectives": collectives.rename({"total_ms": "ms"}),
-        "copies": _work(device, ["copy"], ["name", *SITE], [*sums, "bytes"]).rename(
+        "copies": work_by(device, ["copy"], ["name", *SITE], [*sums, "bytes"]).rename(
             {"total_ms": "ms"}
         ),
     }
@@ -44,6 +44,6 @@ def device_sites(run: Run, device: Device) -> dict[str, pl.DataFrame]:
     return {name: table.with_columns(figures) for name, table in tables.items()}
 
 
-def _work(device: Device, types: list[str], keys: list[str], sums: list[str]) -> pl.DataFrame:
+def work_by(device: Device, types: list[str], keys: list[str], sums: list[str]) -> pl.DataFrame:
     # What was queued before a trace began would swell every figure per step.
     return ranked(device.work.filter("in_step", pl.col("type").is_in(types)), keys, sums, sums[0])

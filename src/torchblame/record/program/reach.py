@@ -10,6 +10,7 @@ import gc
 import inspect
 import itertools
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -87,11 +88,13 @@ def _torchs_own_attributes() -> frozenset[str]:
 
 def _variables() -> Iterator[object]:
     namespaces = {}
-    for frame in _outward_from(sys._getframe()):
+    # A frame that held itself would keep its callers' variables until a collection.
+    running = {**sys._current_frames(), threading.get_ident(): sys._getframe(1)}
+    for frame in _outward_from(sys._getframe(1)):
         if package_of(frame.f_code.co_filename) != "torchblame":
             yield from locals_of(frame).values()
     # Another thread's locals cannot be read safely while it may be running.
-    for innermost in sys._current_frames().values():
+    for innermost in running.values():
         namespaces.update({id(f.f_globals): f.f_globals for f in _outward_from(innermost)})
     for namespace in namespaces.values():
         yield from _user_globals(namespace)

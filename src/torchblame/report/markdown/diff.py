@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import module_name
 from torchblame.analysis.diff import Change, Diff
 from torchblame.report.markdown.text import Block, code, document, sentence, table, warnings
 from torchblame.report.terminal.diff import MOST_LINES, signed, standing_out
@@ -23,6 +24,7 @@ def as_markdown(diff: Diff) -> str:
         for device, before, after, delta in diff.memory.iter_rows()
     ]
     phases = [[*_figures(row), row["name"]] for row in diff.phases.to_dicts()]
+    modules = diff.modules.with_columns(name=module_name(diff.modules))
     return document(
         [
             [f"## torchblame diff: {code(diff.before)} to {code(diff.after)}"],
@@ -30,9 +32,7 @@ def as_markdown(diff: Diff) -> str:
             table("Time", [*_FIGURES, "noise:", "of"], pace),
             table("Phases, ms per step", [*_FIGURES, "phase"], phases),
             _changes(f"Lines, {unit}", "line", diff.lines, _line),
-            _changes(
-                f"Modules, {unit}", "module", diff.modules, lambda r: code(r["path"] or r["root"])
-            ),
+            _changes(f"Modules, {unit}", "module", modules, lambda r: code(r["name"])),
             _changes("Kernels, GPU ms per step", "kernel", diff.kernels, lambda r: code(r["name"])),
             table("Peak memory", [*_FIGURES, "device"], memory),
             ["A change in brackets is within the noise."],

@@ -5,10 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from torchblame.analysis.breakdowns.lines import ranks_by_device
+from torchblame.analysis.breakdowns.device import work_by
+from torchblame.analysis.breakdowns.lines import module_name, ranks_by_device
 from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.breakdowns.steps import phases_ms, phases_per_step
-from torchblame.analysis.device.merge import ranked
 from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.memory import memory_json
 from torchblame.analysis.model.run import Run
@@ -159,10 +159,10 @@ def _sampled_lines(lines: pl.DataFrame, limit: int) -> Block:
 def _kernels(run: Run, limit: int) -> Block:
     if run.device is None:
         return []
-    work = run.device.work.filter("in_step", pl.col("type").is_in(["compute", "communication"]))
+    kernels = work_by(run.device, ["compute", "communication"], ["name"], ["total_ms"])
     rows = [
         [*_per_step(run, row, ["total_ms"]), code(kernel_label(row["name"]))]
-        for row in ranked(work, ["name"], ["total_ms"], "total_ms").head(limit).to_dicts()
+        for row in kernels.head(limit).to_dicts()
     ]
     title = f"Kernels, ms per step: the GPU is busy for {ms(run.device.step.busy_ms)}"
     return table(title, ["total:", "kernel"], rows)
@@ -172,8 +172,8 @@ def _modules(run: Run, limit: int) -> Block:
     titles = {"total_ms": "total:", "forward_ms": "fwd:", "backward_ms": "bwd:"}
     titles |= {"device_ms": "GPU:"} if run.device else {}
     rows = [
-        [*_per_step(run, row, list(titles)), code(row["path"] or row["root"]), code(row["class"])]
-        for row in run.modules.head(limit).to_dicts()
+        [*_per_step(run, row, list(titles)), code(row["name"]), code(row["class"])]
+        for row in run.modules.with_columns(name=module_name(run.modules)).head(limit).to_dicts()
     ]
     header = [*titles.values(), "module", "class"]
     return table("Modules, ms per step, children included", header, rows)

@@ -8,6 +8,7 @@ import msgspec
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.lines import module_name
 from torchblame.analysis.diff import Change, Diff
 from torchblame.report.json_report import SCHEMA, as_rows
 from torchblame.report.terminal import text
@@ -46,7 +47,13 @@ def sections(diff: Diff, width: int) -> list[Section]:
         _total(diff),
         _step(diff, width),
         _lines(diff.lines, unit, width),
-        _named("Modules", diff.modules, unit, width, _module),
+        _named(
+            "Modules",
+            diff.modules.with_columns(name=module_name(diff.modules)),
+            unit,
+            width,
+            _module,
+        ),
         _named("Kernels", diff.kernels, "GPU ms per step", width, lambda row: row["name"]),
         _memory(diff, width),
         warning_section(diff.warnings, width),
@@ -135,7 +142,7 @@ def _lines(lines: pl.DataFrame, unit: str, width: int) -> Section:
 
 
 def _module(row: Row) -> str:
-    return f"{row['path']}  {row['class']}" if row["path"] else str(row["root"])
+    return f"{row['name']}  {row['class']}" if row["path"] else str(row["root"])
 
 
 def _named(

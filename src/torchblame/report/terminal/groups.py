@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.lines import module_name
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.groups import group, key_columns
 from torchblame.report.file_names import short_names
@@ -111,6 +112,8 @@ def _worker_mark(row: Row) -> Text:
 class _Labels:
     def __init__(self, run: Run) -> None:
         self._sources = {(f, n): s for f, n, s in run.lines["file", "line", "source"].iter_rows()}
+        named = run.modules.select("root", "path", name=module_name(run.modules))
+        self._modules = {(root, path): name for root, path, name in named.iter_rows()}
         self._files = short_names(run.stacks["file"].drop_nulls().unique())
         self._special: dict[str, Callable[[Row], list[Text]]] = {
             "line": self._line,
@@ -139,7 +142,7 @@ class _Labels:
         return [Text.assemble(plain(row["function"]), file, _worker_mark(row))]
 
     def _module(self, row: Row) -> list[Text]:
-        return [plain(row["path"] or row["root"] or "(no module)")]
+        return [plain(self._modules.get((row["root"], row["path"]), row["path"] or "(no module)"))]
 
     def _stack(self, row: Row) -> list[Text]:
         frames = (row["stack"] or "(no stack)").split("\n")

@@ -98,11 +98,12 @@ class _Tracing:
         self._statement = statement
         self._thread = threading.get_ident()
         self._set, self._get = sys.settrace, sys.gettrace
-        self._other: Any = sys.gettrace()
+        other: Any = sys.gettrace()
+        self._other: Any = other
         self._patches = Patches()
         self._patches.replace(sys, "settrace", lambda _: self._settrace)
         self._patches.replace(sys, "gettrace", lambda _: self._gettrace)
-        self._settrace(self._other)
+        self._settrace(other)
 
     def remove(self) -> None:
         self._patches.undo()
