@@ -81,16 +81,6 @@ def worker_pids(folder: Path) -> list[int]:
     return [int(name) for name in names if name.isdecimal()]
 
 
-def read_heartbeats(recording: Path) -> list[Heartbeat]:
-    """Of every run in the folder: each main process, then its workers. Passes over bad files."""
-    found = []
-    for main in sorted(recording.glob(f"*/{_MAIN_FILE}")):
-        for path in (main, *_worker_files(main.parent)):
-            with contextlib.suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
-                found.append(msgspec.json.decode(path.read_bytes(), type=Heartbeat))
-    return found
-
-
 def write_heartbeat(path: Path, heartbeat: msgspec.Struct) -> None:
     """No more readable than the recording beside it."""
     mode = 0o600

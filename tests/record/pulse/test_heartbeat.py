@@ -9,7 +9,7 @@ import time
 import pytest
 from harness import TORCHBLAME, Project, line_of
 
-from torchblame.store.heartbeat import read_heartbeats
+from torchblame.store.live import meta_from_heartbeat, read_live
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and kills a group")
 
@@ -41,6 +41,15 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=1))
     (weight * batch).sum().backward()
     optimizer.step()
 """
+
+
+def read_heartbeats(recording):
+    """The rank's, and then its workers'."""
+    for folder in recording.glob("main-*"):
+        if meta := meta_from_heartbeat(folder):
+            live = read_live(folder, meta)
+            return [live.beat, *live.workers]
+    return []
 
 
 @pytest.fixture(scope="module")
