@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 PRODUCT_MS = 2 * 4096**3 / 20e9
 
 
@@ -61,6 +63,7 @@ def test_data_parallel_has_both_devices_kernels_on_the_line_that_its_threads_ran
     assert {"cuda:0", "cuda:1"} <= set(report["memory"])
 
 
+@pytest.mark.preloaded(False)
 def test_a_cpu_run_leaves_cuda_alone(either):
     report = either.record(
         """

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 REPLAYS = """
 import os, torch
 x = torch.ones(8, device="cuda")

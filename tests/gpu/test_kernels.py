@@ -6,6 +6,8 @@ from harness import strict_json
 from torchblame.store.reader import read_process
 from torchblame.store.schema import KernelKind, WaitKind
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import os, torch
 from torch import nn

@@ -1,7 +1,11 @@
 """A step takes as long as the device needs for it, however far ahead the host is."""
 
 import pytest
-from harness import Project, line_of, strict_json
+from harness import assert_scheduled, line_of, strict_json
+
+import torchblame
+
+pytestmark = pytest.mark.preloaded
 
 HOST_AHEAD = """
 import os, sys, torch
@@ -27,12 +31,10 @@ def report(record_once):
 def test_the_step_is_the_devices_pace(report):
     assert report["steps"]["median_ms"] == pytest.approx(15, rel=0.05)
     assert report["steps"]["host_median_ms"] < 5
-    assert "The GPU limits the step" in report.process.stderr
+    assert "The GPU limits the step" in report.project.screen()
 
 
 def test_every_step_has_its_pace_also_those_still_queued_at_exit(report):
-    import torchblame
-
     steps = torchblame.load(report.project.out).steps.slice(2)
     assert steps.height == 208
     assert steps["total_ms"].min() == pytest.approx(15, rel=0.05)
@@ -44,8 +46,10 @@ def test_the_wait_in_an_occasional_item_is_no_spike(report):
 
 
 def test_every_window_has_its_kernels_on_their_line(report):
-    assert report["steps"]["recorded"] == 5 + 2 * 3
-    assert [row["calls"] for row in report["kernels"] if "spin_kernel" in row["name"]] == [11]
+    recorded = torchblame.load(report.project.out).steps.filter("recorded")["step"].to_list()
+    assert_scheduled(recorded, 210)
+    [kernel] = [row for row in report["kernels"] if "spin_kernel" in row["name"]]
+    assert kernel["calls"] == len(recorded)
     assert report.per_step("kernel", "device_ms") == pytest.approx(15, rel=0.05)
 
 
@@ -63,13 +67,14 @@ def test_diff_names_a_kernel_that_slows_down_after_the_first_window(report, eith
     assert changes["lines"][0]["line"] == line_of(HOST_AHEAD, "kernel")
 
 
+@pytest.mark.preloaded(False)
 def test_the_pace_needs_no_tracer(simulator, either):
     source = HOST_AHEAD.replace("210", "60")
     report = either.record(source, args=["15"], env={"SIMGPU_CUPTI_FAILS": "1"})
     assert report["steps"]["median_ms"] == pytest.approx(15, rel=0.05)
     assert report.ids("warnings").count("device-failed") == 1
     assert {row["device_ms"] for row in report["lines"]} == {None}
-    assert "The GPU limits the step" in report.process.stderr
+    assert "The GPU limits the step" in report.project.screen()
 
 
 PROBED = """
@@ -91,11 +96,16 @@ def test_nothing_synchronises_and_the_tracer_is_off_between_windows(simulator, e
     synchronisations, tracing = strict_json(report.process.stdout)
     assert synchronisations == 0
     assert all(tracing[:6])
-    assert 6 + 3 <= sum(tracing) <= 6 + 3 + 2 * 2  # each may run on until the next step's end
+    recorded = torchblame.load(either.out).steps.filter("recorded")["step"].to_list()
+    assert_scheduled(recorded, 130)
+    # A window starts at the end of the step before, and may run on until the next step's end.
+    near = {step + shift for step in recorded for shift in (-1, 0, 1)}
+    assert sum(tracing) >= len(recorded)
+    assert {step for step in range(6, 130) if tracing[step]} <= near
     assert report["steps"]["median_ms"] == pytest.approx(report["steps"]["host_median_ms"], rel=0.3)
 
 
-def test_no_device_leaves_the_tracer_alone_and_keeps_pace_and_memory(simulator, tmp_path):
-    report = Project(tmp_path, "native").record(PROBED, "--no-device")
+def test_no_device_leaves_the_tracer_alone_and_keeps_pace_and_memory(simulator, project):
+    report = project.record(PROBED, "--no-device")
     assert strict_json(report.process.stdout) == [0, [False] * 130]
     assert report["memory"]["cuda:0"]["parameters_bytes"] == 512

@@ -59,8 +59,9 @@ def test_every_rank_has_the_slowest_ones_pace_and_its_own_device(simulator, proj
     assert reduced["bus_bytes_per_s"] == pytest.approx(size / (10e-6 + size / 10e9), rel=0.05)
 
 
+@pytest.mark.preloaded
 def test_neither_a_windows_end_nor_the_exit_waits_for_a_collective_that_hangs(simulator, either):
     either.write(ABANDONED)
-    done = either.call(*two_ranks(), timeout=120)
-    assert sorted(done.stdout.splitlines()) == ["0 False True", "1 True True"]
+    ranks = either.ranks(2, "train.py", timeout=120)
+    assert [done.stdout for done in ranks] == ["0 False True\n", "1 True True\n"]
     assert either.report("--rank", 0)["steps"]["seen"] == 12

@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 
 import pytest
-from harness import Project, strict_json
+from harness import strict_json
 from kineto_events import kernel, launch, op, step, write
 
 import torchblame
@@ -131,8 +131,8 @@ with profile(
 """
 
 
-def test_what_the_installed_torch_writes(tmp_path):
-    project = Project(tmp_path, "native")
+@pytest.mark.preloaded
+def test_what_the_installed_torch_writes(project):
     project.python(project.write(TRAIN))
     report = project.report()
     assert (report["recorder"], report["complete"], report["steps"]["seen"]) == ("kineto", True, 4)

@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+from fork_server import preloaded_python
+
 DRIVER = """
 import json, os, runpy, sys, torch, torch._dynamo, torchblame
 {preamble}
@@ -23,4 +25,4 @@ def record_each(project, programs, head="", preamble="", options=None):
         project.write(textwrap.dedent(head) + textwrap.dedent(source), f"{name}.py")
     project.write(DRIVER.format(preamble=preamble), "driver.py")
     wanted = {name: (options or {}).get(name, {}) for name in programs}
-    return project.python("driver.py", json.dumps(wanted))
+    return project.call(*preloaded_python(), "driver.py", json.dumps(wanted))

@@ -1,9 +1,7 @@
 """What the frameworks' programs share: the same planted costs, so the same checks hold for all."""
 
-import socket
-
 import pytest
-from harness import line_of
+from harness import line_of, loopback
 
 import torchblame
 
@@ -42,13 +40,6 @@ class Net(torch.nn.Module):
 def scene(name):
     print("SCENE", name, file=sys.stderr, flush=True)
 """
-
-
-def loopback():
-    """The environment for ranks on this machine."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
 
 
 def run_scenes(project, source, python, status=0):

@@ -4,10 +4,10 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
+from harness import GLOO
 
 from torchblame.analysis.stalls import detection
 from torchblame.errors import TorchblameError
@@ -56,16 +56,14 @@ class HungJob:
 def hung(project, source, *launcher):
     """Inside, a few seconds count as a stall, in start-up too."""
     project.write(source)
-    command = [sys.executable, *launcher, "-m", "torchblame", "run", "--out", project.out]
+    command = [*project.interpreter, *launcher, "-m", "torchblame", "run", "--out", project.out]
     with (project.folder / "log").open("w") as log, pytest.MonkeyPatch.context() as patch:
         for limit in ("LEAST_PAUSE_NS", "LEAST_SLOW_PAUSE_NS"):
             patch.setattr(detection, limit, 3 * 10**9)
         process = subprocess.Popen(
             [*map(str, command), "train.py"],
             cwd=project.folder,
-            env=project.environment(
-                {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-            ),
+            env=project.environment(GLOO),
             stdout=log,
             stderr=log,
             start_new_session=True,

@@ -1,16 +1,21 @@
 """Runs programs under torchblame the way a user does, and finds planted lines in the report."""
 
 import json
+import math
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from click.testing import CliRunner
+from fork_server import preloaded_python
 
 ROOT = Path(__file__).parents[2]
 TORCHBLAME = [sys.executable, "-m", "torchblame"]
+GLOO = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def line_of(source, marker):
@@ -21,6 +26,22 @@ def line_of(source, marker):
         if text.rstrip().endswith(f"# {marker}")
     ]
     return number
+
+
+def assert_scheduled(recorded, count):
+    """The default schedule's steps, and at most a window in 25 steps where the pace has shifted."""
+    scheduled = [2, 3, 4, 5, 6, 66, 67, 68, 129, 130, 131, 289, 290, 291]
+    assert {step for step in scheduled if step < count} <= set(recorded), recorded
+    steered = set(recorded) - set(scheduled)
+    assert len(steered) <= 3 * math.ceil((count - 8) / 25), recorded
+    assert min(steered, default=8) >= 8, recorded
+
+
+def loopback():
+    """The environment for ranks on this machine."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
 
 
 def strict_json(text):
@@ -67,9 +88,12 @@ class Report(dict):
 
 
 class Project:
-    def __init__(self, folder, recorder):
+    """With `preloaded`, programs are forked from one import of torch: see fork_server.py."""
+
+    def __init__(self, folder, recorder, preloaded=False):
         self.folder = Path(folder)
         self.recorder = recorder
+        self.preloaded = preloaded
         self.out = self.folder / "out"
         self.source = ""
 
@@ -104,11 +128,35 @@ class Project:
         assert status is None or done.returncode == status, done.stdout + done.stderr
         return done
 
+    @property
+    def interpreter(self):
+        return preloaded_python() if self.preloaded else [sys.executable]
+
     def python(self, *arguments, **options):
-        return self.call(sys.executable, *arguments, **options)
+        return self.call(*self.interpreter, *arguments, **options)
 
     def torchblame(self, *arguments, **options):
+        if arguments[:1] == ("run",):
+            return self.python("-m", "torchblame", *arguments, **options)
         return self.call(*TORCHBLAME, *arguments, **options)
+
+    def ranks(self, count, *arguments, env=None, **options):
+        """`python ARGUMENTS` once for each rank, side by side, as if started by hand."""
+        job = {**loopback(), **GLOO, "WORLD_SIZE": str(count), **(env or {})}
+
+        def run(rank):
+            return self.python(*arguments, env={**job, "RANK": str(rank)}, **options)
+
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(run, range(count)))
+
+    def screen(self, *arguments):
+        """What `report` prints, from this process."""
+        from torchblame.cli.report import command
+
+        result = CliRunner().invoke(command, [str(self.out), *arguments], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
 
     def report(self, *arguments, path=None):
         """In this process, which saves a second each time. The verb has tests of its own."""

@@ -304,6 +304,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.preloaded
 def test_a_planted_slowdown_fails_the_gate_with_its_line_first(project):
     slower = "    # moved down\n" + PROGRAM.replace(
         "# room", "time.sleep(0.02), torch.empty(2**20)  # planted"

@@ -2,16 +2,16 @@
 
 import json
 import shutil
-import socket
-import sys
 
 import pytest
-from harness import Project, line_of
+from harness import GLOO, Project, line_of, loopback
 
 from torchblame.reading.loading import load
 from torchblame.store.layout import META_FILE, process_folders
 
 DELAY_MS = 150
+# A straggler is late in nine steps of ten, so a busy machine may spoil one of these.
+TEN_STEPS = ("--schedule", "warmup=2,active=10")
 
 JOB = """
 import os, sys, time
@@ -52,14 +52,14 @@ else:
     model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
-for step in range(8):
+for step in range(8 if mode in ("fails", "dies") else 12):
     if rank == 1 and (mode, step) == ("fails", 2):
         torch.ones(16 * 2**20)  # brief
         raise torch.cuda.OutOfMemoryError("out of memory, as planned")  # raises
     if rank == 1 and (mode, step) == ("dies", 7):
         time.sleep(1)
         os._exit(9)
-    time.sleep(0.25)  # both
+    time.sleep(0.25 if mode == "dies" else 0.05)  # both
     optimizer.zero_grad()
     model(torch.ones(8, 64)).sum().backward()
     optimizer.step()
@@ -68,17 +68,15 @@ dist.destroy_process_group()
 
 
 def run_job(project, mode, *flags, status=0):
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    """Under torchrun, unless the project is preloaded."""
     project.write(JOB)
-    done = project.python(
-        *("-m", "torch.distributed.run", "--nproc-per-node", 2),
-        *("--master-addr", "127.0.0.1", "--master-port", port),
-        *("-m", "torchblame", "run", "--out", project.out, *flags, "train.py", mode),
-        env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        status=status,
-    )
+    program = ["-m", "torchblame", "run", "--out", project.out, *flags, "train.py", mode]
+    if project.preloaded:
+        done = project.ranks(2, *program, status=status)[-1]
+    else:
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+        torchrun += ["--master-addr", "127.0.0.1", "--master-port", loopback()["MASTER_PORT"]]
+        done = project.python(*torchrun, *program, env=GLOO, status=status)
     report = project.report()
     report.process = done
     return report
@@ -91,20 +89,22 @@ def assert_straggler(run, rank, marker, phase):
     assert straggler.line_ms == pytest.approx(DELAY_MS, rel=0.4)
 
 
+@pytest.mark.preloaded("portable")
 def test_a_rank_slow_in_backward_is_named_while_the_other_waits(either):
-    report = run_job(either, "backward")
+    report = run_job(either, "backward", *TEN_STEPS)
     waits, slow = report["ranks"]
     assert waits["median_ms"] == pytest.approx(slow["median_ms"], rel=0.2)
-    assert (waits["wait_ms"] - slow["wait_ms"]) / 5 == pytest.approx(DELAY_MS, rel=0.4)
+    assert (waits["wait_ms"] - slow["wait_ms"]) / 10 == pytest.approx(DELAY_MS, rel=0.4)
     assert waits["comm_ms"] is None
     assert_straggler(load(either.out), 1, "gate", "backward")
-    assert report.process.stderr.count("Ranks  ms a step") == 1
+    summary = either.screen() if either.preloaded else report.process.stderr
+    assert summary.count("Ranks  ms a step") == 1
 
 
 @pytest.fixture(scope="module")
 def slow_forward(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("ranks"), "native")
-    run_job(project, "forward")
+    project = Project(tmp_path_factory.mktemp("ranks"), "native", preloaded=True)
+    run_job(project, "forward", *TEN_STEPS)
     return project
 
 
@@ -135,8 +135,9 @@ def test_folders_of_hosts_whose_clocks_differ_give_the_same_result(slow_forward,
     not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"),
     reason="this torch has no fully_shard",
 )
+@pytest.mark.preloaded
 def test_a_sharded_model_has_its_straggler_and_half_of_its_parameters(project):
-    report = run_job(project, "sharded")
+    report = run_job(project, "sharded", *TEN_STEPS)
     assert_straggler(load(project.out), 0, "pause", "forward")
     assert report["memory"]["cpu"]["parameters_bytes"] == 4 * 64 * 65
 
@@ -149,6 +150,7 @@ def test_a_balanced_job_names_nobody_and_survives_a_dead_rank(project):
     assert load(project.out).rank_comparison.straggler is None
 
 
+@pytest.mark.preloaded
 def test_one_ranks_brief_peak_and_failure_are_in_the_partial_report(project):
     report = run_job(project, "fails", status=1)
     assert "OutOfMemoryError: out of memory, as planned" in report.process.stderr
@@ -158,6 +160,7 @@ def test_one_ranks_brief_peak_and_failure_are_in_the_partial_report(project):
         assert (at["rank"], at["step"], at["line"]) == (1, 2, line_of(JOB, marker))
 
 
+@pytest.mark.preloaded
 def test_with_one_rank_recorded_its_wait_is_unknown(project):
     report = run_job(project, "forward", "--ranks", "1")
     assert [(rank["rank"], rank["wait_ms"]) for rank in report["ranks"]] == [(1, None)]

@@ -193,6 +193,7 @@ for step in range(8):
 """
 
 
+@pytest.mark.preloaded
 def test_a_recording_needs_no_flag(either):
     either.record(PROGRAM)
     report = either.report("--peak-tflops", "0.1")

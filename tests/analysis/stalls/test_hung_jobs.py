@@ -84,6 +84,7 @@ def test_uneven_batches_are_named_while_they_hang_and_after_the_job_is_killed(pr
     assert [size for name, size, _ in first[-5:] if name == "allreduce"] == [4 * 64 * 65] * 5
 
 
+@pytest.mark.preloaded("portable")
 def test_a_worker_that_is_stuck_before_the_first_step(either):
     with hung(either, FIRST_BATCH) as job:
         job.wait_until(lambda stall: any(member.role == "worker" for member in stall.awaited))
@@ -106,6 +107,7 @@ def test_a_worker_that_is_stuck_before_the_first_step(either):
     assert bare.ids("findings") == ["stalled"]
 
 
+@pytest.mark.preloaded
 def test_a_thread_that_holds_the_gil(project):
     with hung(project, HOLDS_THE_GIL) as job:
         job.wait_until(lambda stall: stall.started)

@@ -1,13 +1,12 @@
 """A wait is blamed on the line that it waits for, in real programs."""
 
-import sys
-
 import pytest
-from hanging import ranks
 from harness import line_of
 
 from torchblame.store.layout import process_folders
 from torchblame.store.reader import read_process
+
+pytestmark = pytest.mark.preloaded
 
 PIPELINE = """
 import time, torch, torch.distributed as dist
@@ -45,8 +44,8 @@ for _ in range(10):
 
 def test_a_receive_leads_to_the_senders_line(either):
     either.write(PIPELINE)
-    command = [*ranks(2), "-m", "torchblame", "run", "--out", either.out, "train.py"]
-    either.python(*command, env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"})
+    command = ["-m", "torchblame", "run", "--out", either.out, "train.py"]
+    either.ranks(2, *command)
     report, slow = either.report(), line_of(PIPELINE, "slow")
     [finding] = report["findings"]
     assert (finding["id"], finding["rank"], finding["line"]) == ("straggler", 0, slow)

@@ -11,6 +11,9 @@ import torchblame
 
 IS_OLD_TORCH = torch.__version__ < "2.10"
 
+# The native recorder's programs import Dynamo themselves, under the launcher.
+pytestmark = pytest.mark.preloaded("portable")
+
 MODEL = """\
 import json, sys, time
 import torch
@@ -143,7 +146,7 @@ def alone(tmp_path_factory):
 
     def run(source):
         if source not in told:
-            project = Project(tmp_path_factory.mktemp("alone"), "native")
+            project = Project(tmp_path_factory.mktemp("alone"), "native", preloaded=True)
             project.write(source)
             told[source] = json.loads(project.python("train.py").stdout)
         return told[source]
@@ -158,7 +161,7 @@ def ways(record_once):
 
 @pytest.fixture(scope="module")
 def whole_step(tmp_path_factory, recorder):
-    project = Project(tmp_path_factory.mktemp("run"), recorder)
+    project = Project(tmp_path_factory.mktemp("run"), recorder, preloaded=True)
     project.write(WHOLE_STEP)
     done = project.python("train.py", "profile")
     report = project.report()
@@ -191,7 +194,7 @@ def test_compiling_is_shown_apart_from_steady_time(ways):
     assert ways["steps"]["compile_ms"] > 2000
     assert ways.line("call")["total_ms"] < 500 * ways["steps"]["recorded"]
     assert "(compiling)" not in [row["function"] for row in ways["lines"] if row["total_ms"]]
-    assert "compiling" in ways.process.stderr
+    assert "compiling" in ways.project.screen()
 
 
 @pytest.mark.skipif(IS_OLD_TORCH, reason="old Dynamo logs neither backward nor the guard")
@@ -302,7 +305,7 @@ def script_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lines(script_folder, recorder):
-    project = Project(script_folder, recorder)
+    project = Project(script_folder, recorder, preloaded=recorder == "portable")
     project.out = script_folder / recorder
     return project.record(LINES, "--compile-lines")
 
@@ -347,7 +350,7 @@ def test_a_fused_kernel_names_its_lines_and_the_split_is_labelled(lines):
         )
         assert all(row["estimated_ms"] > 0 for row in kernel["lines"])
     assert "fused-kernels" in lines.ids("warnings")
-    table = lines.project.torchblame("report", lines.project.out, "--by", "op,line").stdout
+    table = lines.project.screen("--by", "op,line")
     assert any("~" in row and "y.sin()" in row for row in table.splitlines())
 
 
@@ -355,7 +358,7 @@ def test_a_fused_kernel_names_its_lines_and_the_split_is_labelled(lines):
 def test_lines_survive_a_cache_hit_and_reach_what_was_compiled_before(script_folder, lines):
     if lines["recorder"] != "native":
         pytest.skip("the same on both recorders")
-    project = Project(script_folder, "native")
+    project = Project(script_folder, "native", preloaded=True)
     project.write(LINES)
     assert int(project.python("train.py", "api").stdout) >= 2
     assert_lines_inside(project.report())
@@ -365,7 +368,7 @@ def test_lines_survive_a_cache_hit_and_reach_what_was_compiled_before(script_fol
 def test_an_edit_that_only_moves_lines_is_not_served_the_old_ones(script_folder, lines):
     if lines["recorder"] != "native":
         pytest.skip("the same on both recorders")
-    project = Project(script_folder, "native")
+    project = Project(script_folder, "native", preloaded=True)
     project.out = script_folder / "moved"
     assert_lines_inside(project.record("\n\n\n" + LINES, "--compile-lines"))
 

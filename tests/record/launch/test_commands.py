@@ -26,14 +26,14 @@ print("arrived", list(arrived + os.read(near, 99))[:-1], input(), flush=True)
 sys.exit(5)
 """
 
+# An optimizer would import Dynamo, which takes as long as torch.
 TRAINING = """
 import os, sys, torch
 model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def train(steps):
     for step in range(steps):
         model(torch.ones(4)).sum().backward()
-        optimizer.step()
+        model.zero_grad()
 train(9)
 """
 

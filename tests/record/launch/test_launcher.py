@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import TORCHBLAME
+from harness import TORCHBLAME, Project
 
 INTROSPECTING = """
 import atexit, multiprocessing, os, pickle, sys
@@ -73,10 +73,9 @@ for batch in torch.utils.data.DataLoader(Broken()):
 WAITING = """
 import time, torch
 model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(9):
     model(torch.ones(4)).sum().backward()
-    optimizer.step()
+    model.zero_grad()
 print("ready", flush=True)
 time.sleep(300)
 """
@@ -84,13 +83,21 @@ time.sleep(300)
 ARGUMENTS = ["--out", "x", "-m", "--", "a b", "--help"]
 
 
-def test_a_script_sees_and_computes_the_same(either):
-    either.write(INTROSPECTING)
-    options = {"input": "typed", "status": 7}
-    plain = either.python("train.py", *ARGUMENTS, **options)
-    report = either.record(INTROSPECTING, args=ARGUMENTS, **options)
-    assert report.process.stdout == plain.stdout
-    assert report["recorder"] == either.recorder
+@pytest.fixture(scope="module")
+def introspected(tmp_path_factory):
+    """The script's folder, and what it prints there with no profiler."""
+    project = Project(tmp_path_factory.mktemp("script"), "native")
+    project.write(INTROSPECTING)
+    return project.folder, project.python("train.py", *ARGUMENTS, input="typed", status=7).stdout
+
+
+def test_a_script_sees_and_computes_the_same(introspected, recorder):
+    folder, printed = introspected
+    project = Project(folder, recorder)
+    project.out = folder / recorder
+    report = project.record(INTROSPECTING, args=ARGUMENTS, input="typed", status=7)
+    assert report.process.stdout == printed
+    assert report["recorder"] == recorder
     assert report["steps"]["seen"] == 12
     assert "train.py" in report.process.stderr
 
@@ -106,9 +113,10 @@ def test_a_module_sees_the_same(project):
     assert project.report(path=recording).named("ops", "aten::ones")["calls"] == 1
 
 
+@pytest.mark.preloaded("portable")
 def test_an_exception_keeps_its_traceback_and_gives_the_report(either):
     either.write(FAILING)
-    plain = either.python("train.py", status=1)
+    plain = Project(either.folder, "native", preloaded=True).python("train.py", status=1)
     report = either.record(FAILING, status=1)
     assert plain.stderr in report.process.stderr
     assert report["steps"]["seen"] == 8
@@ -133,7 +141,7 @@ def test_ctrl_c_ends_the_program_and_gives_the_report(project, through):
         job.send_signal(signal.SIGINT)
         _, errors = job.communicate(timeout=200)
     assert job.returncode == -signal.SIGINT
-    assert "train.py:6" in errors.partition("KeyboardInterrupt\n")[2]
+    assert "train.py:5" in errors.partition("KeyboardInterrupt\n")[2]
     assert project.report()["steps"]["seen"] == 9
 
 
@@ -165,7 +173,7 @@ def test_the_environments_own_sitecustomize_still_runs(project):
 def test_out_adds_to_a_folder_and_destroys_nothing(project):
     keepsake = project.write("precious", "out/notes.txt")
     project.write("import torch; torch.ones(2)")
-    project.torchblame("run", "--out", "out", "train.py")
+    Project(project.folder, "native", preloaded=True).torchblame("run", "--out", "out", "train.py")
     before = {path: path.read_bytes() for path in project.out.rglob("*") if path.is_file()}
     project.write("import torch; torch.ones(2), torch.ones(2), torch.ones(2)")
     done = project.torchblame("run", "--out", "out", "train.py")
@@ -176,6 +184,7 @@ def test_out_adds_to_a_folder_and_destroys_nothing(project):
     assert project.report("--run", 1).named("ops", "aten::ones")["calls"] == 1
 
 
+@pytest.mark.preloaded("portable")
 def test_a_child_process_that_trains_is_recorded(either):
     report = either.record(
         """

@@ -1,8 +1,7 @@
 """Real launches into one folder are told apart. Children are forked, to import torch only once."""
 
 import pytest
-from framework_parts import loopback
-from harness import Project
+from harness import Project, loopback
 
 import torchblame
 from torchblame.errors import TorchblameError
@@ -11,14 +10,12 @@ TRAINING = """
 import multiprocessing, os, torch, torch.distributed as dist
 import torchblame
 forking = multiprocessing.get_context("fork")
-torch.optim.SGD([torch.ones(1)]).zero_grad()  # its imports are slow
 
 def train(steps):
     model = torch.nn.Linear(4, 4)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(steps):
         model(torch.ones(4)).sum().backward()
-        optimizer.step()
+        model.zero_grad()
 
 def together(work, *arguments):
     children = [forking.Process(target=work, args=one) for one in arguments]
@@ -53,7 +50,7 @@ for steps in (4, 6):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("runs"), "native")
+    project = Project(tmp_path_factory.mktemp("runs"), "native", preloaded=True)
     project.python(project.write(THROUGH_THE_API), env=loopback())
     return project.folder
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import time, torch
 from torch import nn

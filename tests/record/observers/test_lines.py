@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import torch
 from torch import nn

@@ -6,6 +6,8 @@ import sys
 import pytest
 from harness import line_of
 
+pytestmark = pytest.mark.preloaded
+
 HAS_MONITORING = sys.version_info >= (3, 12)
 
 HEAD = """
@@ -122,6 +124,7 @@ def test_pdb_stops_steps_and_continues(either):
     assert report.line("product")["backward_ms"] > 0
 
 
+@pytest.mark.preloaded(False)
 def test_coverage_measures_every_line(either):
     coverage = pytest.importorskip("coverage")
     either.write(source := HEAD + "for _ in range(9):\n    step()\nprint()  # last")

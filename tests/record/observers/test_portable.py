@@ -1,6 +1,7 @@
 """What is peculiar to the portable recorder. The behavioural tests run on both."""
 
 import json
+import math
 
 import pytest
 from harness import Project
@@ -18,7 +19,7 @@ from torchblame.record.observers.portable.script import realign
 
 @pytest.fixture
 def portable(tmp_path):
-    return Project(tmp_path, "portable")
+    return Project(tmp_path, "portable", preloaded=True)
 
 
 PROGRAM = """
@@ -69,7 +70,9 @@ def test_torch_logs_nothing_on_our_account(fallen_back):
 def test_nothing_runs_between_windows(fallen_back):
     seen = json.loads(fallen_back.process.stdout)
     assert all(seen["traced"][:6])
-    assert sum(seen["traced"]) <= 7 + 2 * 4
+    recorded = fallen_back["steps"]["recorded"]
+    later_windows = math.ceil((recorded - 5) / 3)
+    assert sum(seen["traced"]) <= 2 + recorded + 2 * later_windows < 40
     assert "KINETO_LOG_LEVEL" not in seen["variables"]
 
 

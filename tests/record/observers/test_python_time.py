@@ -1,10 +1,13 @@
 """Time outside operators, on the main thread and on others."""
 
+import json
+
 import pytest
-from harness import Project
+
+pytestmark = pytest.mark.preloaded
 
 PROGRAM = """
-import os, queue, threading, time
+import json, os, queue, threading, time
 jobs, results = queue.Queue(), queue.Queue()
 
 def serve():
@@ -33,18 +36,28 @@ def late():
 w = torch.randn(200, 200, requires_grad=True)
 tiny, values, stream = torch.ones(1), numpy.random.rand(1_000_000), numbers()
 optimizer = torch.optim.SGD([w], lr=0)
-sorting_s = 0
+laps, step_ms = [], {}
+
+def lap(name):
+    laps.append(time.perf_counter())
+    if step >= 2:
+        step_ms[name] = step_ms.get(name, 0) + 1000 * (laps[-1] - laps[-2]) / 10
+
 for step in range(12):
+    lap("the rest")
     time.sleep(0.02)  # sleep
+    lap("sleep")
     spin(0.02)  # calls spin
-    began = time.perf_counter()
+    lap("spin")
     numpy.sort(values)  # numpy
-    sorting_s += (time.perf_counter() - began) * (step >= 2)
+    lap("numpy")
     next(stream)
+    lap("generator")
     for _ in range(100):
         tiny + tiny  # tiny
         end = time.perf_counter() + 0.0002
         while time.perf_counter() < end: pass  # between operators
+    lap("between operators")
     jobs.put(early)
     loss = results.get()
     thread = threading.Thread(target=late, name="late")
@@ -53,7 +66,7 @@ for step in range(12):
     loss.backward()
     optimizer.step()
 jobs.put(None)
-print(sorting_s * 1000)
+print(json.dumps(step_ms))
 """
 SCHEDULE = ("--schedule", "warmup=2,active=10")
 
@@ -63,16 +76,22 @@ def report(record_once):
     return record_once(PROGRAM, *SCHEDULE)
 
 
+def measured_ms(report, marker):
+    """By the program's own clock, so with whatever a busy machine has added."""
+    return json.loads(report.process.stdout)[marker]
+
+
 @pytest.mark.parametrize(
     ("marker", "planted_ms"),
     [("sleep", 20), ("spin", 20), ("generator", 5), ("between operators", 20)],
 )
 def test_planted_python_time(report, marker, planted_ms):
-    assert 0.5 * planted_ms < report.per_step(marker, "python_ms") < 4 * planted_ms
+    assert 0.5 * planted_ms < report.per_step(marker, "python_ms") < 3 * measured_ms(report, marker)
 
 
 def test_numpy_time_matches_the_programs_own_clock(report):
-    assert report.line("numpy")["python_ms"] == pytest.approx(float(report.process.stdout), rel=0.4)
+    expected_ms = measured_ms(report, "numpy")
+    assert report.per_step("numpy", "python_ms") == pytest.approx(expected_ms, rel=0.4)
 
 
 def test_a_caller_has_inclusive_time_only(report):
@@ -97,7 +116,7 @@ def test_threads_started_before_and_during_recording(report):
     assert [row["thread"] for row in report.rows("late thread")] == ["late"]
 
 
-def test_the_sampler_works_where_process_vm_readv_is_forbidden(tmp_path):
+def test_the_sampler_works_where_process_vm_readv_is_forbidden(project):
     options = {"env": {"TORCHBLAME_SAMPLER": "pipe"}}
-    report = Project(tmp_path, "native").record(PROGRAM, *SCHEDULE, **options)
-    assert 10 < report.per_step("spin", "python_ms") < 80
+    report = project.record(PROGRAM, *SCHEDULE, **options)
+    assert 10 < report.per_step("spin", "python_ms") < 3 * measured_ms(report, "spin")

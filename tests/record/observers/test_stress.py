@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import os, threading, time, torch, weakref
 from torch import nn
@@ -81,6 +83,7 @@ def test_reused_module_addresses_keep_their_own_names(report):
         assert report.module("", root)["calls"] == 4 * 300
 
 
+@pytest.mark.preloaded(False)
 def test_exit_with_daemon_threads_alive(either):
     report = either.record(
         """

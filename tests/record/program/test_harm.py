@@ -1,5 +1,7 @@
 """Looking for the program's models disturbs nothing in it."""
 
+import pytest
+
 PROGRAM = """
 import gc, queue, threading, time
 import torch, torchblame
@@ -48,6 +50,7 @@ assert not any(isinstance(batch, BaseException) for batch in batches.queue)
 """
 
 
+@pytest.mark.preloaded
 def test_threads_and_subclasses_see_nothing_and_frozen_models_have_paths(either):
     either.write(PROGRAM)
     either.python("train.py")

@@ -17,6 +17,7 @@ for file in (__file__, helper.__file__):
 HELPER = "def work(x):\n    return x @ x  # work\n"
 
 
+@pytest.mark.preloaded("portable")
 def test_source_that_is_edited_at_the_start_or_has_a_strange_path_is_kept(either):
     folder = os.fsdecode(b"caf\xe9")
     either.write(HELPER, f"{folder}/helper.py")

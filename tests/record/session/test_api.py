@@ -145,7 +145,7 @@ PROGRAM = PROGRAM.replace("GRID", repr(GRID))
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, recorder):
-    project = Project(tmp_path_factory.mktemp("api"), recorder)
+    project = Project(tmp_path_factory.mktemp("api"), recorder, preloaded=recorder == "portable")
     done = project.python(project.write(PROGRAM), status=1)
     assert done.stderr.rstrip().endswith("ValueError: the end"), done.stderr
     project.seen = json.loads(done.stdout)
@@ -334,11 +334,11 @@ torchblame.load("out")
 ]
 
 
-def test_in_a_notebook_cells_are_the_source(either):
+def test_in_a_notebook_cells_are_the_source(project):
     manager = pytest.importorskip("jupyter_client").KernelManager(ip="127.0.0.1")
     manager.kernel_spec.argv[0] = sys.executable
-    home = {"IPYTHONDIR": str(either.folder / "ipython")}
-    manager.start_kernel(cwd=either.folder, env=either.environment(home))
+    home = {"IPYTHONDIR": str(project.folder / "ipython")}
+    manager.start_kernel(cwd=project.folder, env=project.environment(home))
     client, outputs = manager.client(), []
     try:
         client.start_channels()
@@ -352,6 +352,6 @@ def test_in_a_notebook_cells_are_the_source(either):
 
     [shown] = [out["content"]["data"] for out in outputs if out["msg_type"] == "execute_result"]
     assert "<iframe" in shown["text/html"]
-    top = torchblame.load(either.out).lines.sort("backward_ms").row(-1, named=True)
+    top = torchblame.load(project.out).lines.sort("backward_ms").row(-1, named=True)
     assert top["line"] == line_of(CELLS[0], "planted")
     assert top["source"] == "return (weight @ weight).sum()  # planted"

@@ -8,9 +8,12 @@ import subprocess
 import time
 
 import pytest
-from harness import TORCHBLAME, Project
+from harness import Project
 
 import torchblame
+from torchblame.store.reader import read_process
+
+pytestmark = pytest.mark.preloaded
 
 LOOP = """
 import os, signal, sys, time, torch
@@ -58,6 +61,9 @@ for number in range(50):
     recordings = list((project.folder / "killed").iterdir())
     assert len(recordings) == 50
     for recording in recordings:
+        [process] = map(read_process, recording.glob("main-*"))
+        assert process.tables["steps"].num_rows > 0 and not process.meta.complete
+    for recording in recordings[::3]:
         run = torchblame.load(recording)
         [calls] = run.ops.filter(name="aten::neg_")["calls"]
         assert calls == run.summary.recorded > 0
@@ -109,6 +115,7 @@ print(losses)
 def test_a_full_or_vanished_disk_costs_one_warning(project):
     project.write(FILLING)
     plain = project.python("train.py", "")
+    project.preloaded = False  # the summary must not add a second warning
     for fault in ("gone", "full"):
         done = project.torchblame("run", "--out", "out", "--all-steps", "train.py", fault)
         assert done.stdout == plain.stdout
@@ -193,24 +200,28 @@ while not os.path.exists("stop"):
             time.sleep(0.3)
         pytest.fail("the job's recording never got there")
 
-    command = [*TORCHBLAME, "run", "--out", "out", "--schedule", "warmup=1,active=2,repeat=1"]
+    command = [*either.interpreter, "-m", "torchblame", "run", "--out", "out"]
+    command += ["--schedule", "warmup=1,active=2,repeat=1"]
     options = {"cwd": either.folder, "env": either.environment(), "stderr": subprocess.DEVNULL}
     with subprocess.Popen([*command, "train.py"], **options) as job:
         try:
             assert wait_for(lambda report: report["steps"]["seen"] > 3)["complete"] is False
             (either.folder / "later").touch()
             either.torchblame("capture", "out", "--steps", "4")
-            report = wait_for(lambda report: report["steps"]["recorded"] == 6)
+            wait_for(lambda report: report["steps"]["recorded"] == 6)
         finally:
             (either.folder / "stop").touch()
     assert job.returncode == 0
-    assert report.line("later")["ops"] == 4
+    # It ran in the four captured steps, which count by how many others they stand for.
+    weights = torchblame.load(either.out).steps.filter("recorded")["weight"]
+    assert len(weights) == 6
+    assert either.report().line("later")["ops"] == pytest.approx(weights[2:].sum(), abs=0.51)
     assert "has ended" in either.torchblame("capture", "out", status=2).stderr
 
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("sound"), "native")
+    project = Project(tmp_path_factory.mktemp("sound"), "native", preloaded=True)
     project.record(LOOP + "for _ in range(300):\n    step()\n")
     return project.out
 

@@ -145,7 +145,7 @@ print(json.dumps({"spent": spent, "whole": whole, "broken": broken}))
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, recorder):
-    project = Project(tmp_path_factory.mktemp("regions"), recorder)
+    project = Project(tmp_path_factory.mktemp("regions"), recorder, preloaded=True)
     project.printed = json.loads(project.python(project.write(PROGRAM)).stdout)
     project.run = torchblame.load(project.out)
     return project
@@ -185,7 +185,7 @@ def test_recursion_and_tasks_are_counted_apart(ran):
 
 
 def test_report_by_region_shows_names_as_text(ran):
-    text = ran.torchblame("report", "out", "--by", "region").stdout
+    text = ran.screen("--by", "region")
     assert "[bold]failed\\x1b" in text
     assert "unrecorded" not in text
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 from forking import record_each
-from harness import Project
+from harness import Project, assert_scheduled
 
 from torchblame.store.reader import read_process
 from torchblame.store.schema import Role
@@ -154,7 +154,6 @@ PROGRAMS = {
                     model(hidden)
     """,
 }
-SCHEDULED = [2, 3, 4, 5, 6, 66, 67, 68, 129, 130, 131]
 
 
 @pytest.fixture(scope="module")
@@ -192,8 +191,7 @@ def milliseconds(step):
 def test_each_pass_is_a_step_under_the_schedule(tables, name, count, found_by):
     steps = tables(name)["steps"].to_pylist()
     assert Counter(step["found_by"] for step in steps) == {found_by: count}
-    recorded = [step["step"] for step in steps if step["recorded"]]
-    assert recorded == [number for number in SCHEDULED if number < count]
+    assert_scheduled([step["step"] for step in steps if step["recorded"]], count)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ for prompts in DataLoader(torch.ones(8, 6, dtype=torch.long), batch_size=2):
 """
 
 
+@pytest.mark.preloaded
 def test_prefill_decode_and_tokens_a_second(project):
     pytest.importorskip("transformers")
     report = project.record(PROGRAM)
@@ -29,5 +30,5 @@ def test_prefill_decode_and_tokens_a_second(project):
     assert 100 < found["prefill_ms"] < 200
     assert 20 < found["decode_ms"] < 60
     assert 10 / 0.45 < found["tokens_per_s"] < 10 / 0.18
-    assert "tokens/s" in report.process.stderr
+    assert "tokens/s" in project.screen()
     assert project.report("--stage", "prefill")["steps"]["seen"] == 4

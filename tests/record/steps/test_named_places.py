@@ -5,6 +5,8 @@ from harness import line_of
 
 from torchblame.record.steps.places import checked_phase, checked_step_at
 
+pytestmark = pytest.mark.preloaded("portable")
+
 PROGRAM = """
 import time, torch
 weight = torch.ones(64, 64, requires_grad=True)

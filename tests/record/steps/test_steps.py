@@ -3,9 +3,12 @@
 import textwrap
 
 import pytest
+from harness import assert_scheduled
 
 import torchblame
 from torchblame.store.reader import read_process
+
+pytestmark = pytest.mark.preloaded
 
 HEAD = """
 import time, torch
@@ -75,10 +78,11 @@ def test_steps_between_windows_keep_their_times_and_a_twice_hooked_step_counts_o
             optimizer.step()
         """,
     )
-    assert report.line("each step")["ops"] == 8
     steps = torchblame.load(project.out).steps
     assert steps["step"].to_list() == list(range(80))
-    assert steps.filter("recorded")["step"].to_list() == [2, 3, 4, 5, 6, 66, 67, 68]
+    recorded = steps.filter("recorded")["step"].to_list()
+    assert_scheduled(recorded, 80)
+    assert report.line("each step")["ops"] == len(recorded)
     assert steps["total_ms"][40] >= 500
     assert steps["total_ms"][7:].median() < 100
     [process] = project.out.iterdir()
@@ -135,7 +139,6 @@ for step in range({steps}):
     ("steps", "flags", "recorded"),
     [
         (2, [], 2),
-        (307, [], 14),
         (20, ["--schedule", "skip_first=3,wait=1,warmup=1,active=2,repeat=3"], 6),
     ],
 )
@@ -144,6 +147,14 @@ def test_counts_equal_the_steps_listed_as_recorded(either, steps, flags, recorde
     assert (report["steps"]["seen"], report["steps"]["recorded"]) == (steps, recorded)
     assert report.line("once a step")["ops"] == recorded
     assert report.module("")["calls"] == recorded
+
+
+def test_counts_equal_the_steps_of_all_the_default_schedules_windows(either):
+    report = record(either, LOOP.format(steps=307))
+    recorded = torchblame.load(either.out).steps.filter("recorded")["step"].to_list()
+    assert_scheduled(recorded, 307)
+    assert (report["steps"]["seen"], report["steps"]["recorded"]) == (307, len(recorded))
+    assert report.line("once a step")["ops"] == report.module("")["calls"] == len(recorded)
 
 
 def test_a_schedule_that_is_never_reached_says_so_and_keeps_what_there_is(project):

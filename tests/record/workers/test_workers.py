@@ -5,6 +5,8 @@ import pytest
 from torchblame.store.reader import read_process
 from torchblame.store.schema import SpanKind
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import sys, time, torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -69,7 +71,7 @@ def test_the_wait_is_tied_to_the_workers_lines(either, method, dataset, persiste
     assert report.per_step("operator", "ops") == pytest.approx(4)
     assert report.line("wait")["process"] == "main"
     assert report.named("phases", "data")["total_ms"] > 0.5 * report["steps"]["recorded_ms"]
-    assert "time.sleep(0.008)" in report.process.stderr
+    assert "time.sleep(0.008)" in either.screen()
 
 
 def test_without_workers_the_lines_are_the_main_processs(either):

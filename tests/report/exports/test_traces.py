@@ -114,7 +114,7 @@ def in_tensorboard(path):
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("traces"), "native")
+    project = Project(tmp_path_factory.mktemp("traces"), "native", preloaded=True)
     project.write(PROGRAM)
     project.torchblame("run", "--out", project.out, "--shapes", "train.py")
     return project.out
