@@ -36,9 +36,13 @@ def reward():
 pool = ThreadPoolExecutor(2)
 weight = torch.ones(8, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0.01)
+waits = []
 for _ in range(10):
+    began = time.perf_counter()
     (weight.sum() * pool.submit(reward).result()).backward()  # wait
+    waits.append(1000 * (time.perf_counter() - began))
     optimizer.step()
+print(max(waits[2:]))
 """
 
 
@@ -62,6 +66,6 @@ def test_a_future_leads_to_its_threads_line(either):
     report, work = either.record(FUTURE), line_of(FUTURE, "work")
     [finding] = report["findings"]
     assert (finding["id"], finding["line"]) == ("thread-wait", work)
-    assert finding["saving_ms"] == pytest.approx(50, rel=0.3)
+    assert 0.7 * 50 < finding["saving_ms"] < 1.3 * float(report.process.stdout)
     assert f"at train.py:{line_of(FUTURE, 'wait')}" in finding["evidence"]
     assert f"the costliest line there is train.py:{work}" in report["verdict"]

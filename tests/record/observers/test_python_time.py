@@ -96,7 +96,7 @@ def test_numpy_time_matches_the_programs_own_clock(report):
 
 def test_a_caller_has_inclusive_time_only(report):
     assert report.per_step("calls spin", "python_ms") < 5
-    assert report.per_step("calls spin", "inclusive_ms") > 15
+    assert report.line("calls spin")["inclusive_ms"] >= report.line("spin")["total_ms"] > 10 * 10
 
 
 def test_the_main_threads_lines_add_up_to_the_step(report):

@@ -30,7 +30,8 @@ def test_each_enclosing_module_has_the_cost_once(deep):
 
 def test_the_terminal_shows_them(deep):
     assert f"{DEPTH - 8:,} more modules" in as_text(deep)
-    assert as_text(deep, ["module"]).count("3.00") == 2 * (DEPTH - 1)
+    rows = [row.split()[:2] for row in as_text(deep, ["module"]).splitlines()]
+    assert rows.count(["3.00", "3.00"]) == DEPTH - 1  # in all, and forward
     assert f"from train.py:4 main ×{DEPTH:,}" in as_text(deep, ["stack"])
 
 
