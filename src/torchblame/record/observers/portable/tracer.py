@@ -175,7 +175,9 @@ class Tracer:
         """For a frame that was entered out of sight."""
         trail = self._this_trail()
         for address, site, _ in self._resolve(frame):
-            self._active[address] = site, trail
+            # Its return is never seen, and the next thread's may have the same address.
+            if site.code.co_qualname != "Thread._bootstrap_inner":
+                self._active[address] = site, trail
         return site, trail
 
     def _resolve(self, innermost: FrameType) -> list[tuple[int, Site, int]]:
