@@ -6,6 +6,7 @@ from harness import strict_json
 from torchblame.store.reader import read_process
 from torchblame.store.schema import KernelKind, WaitKind
 
+# So these also show that a forked process's launches are those of its own main thread.
 pytestmark = pytest.mark.preloaded
 
 PROGRAM = """
@@ -87,7 +88,8 @@ def test_copies_have_sizes_and_waits_have_streams(report, recorder):
     [side] = {row["stream"] for row in copies}
     for_copies = [row["kind"] for row in waits if row["event_stream"] == side]
     # The native recorder begins only after the step in which the device is first used.
-    assert len(copies) == {"native": 6, "portable": 7}[recorder]
+    # The tracer runs on for a step if the device is behind when the window ends.
+    assert len(copies) in {"native": (6, 7), "portable": (7, 8)}[recorder]
     assert for_copies == [WaitKind.STREAM_FOR_EVENT] * len(copies)
     assert list(process.meta.devices) == ["cuda:0"]
 

@@ -72,7 +72,8 @@ def run_job(project, mode, *flags, status=0):
     project.write(JOB)
     program = ["-m", "torchblame", "run", "--out", project.out, *flags, "train.py", mode]
     if project.preloaded:
-        done = project.ranks(2, *program, status=status)[-1]
+        job = {"TORCHELASTIC_RUN_ID": mode}  # as from `torchrun --rdzv-id`
+        done = project.ranks(2, *program, env=job, status=status)[-1]
     else:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
         torchrun += ["--master-addr", "127.0.0.1", "--master-port", loopback()["MASTER_PORT"]]

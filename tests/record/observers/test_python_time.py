@@ -60,9 +60,11 @@ for step in range(12):
     lap("between operators")
     jobs.put(early)
     loss = results.get()
-    thread = threading.Thread(target=late, name="late")
-    thread.start()
-    thread.join()
+    for _ in range(3):  # each may take the addresses of the one before
+        thread = threading.Thread(target=late, name="late")
+        thread.start()
+        thread.join()
+    lap("late threads")
     loss.backward()
     optimizer.step()
 jobs.put(None)
@@ -105,13 +107,17 @@ def test_the_main_threads_lines_add_up_to_the_step(report):
     assert total_ms == pytest.approx(report["steps"]["recorded_ms"], rel=0.05)
 
 
+def test_the_main_thread_of_a_forked_process_has_its_name(report):
+    assert report.line("sleep")["thread"] == "MainThread"
+
+
 def test_threads_started_before_and_during_recording(report):
     if report["recorder"] == "portable" and "threads-not-covered" in report.ids("warnings"):
         pytest.skip("declared as not covered")
     assert report.per_step("early thread", "ops") == 2
     assert report.per_step("early thread", "backward_ms") > 0  # which ran on the main thread
-    assert report.per_step("late thread", "ops") == 1
-    assert 5 < report.per_step("late sleep", "python_ms") < 40
+    assert report.per_step("late thread", "ops") == 3
+    assert 15 < report.per_step("late sleep", "python_ms") < 2 * measured_ms(report, "late threads")
     assert report.line("early thread")["thread"] == "early"
     assert [row["thread"] for row in report.rows("late thread")] == ["late"]
 

@@ -54,12 +54,14 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    ("method", "dataset", "persistent"),
+    ("recorder", "method", "dataset", "persistent"),
     [
-        ("fork", "Mapped", "0"),
-        ("fork", "Streamed", "1"),
-        ("spawn", "Mapped", "1"),
-        ("forkserver", "Streamed", "0"),
+        ("native", "fork", "Mapped", "0"),
+        ("native", "fork", "Streamed", "1"),
+        ("native", "forkserver", "Streamed", "0"),
+        ("portable", "fork", "Streamed", "0"),
+        ("portable", "spawn", "Mapped", "1"),
+        pytest.param("native", "spawn", "Mapped", "1", marks=pytest.mark.preloaded(False)),
     ],
 )
 def test_the_wait_is_tied_to_the_workers_lines(either, method, dataset, persistent):

@@ -10,6 +10,7 @@ import torch
 from torchblame.record.communication.flight import Entry, read_entries
 from torchblame.record.communication.groups import list_groups, members_by_group
 from torchblame.record.communication.transfers import Channel, TransferWatch
+from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.job import rank_from_process_group
 from torchblame.record.parts import Part, PartContext, Step
@@ -110,7 +111,7 @@ class Communication(Part):
             if (entries := read_entries(with_stacks=False)) is None:
                 return
             steps = deque(self._waiting.popleft() for _ in range(len(self._waiting)))
-        threads = {str(thread.ident): thread.native_id for thread in threading.enumerate()}
+        threads = {str(thread.ident): native_id_of(thread) for thread in threading.enumerate()}
         for entry in sorted(entries, key=lambda entry: entry.wall_ns):
             while steps and steps[0][1] < entry.wall_ns:
                 steps.popleft()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchblame.errors import say
+from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.hooking.shield import pass_on
 from torchblame.record.program.sources import package_of, shown_name, source_text, widest_mode
 from torchblame.record.protocols import EventBuffer
@@ -110,9 +111,10 @@ class Sink:
             ids, names, *rest = columns["frames"]
             columns = {**columns, "frames": [ids, [shown[str(name)] for name in names], *rest]}
         for thread in threading.enumerate():
-            if thread.native_id and self._thread_names.get(thread.native_id) != thread.name:
-                self._thread_names[thread.native_id] = thread.name
-                rows["threads"].append((thread.native_id, thread.name))
+            native_id = native_id_of(thread)
+            if native_id and self._thread_names.get(native_id) != thread.name:
+                self._thread_names[native_id] = thread.name
+                rows["threads"].append((native_id, thread.name))
 
         batches = {table: [batch_from_rows(table, new)] for table, new in rows.items() if new}
         for table, new_columns in columns.items():

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 
+from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.hooking.shield import suppress
 from torchblame.record.parts import Part, PartContext, Step
 from torchblame.record.pulse import early
@@ -120,9 +121,9 @@ class PulsePart(Part):
     def _renew_identity(self) -> None:
         identity = identity_of(self._context.meta)
         identity.thread_names = {
-            thread.native_id: thread.name.encode("utf-8", "backslashreplace").decode()
+            native_id: thread.name.encode("utf-8", "backslashreplace").decode()
             for thread in threading.enumerate()
-            if thread.native_id
+            if (native_id := native_id_of(thread))
         }
         if identity != self._identity:
             self._identity = identity

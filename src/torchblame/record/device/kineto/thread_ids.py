@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter_ns
 
+from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.hooking.patches import Patches
 from torchblame.store.schema import NONE
 
@@ -37,8 +38,8 @@ class ThreadIds:
     def follow(self) -> None:
         self._lives = {}
         for thread in threading.enumerate():
-            if thread.ident and thread.native_id:
-                self.meet(thread.ident, thread.native_id)
+            if thread.ident and (native_id := native_id_of(thread)):
+                self.meet(thread.ident, native_id)
         # A thread calls these as it starts and as it ends.
         if hasattr(threading.Thread, "_set_native_id"):
             self._patches.replace(threading.Thread, "_set_native_id", self._wrap_start)

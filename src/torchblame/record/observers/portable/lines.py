@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from types import FrameType
 
+from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.observers.portable.coverage import Coverage
 from torchblame.record.observers.portable.hooks import frames_from, open_hooks
 from torchblame.record.observers.portable.threads import Lanes
@@ -41,8 +42,8 @@ class Lines:
             self.on = True
             self._tracer.join(sys._getframe(), self._lanes.own())
             for thread, frame in _other_threads():
-                if self.hooks.traces(frame) and thread.ident and thread.native_id:
-                    self._tracer.join(frame, self._lanes.of(thread.ident, thread.native_id))
+                if self.hooks.traces(frame) and thread.ident and (known := native_id_of(thread)):
+                    self._tracer.join(frame, self._lanes.of(thread.ident, known))
         self._intact_ns = perf_counter_ns()
 
     def check(self) -> None:
