@@ -3,6 +3,8 @@
 import pytest
 from harness import Project, line_of
 
+pytestmark = pytest.mark.preloaded
+
 MIB = 1 << 20
 
 PROGRAM = """
@@ -52,6 +54,7 @@ def test_cublas_workspace_is_named_and_a_tensor_of_its_size_is_not(simulator, re
     assert memory["other_bytes"] == (128 + 32) * MIB
 
 
+@pytest.mark.preloaded(False)
 def test_under_cuda_malloc_async_the_totals_are_right_and_lines_unknown(simulator, project):
     report = project.record(
         PROGRAM, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, args=["ends-high"]
@@ -125,7 +128,7 @@ with torchblame.profile(out="cycles"):
 
 @pytest.fixture(scope="module")
 def wasteful(tmp_path_factory, recorder):
-    project = Project(tmp_path_factory.mktemp("wasteful"), recorder)
+    project = Project(tmp_path_factory.mktemp("wasteful"), recorder, preloaded=True)
     project.python(project.write(WASTEFUL))
     return project
 

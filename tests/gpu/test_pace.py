@@ -1,7 +1,7 @@
 """A step takes as long as the device needs for it, however far ahead the host is."""
 
 import pytest
-from harness import assert_scheduled, line_of, strict_json
+from harness import Project, assert_scheduled, line_of, strict_json
 
 import torchblame
 
@@ -24,14 +24,15 @@ for step in range(210):
 
 
 @pytest.fixture(scope="module")
-def report(record_once):
-    return record_once(HOST_AHEAD, args=["15"])
+def report(tmp_path_factory, recorder):
+    """In a Python of its own, since its exit is tested too."""
+    return Project(tmp_path_factory.mktemp("run"), recorder).record(HOST_AHEAD, args=["15"])
 
 
 def test_the_step_is_the_devices_pace(report):
     assert report["steps"]["median_ms"] == pytest.approx(15, rel=0.05)
     assert report["steps"]["host_median_ms"] < 5
-    assert "The GPU limits the step" in report.project.screen()
+    assert "The GPU limits the step" in report.process.stderr
 
 
 def test_every_step_has_its_pace_also_those_still_queued_at_exit(report):
@@ -74,7 +75,7 @@ def test_the_pace_needs_no_tracer(simulator, either):
     assert report["steps"]["median_ms"] == pytest.approx(15, rel=0.05)
     assert report.ids("warnings").count("device-failed") == 1
     assert {row["device_ms"] for row in report["lines"]} == {None}
-    assert "The GPU limits the step" in report.project.screen()
+    assert "The GPU limits the step" in report.process.stderr
 
 
 PROBED = """

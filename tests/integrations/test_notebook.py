@@ -117,6 +117,7 @@ def test_a_cell_that_cannot_run_says_why(notebook):
     assert "cell-awaits" in notebook.cells["awaiting"]["evalue"]
 
 
+@pytest.mark.preloaded
 def test_a_terminal_gets_text(project):
     pytest.importorskip("IPython")
     project.write(

@@ -100,7 +100,7 @@ def _stand_by(client, program):
 
 
 def _launch(flags):
-    """All that `torchblame run` does, but for starting Python again. Returns the program."""
+    """All that `torchblame run` does, but for starting Python again."""
     from torchblame.cli.run import command
     from torchblame.record.launch import launcher, startup
 
@@ -110,14 +110,16 @@ def _launch(flags):
     [(program, settings)] = launches
     settings = dataclasses.replace(settings, root_pid=os.getpid(), reporter_pid=os.getppid())
     os.environ.update(launcher._environment(settings))
+    sys.argv = program
     startup.arm()
-    return program
 
 
 def _run(arguments):
     """Returns the exit status."""
-    sys.argv = _launch(arguments[len(_RUN) :]) if arguments[: len(_RUN)] == _RUN else arguments
     main = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.argv = arguments
+    if arguments[: len(_RUN)] == _RUN:
+        _launch(arguments[len(_RUN) :])
     main.__file__ = os.path.abspath(sys.argv[0])
     sys.path[0] = os.path.dirname(main.__file__)
     try:

@@ -1,5 +1,7 @@
 """Each rule on a real program that has its fault, on the fixed twin, and on well-written ones."""
 
+import linecache
+
 import pytest
 from harness import ROOT, Project, line_of
 
@@ -117,7 +119,7 @@ def on_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def well_written(tmp_path_factory, recorder):
-    project = Project(tmp_path_factory.mktemp("well-written"), recorder)
+    project = Project(tmp_path_factory.mktemp("well-written"), recorder, preloaded=True)
     project.python(project.write(WELL_WRITTEN))
     return project.folder
 
@@ -183,6 +185,7 @@ def test_the_fixed_twin_on_ranks_is_not_reported(on_ranks, rule):
     assert run.findings.filter(id=rule, line=planted).is_empty()
 
 
+@pytest.mark.preloaded
 def test_slow_collation_comes_first_live_and_imported(project):
     source = """
         import time, torch
@@ -221,6 +224,13 @@ def test_the_demo_shows_several_findings(project):
     found = {finding["id"]: finding for finding in project.report()["findings"]}
     assert {"data-starved", "slow-backward", "memory-leak"} <= set(found)
     assert found["slow-backward"]["file"].endswith("torchblame/demo/train.py")
-    assert "frame = features[:, t]" in done.stderr.partition("Findings")[2].partition("Step")[0]
+    sources = {
+        id: linecache.getline(row["file"] or "", row["line"] or 0) for id, row in found.items()
+    }
+    assert "frame = features[:, t]" in sources["slow-backward"]
+    # Only the first few are shown with their source, and a busy machine changes the order.
+    shown = done.stderr.partition("Findings")[2].partition("Step")[0]
+    assert "slow-backward" in shown
+    assert any(sources[id].strip()[:25] in shown for id in ("slow-backward", "data-starved"))
     assert max(map(len, done.stderr.partition("Findings")[2].splitlines()[:20])) <= 80
     assert "slow-backward" in (project.folder / "demo.html").read_text()

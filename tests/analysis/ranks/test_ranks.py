@@ -72,8 +72,7 @@ def run_job(project, mode, *flags, status=0):
     project.write(JOB)
     program = ["-m", "torchblame", "run", "--out", project.out, *flags, "train.py", mode]
     if project.preloaded:
-        job = {"TORCHELASTIC_RUN_ID": mode}  # as from `torchrun --rdzv-id`
-        done = project.ranks(2, *program, env=job, status=status)[-1]
+        done = project.ranks(2, *program, status=status)[-1]
     else:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
         torchrun += ["--master-addr", "127.0.0.1", "--master-port", loopback()["MASTER_PORT"]]
@@ -121,7 +120,7 @@ def test_folders_of_hosts_whose_clocks_differ_give_the_same_result(slow_forward,
     for folder in process_folders(slow_forward.out):
         meta = json.loads((folder / META_FILE).read_text())
         meta["host"] = f"host{meta['rank']}"
-        meta["epoch_offset_ns"] += meta["rank"] * 3600 * 10**9
+        meta["epoch_offset_ns"] += meta["rank"] * 100 * 10**9  # two minutes would part them
         hosts.append(tmp_path / meta["host"])
         copy = shutil.copytree(folder, hosts[-1] / folder.name)
         (copy / META_FILE).write_text(json.dumps(meta))

@@ -80,7 +80,7 @@ def recorded(tmp_path_factory):
 
     def record(source, recorder):
         if (source, recorder) not in reports:
-            project = Project(tmp_path_factory.mktemp("memory"), recorder)
+            project = Project(tmp_path_factory.mktemp("memory"), recorder, preloaded=True)
             reports[source, recorder] = project.record(source)
         return reports[source, recorder]
 
@@ -130,7 +130,7 @@ def test_a_module_holds_its_parameters_their_gradients_and_state_and_its_output(
 def test_a_healthy_loop_does_not_grow(mlp):
     assert {line["growth_bytes"] for line in mlp["lines"]} <= {0, None}
     assert mlp.line("step")["growth_bytes"] == 0
-    assert "leak" not in mlp.process.stderr
+    assert "leak" not in mlp.project.screen()
 
 
 def test_another_threads_memory_is_covered_or_declared(mlp, recorder):
@@ -152,7 +152,7 @@ def test_a_higher_peak_in_an_unrecorded_step_has_its_line(recorded):
     assert memory["parameters_bytes"] == MLP_BYTES
     assert memory["gradients_bytes"] == pytest.approx(MLP_BYTES, abs=8 * WIDE)  # biases are small
     assert memory["recorded_peak"]["at"]["line"] == line_of(report.source, "temporary")
-    assert f"in step 10 at train.py:{line}" in " ".join(report.process.stderr.split())
+    assert f"in step 10 at train.py:{line}" in " ".join(report.project.screen().split())
 
 
 def test_only_what_is_kept_for_good_grows(recorded):
@@ -161,7 +161,7 @@ def test_only_what_is_kept_for_good_grows(recorded):
         line["line"]: line["growth_bytes"] for line in report["lines"] if line["growth_bytes"]
     }
     assert growth == {line_of(report.source, "loss"): 4, line_of(report.source, "output"): MIB // 4}
-    assert "+256 KiB a step" in report.process.stderr
+    assert "+256 KiB a step" in report.project.screen()
 
 
 TOTALS = """
@@ -189,6 +189,7 @@ else:
 """
 
 
+@pytest.mark.preloaded
 def test_totals_agree_with_torch_profiler(project):
     report = project.record(TOTALS)
     theirs = int(project.python("train.py", "theirs").stdout)
@@ -217,6 +218,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.preloaded
 def test_a_profile_that_starts_late_counts_older_tensors_on_no_line(project):
     project.write(LATE_START)
     project.python("train.py")
@@ -229,7 +231,7 @@ def test_a_profile_that_starts_late_counts_older_tensors_on_no_line(project):
     assert report.per_step("temporary", "alloc_bytes") == pytest.approx(8 * MIB, abs=64)
     assert report.line("keeps")["growth_bytes"] == 4 * 4 * 4096
     assert report.line("worker")["alloc_bytes"] is None
-    assert "workers' memory is not covered" in project.torchblame("report", project.out).stdout
+    assert "workers' memory is not covered" in project.screen()
 
 
 RUNS_OUT = """
@@ -269,6 +271,7 @@ def test_out_of_memory_names_the_step_the_line_and_the_holders(either):
         assert (failure["parameters_bytes"], failure["gradients_bytes"]) == (4 * 512 * 513, 0)
 
 
+@pytest.mark.preloaded
 def test_without_memory_nothing_reads_as_zero(project):
     report = project.record(TOTALS, "--no-memory")
     assert report["memory"] is None

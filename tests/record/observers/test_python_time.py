@@ -19,7 +19,7 @@ import numpy, torch
 
 def spin(seconds):
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end: pass  # spin
+    while time.perf_counter() < end: sum(range(2000))  # spin
 
 def numbers():
     while True:
@@ -56,7 +56,7 @@ for step in range(12):
     for _ in range(100):
         tiny + tiny  # tiny
         end = time.perf_counter() + 0.0002
-        while time.perf_counter() < end: pass  # between operators
+        while time.perf_counter() < end: sum(range(2000))  # between operators
     lap("between operators")
     jobs.put(early)
     loss = results.get()
@@ -98,7 +98,7 @@ def test_numpy_time_matches_the_programs_own_clock(report):
 
 def test_a_caller_has_inclusive_time_only(report):
     assert report.per_step("calls spin", "python_ms") < 5
-    assert report.line("calls spin")["inclusive_ms"] >= report.line("spin")["total_ms"] > 10 * 10
+    assert report.line("calls spin")["inclusive_ms"] >= report.line("spin")["total_ms"] > 10 * 15
 
 
 def test_the_main_threads_lines_add_up_to_the_step(report):

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.preloaded
+pytestmark = pytest.mark.preloaded("portable")
 
 PROGRAM = """
 import os, threading, time, torch, weakref

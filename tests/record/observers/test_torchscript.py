@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.preloaded
+
 PROGRAM = """
 import torch
 from torch import nn
