@@ -82,14 +82,13 @@ PROGRAMS = {
     "graph": "graph(100)",
     "graph_2": "graph(200)",
     "graph_8": "graph(800)",
-    "failed": "try: blocks(32, last=2**50)\nexcept RuntimeError: pass",
     "no_memory": "blocks(32)",
 }
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("plans"), "native")
+    project = Project(tmp_path_factory.mktemp("plans"), "native", preloaded=True)
     project.models = project.write(MODELS, "models.py").read_text()
     options = {"portable": {"recorder": "portable"}, "no_memory": {"memory": False}}
     record_each(project, PROGRAMS, "from models import *\n", options=options)
@@ -191,7 +190,9 @@ def test_what_one_recording_cannot_tell_a_second_settles(project, run, true_peak
     assert (both["recorded_batches"], both["warnings"]) == ([100, 200], [])
 
 
-def test_advice_after_running_out_of_memory(run):
+def test_advice_after_running_out_of_memory(project, run):
+    script = project.write("from models import *\nblocks(32, last=2**50)", "failed.py")
+    project.torchblame("run", "--out", "failed", script, status=1)
     assert advice(run("blocks")) is None
     assert "with a batch of 32" in advice(run("failed"))
 
