@@ -56,6 +56,7 @@ endif
 
 # Those on the simulated GPU are left out until `make bench-gpu` has set it up.
 bench: .venv/installed-dev
+	rm -rf build/peers
 	$(BIN)/python -m bench $(ONLY)
 
 bench-gpu: $(CUDA)/installed $(SIMULATOR)
