@@ -1,6 +1,6 @@
 """Merges the reduced processes of all ranks into a `Run`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 _MOST_ALIKE_WARNINGS = 3
 _STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
+_RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
 _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
@@ -136,7 +137,8 @@ def _join(
     processes: list[Reduced], ranks: int
 ) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame, pl.DataFrame, list[dict[str, pl.DataFrame]]]:
     """The call tree, and on it the costs, the costs by step, modules' calls and `Job.stacked`."""
-    tree, parts, stacked = SharedTree(), [], []
+    tree, steps, modules, stacked = SharedTree(), [], [], []
+    batches: dict[int, list[pl.DataFrame]] = defaultdict(list)
     starts = Counter(process.rank for process in processes)
     peaks = {id(p): p.costs["peak_bytes"].sum() for p in processes}
     highest = {p.rank: p for p in sorted(processes, key=lambda p: peaks[id(p)])}
@@ -150,17 +152,22 @@ def _join(
             pl.col("growth_bytes") / starts[p.rank],
             rank=pl.lit(p.rank, pl.Int64),
         )
-        parts.append((costs, by_step, calls))
+        batches[p.rank // _RANKS_AT_ONCE].append(costs)
+        steps.append(by_step)
+        modules.append(calls)
     stacks = tree.table()
-    costs, by_step, calls = (pl.concat(tables) for tables in zip(*parts, strict=True))
+    calls = pl.concat(modules).with_columns(pl.col("calls") / ranks)
+    costs = pl.concat(_by_place(pl.concat(batch), stacks, ranks) for batch in batches.values())
+    return stacks, costs, _with_lines(pl.concat(steps), stacks), calls, stacked
+
+
+def _by_place(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataFrame:
     costs = _with_lines(costs, stacks).with_columns(
         pl.col([figure for figure in FIGURES if figure != "peak_bytes"]) / ranks,
         *(pl.coalesce(f"holder_{column}", column).alias(column) for column in MODULE),
     )
     keys = ["rank", *LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]
-    costs = costs.group_by(keys).agg(total(FIGURES)).sort(keys)
-    calls = calls.with_columns(pl.col("calls") / ranks)
-    return stacks, costs, _with_lines(by_step, stacks), calls, stacked
+    return costs.group_by(keys).agg(total(FIGURES)).sort(keys)
 
 
 def _with_lines(rows: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:

@@ -24,7 +24,8 @@ _TASK_PREFIX = "autograd::engine::evaluate_function: "
 
 
 def name_matches(linked: Linked, pattern: str, column: str = "name") -> pl.Expr:
-    return pl.col(column).is_in(linked.names.str.contains(pattern).arg_true().to_list())
+    ids = np.flatnonzero(linked.names.str.contains(pattern).to_numpy())
+    return pl.col(column).is_in(ids.tolist())
 
 
 def device_windows(linked: Linked) -> Intervals:

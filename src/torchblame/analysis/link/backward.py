@@ -57,7 +57,7 @@ class Backward:
         task, following = top[:-1][pairs], top[1:][pairs]
         gap = start[following] - end[task]
         elsewhere = events.samples.when.start[
-            ~at(events.in_backward_call, events.samples.stack, True)
+            ~at(events.stacks.in_backward_call, events.samples.stack, True)
         ]
         same_pass = np.searchsorted(elsewhere, end[task]) == np.searchsorted(
             elsewhere, start[following]

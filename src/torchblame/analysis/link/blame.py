@@ -97,7 +97,7 @@ class Blame:
         stack[rows] = in_graph[rows]
 
         apart = at(self._apart, op)
-        kind[(apart == SpanKind.COMPILE) | at(self._events.in_compiler, own, False)] = Kind.COMPILE
+        kind[(apart == SpanKind.COMPILE) | at(self._stacks.in_compiler, own, False)] = Kind.COMPILE
         kind[apart == SpanKind.OWN] = Kind.OWN
         return Blamed(self._compiled.in_graphs(stack, own), owner, kind)
 
@@ -109,7 +109,7 @@ class Blame:
             return
         when = np.concatenate([events.ops.when.start, events.samples.when.start])
         stack = np.concatenate([events.ops.stack, events.samples.stack])
-        calls = at(events.in_backward_call, stack, False) & (
+        calls = at(events.stacks.in_backward_call, stack, False) & (
             events.axis.thread(when) == loop_thread
         )
         order = np.argsort(when[calls])

@@ -38,6 +38,7 @@ class Timed:
 
 class Events:
     def __init__(self, process: Process, stacks: Stacks) -> None:
+        """It may run beside the linking of another window, so it uses only `stacks.known`."""
         self.meta = process.meta
         self.stacks = stacks
         ops, samples, spans, calls, names = (
@@ -65,14 +66,6 @@ class Events:
         self.depth = fold_up(self.parent, (self.parent >= 0).astype(np.int32), np.add)
         self._levels = _levels(self.parent, self.depth)
         self._fill_op_stacks()
-
-        parent = np.array(stacks.parent, dtype=np.int64)
-        self.stack_depth = fold_up(parent, np.ones_like(parent), np.add)
-        self.module_depth = fold_up(parent, (np.array(stacks.entered) >= 0).astype(int), np.add)
-        self.has_user, self.in_backward_call, self.in_compiler = (
-            fold_up(parent, stacks.frames_where(flag), np.logical_or)
-            for flag in ("user", "starts_backward", "compiles")
-        )
 
     def named(self, timed: Timed, *prefixes: str) -> Flags:
         matches = pl.any_horizontal(pl.col("text").str.starts_with(text) for text in prefixes)

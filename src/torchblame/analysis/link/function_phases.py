@@ -60,7 +60,7 @@ def _data_frames(events: Events, training_stacks: Ints) -> list[int]:
                 yielding.add(frame_id)
     if not (named or yielding):
         return []
-    trains = (events.module_depth > 0) | events.in_backward_call
+    trains = (stacks.module_depth > 0) | stacks.in_backward_call
     trains |= stacks.frames_where("wraps_optimizer")[: len(trains)]
     trains[training_stacks[(training_stacks >= 0) & (training_stacks < len(trains))]] = True
     trainers = _functions_above(stacks, trains)

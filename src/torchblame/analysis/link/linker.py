@@ -54,7 +54,7 @@ class _Opened:
         self._forwards = Forwards()
         self._fits = fits_one_window(source)
         self._waiting: tuple[Process, Events] | None = None
-        self._ahead: dict[tuple[int, int], Future[Process]] = {}
+        self._ahead: dict[tuple[int, int], Future[tuple[Process, Events]]] = {}
         self._steps = choose_steps(self._process, self, options)
         cuts = find_cuts(source, ints(self._steps.rows, "start_ns"))
         self._edges = [EARLIEST_NS, *cuts, LATEST_NS]
@@ -86,13 +86,13 @@ class _Opened:
         carried = Carried()
         self._forwards, self._paths.blame_moved = Forwards(), False
         times = [*pairwise(self._edges)]
-        # Unpacking a window's rows holds no lock, so it goes on while the one before is analysed.
+        # Unpacking and sorting a window seldom hold the GIL, so they overlap the one before it.
         with ThreadPoolExecutor(1) as beside:
             for now, later in progress.each([*zip_longest(times, times[1:])]):
                 if now[0] != EARLIEST_NS:
                     gc.collect()  # the previous window's caches refer to each other
                 if later:
-                    self._ahead[later] = beside.submit(self._reader.read, *later)
+                    self._ahead[later] = beside.submit(self._read, *later)
                 yield self._link(*now, carried, leaves_forwards=later is not None)
         self._paths.settled = True
 
@@ -111,7 +111,9 @@ class _Opened:
 
     def _link(self, start_ns: int, end_ns: int, carried: Carried, leaves_forwards: bool) -> Linked:
         waiting, self._waiting = self._waiting, None
-        if waiting is None or (start_ns, end_ns) != _EVERYTHING:
+        if (start_ns, end_ns) in self._ahead:
+            waiting = self._ahead.pop((start_ns, end_ns)).result()
+        elif waiting is None or (start_ns, end_ns) != _EVERYTHING:
             waiting = self._read(start_ns, end_ns)
         process, events = waiting
         steps = self._steps.within(start_ns, end_ns)
@@ -125,8 +127,7 @@ class _Opened:
         return linked
 
     def _read(self, start_ns: int, end_ns: int) -> tuple[Process, Events]:
-        ahead = self._ahead.pop((start_ns, end_ns), None)
-        process = ahead.result() if ahead else self._reader.read(start_ns, end_ns)
+        process = self._reader.read(start_ns, end_ns)
         return process, Events(process, self._paths.stacks)
 
     # `ReadEvents`, for finding the steps. A small process is read once, for that and for linking.

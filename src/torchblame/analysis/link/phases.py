@@ -62,8 +62,8 @@ def find_phases(
     marks = np.concatenate([when.edges() for when in (data, optimizer, *functions)])
 
     in_pass = (backward.task >= 0) | backward.on_engine | events.named(ops, *_BACKWARD_OPS)
-    in_pass |= at(events.in_backward_call, ops.stack, False)
-    waits = at(events.in_backward_call, python_stack, False)
+    in_pass |= at(events.stacks.in_backward_call, ops.stack, False)
+    waits = at(events.stacks.in_backward_call, python_stack, False)
     passes = concat(
         ops.when.pick(backward.is_task | (in_pass & top)),
         python.pick(waits),
@@ -75,7 +75,7 @@ def find_phases(
     taken = union(data, optimizer, *functions)
     forward = concat(
         ops.when.pick(_forward_ops(events, backward, steps, taken) & ~in_pass),
-        python.pick((at(events.module_depth, python_stack) > 0) & ~waits),
+        python.pick((at(events.stacks.module_depth, python_stack) > 0) & ~waits),
         events.calls.when,
     )
     forward = _runs(events, steps, forward, np.concatenate([marks, passes.edges()]))
@@ -130,7 +130,7 @@ def _forward_ops(events: Events, backward: Backward, steps: Steps, taken: Interv
     builders = top[np.searchsorted(top, np.flatnonzero(backward.builds_graph), "right") - 1]
     forward = np.zeros(len(events.parent), dtype=bool)
     forward[builders] = True
-    forward[top] |= at(events.module_depth, ops.stack[top]) > 0
+    forward[top] |= at(events.stacks.module_depth, ops.stack[top]) > 0
 
     free = top[(taken.covering(ops.when.start[top]) < 0) & (events.op_kind[top] != NONE)]
     step = steps.at(events.axis.time(ops.when.start[free]))

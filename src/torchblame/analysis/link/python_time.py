@@ -152,8 +152,8 @@ def inside_ops(events: Events, steps: Steps) -> tuple[Pieces, Ints]:
             samples.start[sample], samples.length[sample], sample, np.zeros_like(sample, bool)
         )
     op = events.innermost_op(pieces.start)
-    depth = at(events.stack_depth, events.samples.stack[pieces.sample], 0)
-    deeper = depth > at(events.stack_depth, at(events.ops.stack, op), 0)
+    depth = at(events.stacks.depth, events.samples.stack[pieces.sample], 0)
+    deeper = depth > at(events.stacks.depth, at(events.ops.stack, op), 0)
     # After a graph break, the rest of a function stands in the place of its beginning.
     resumed = at(events.stacks.frames_where("resumes"), events.samples.stack[pieces.sample], False)
     deeper |= resumed & (events.samples.stack[pieces.sample] != at(events.ops.stack, op))

@@ -265,7 +265,9 @@ def _split_run(read: ReadEvents, rows: pl.DataFrame) -> pl.DataFrame:
 def _repeated_calls(events: Events, thread: int, start_ns: int, end_ns: int) -> Ints:
     """The times of the outermost module call that repeats through most of the run."""
     stack = events.calls.stack
-    outermost = (at(events.module_depth, stack) == 1) & ~at(events.in_backward_call, stack, False)
+    outermost = (at(events.stacks.module_depth, stack) == 1) & ~at(
+        events.stacks.in_backward_call, stack, False
+    )
     calls = events.calls.rows.with_columns(stack=stack).filter(
         outermost & (stack != NONE),
         pl.col("thread") == thread,

@@ -196,7 +196,7 @@ class WindowLinker:
         blamed.kind[blamed.kind == Kind.FORWARD] = Kind.PYTHON
         stored = at(ints(samples.rows, "stack"), sample)
         blamed.kind[events.stacks.ends_in_torchblame(stored)] = Kind.OWN
-        return blamed, (thread == self.steps.loop_thread) | at(events.has_user, own, False)
+        return blamed, (thread == self.steps.loop_thread) | at(events.stacks.has_user, own, False)
 
     def _short_gaps(self) -> pl.DataFrame:
         short, start = self.short, self.short.gaps.start

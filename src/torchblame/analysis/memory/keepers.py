@@ -32,6 +32,8 @@ def alike(size: pl.Expr, growth_bytes: int) -> pl.Expr:
 
 def with_keepers(ledger: Ledger, leaks: pl.DataFrame) -> pl.DataFrame:
     """Adds `KEPT` to leaks that have their lines."""
+    if leaks.is_empty():
+        return leaks.hstack(pl.DataFrame(schema=KEPT))
     growth = probed_growth(ledger.process)
     containers = growth.filter(kind=Growth.CONTAINER, device=ledger.device)
     blocks = ledger.blocks.filter("seen", pl.col("address").is_in(containers["address"].implode()))

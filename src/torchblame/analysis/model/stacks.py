@@ -12,7 +12,7 @@ from torchblame.analysis.model.frames import (
     describe,
     written_function,
 )
-from torchblame.analysis.model.intervals import Ints, at
+from torchblame.analysis.model.intervals import Ints, at, fold_up
 from torchblame.store.schema import NONE, FrameKind
 from torchblame.store.tables import Process
 
@@ -78,6 +78,15 @@ class Stacks:
         # The last slot answers for NONE, and for an id whose row was lost.
         self._same = np.array([*same, NONE], dtype=np.int64)
         self._own = np.array([*own, False], dtype=bool)
+
+        # Of each stored stack's whole path.
+        parents = np.array(self.parent, dtype=np.int64)
+        self.depth = fold_up(parents, np.ones_like(parents), np.add)
+        self.module_depth = fold_up(parents, (np.array(self.entered) >= 0).astype(int), np.add)
+        self.has_user, self.in_backward_call, self.in_compiler = (
+            fold_up(parents, self.frames_where(flag), np.logical_or)
+            for flag in ("user", "starts_backward", "compiles")
+        )
 
     def known(self, stored: Ints) -> Ints:
         return self._same.take(stored.clip(NONE, len(self._same) - 1))
