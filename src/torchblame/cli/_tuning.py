@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 # Reading makes many large arrays that live briefly. Allocators would hand each back to the kernel,
 # and faulting the next one in costs a fifth of a large report's time.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_GLIBC = {_M_TRIM_THRESHOLD: 1 << 30, _M_MMAP_THRESHOLD: 32 << 20}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_GLIBC = {_M_TRIM_THRESHOLD: 1 << 30, _M_MMAP_THRESHOLD: 32 << 20, _M_ARENA_MAX: 1}
 _ENVIRONMENT = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # so that Arrow and NumPy reuse each other's blocks
     "OPENBLAS_NUM_THREADS": "1",  # there is no linear algebra, and its threads are slow to start

@@ -120,7 +120,7 @@ def _weighed(rows: pl.DataFrame, column: str) -> int:
 def _time_in(windows: pl.DataFrame, cover: Intervals) -> int:
     """How much of `cover` lies in these rows of `paced_windows`, by their `weight`."""
     paced = Intervals(windows["begin_ns"].to_numpy(), windows["finish_ns"].to_numpy())
-    return round(windows["weight"].to_numpy() @ covered(cover, paced))
+    return round(float(windows["weight"].to_numpy() @ covered(cover, paced)))
 
 
 def _in_steps(

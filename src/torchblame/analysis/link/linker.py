@@ -4,7 +4,7 @@ import gc
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -86,14 +86,15 @@ class _Opened:
         carried = Carried()
         self._forwards, self._paths.blame_moved = Forwards(), False
         times = [*pairwise(self._edges)]
+        following = dict(pairwise(times))
         # Unpacking and sorting a window seldom hold the GIL, so they overlap the one before it.
         with ThreadPoolExecutor(1) as beside:
-            for now, later in progress.each([*zip_longest(times, times[1:])]):
-                if now[0] != EARLIEST_NS:
+            for start_ns, end_ns in progress.each(times):
+                if start_ns != EARLIEST_NS:
                     gc.collect()  # the previous window's caches refer to each other
-                if later:
+                if later := following.get((start_ns, end_ns)):
                     self._ahead[later] = beside.submit(self._read, *later)
-                yield self._link(*now, carried, leaves_forwards=later is not None)
+                yield self._link(start_ns, end_ns, carried, leaves_forwards=end_ns != LATEST_NS)
         self._paths.settled = True
 
     def between(self, start_ns: int, end_ns: int) -> Linked:
