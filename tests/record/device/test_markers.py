@@ -1,6 +1,5 @@
 """The pace's clock, the bounded wait, and who launched what, without a device."""
 
-import os
 import threading
 from time import perf_counter_ns
 
@@ -118,11 +117,3 @@ def test_a_launch_gets_the_stack_of_its_own_threads_call_around_it():
 
 def test_a_run_on_another_kind_of_device_is_known_for_one():
     assert devices.product_names(["cpu", "meta", "mps"]) == {"mps:0": "MPS"}
-
-
-def test_after_a_fork_the_forking_threads_old_id_is_the_main_threads():
-    ids, original = ThreadIds(on_new_thread=lambda: None), threading.get_native_id()
-    if not (child := os.fork()):
-        os._exit(ids(original, 0) != os.getpid())
-    assert os.waitpid(child, 0)[1] == 0
-    assert ids(original, 0) == original

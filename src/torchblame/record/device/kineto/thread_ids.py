@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import os
 import threading
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -10,16 +9,6 @@ from time import perf_counter_ns
 from torchblame.record.hooking.native_ids import native_id_of
 from torchblame.record.hooking.patches import Patches
 from torchblame.store.schema import NONE
-
-# Kineto remembers a thread's id, so after a fork it gives the main thread that of its original.
-_forked_from = {os.getppid()}
-_forking: list[int] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _forking.append(threading.get_native_id()),
-        after_in_parent=_forking.pop,
-        after_in_child=lambda: _forked_from.add(_forking.pop()),
-    )
 
 
 def _as_cupti_has_it(handle: int) -> int:
@@ -55,8 +44,6 @@ class ThreadIds:
             lives[-1] = lives[-1][0], thread
 
     def __call__(self, known_as: int, time_ns: int) -> int:
-        if known_as in _forked_from:
-            return os.getpid()
         lives = self._lives.get(_as_cupti_has_it(known_as))
         thread = lives[bisect.bisect(lives, (time_ns + 1,)) - 1][1] if lives else NONE
         return known_as if thread == NONE else thread
