@@ -77,8 +77,8 @@ def test_each_verb_shows_it_and_erases_it(attach, path, tmp_path, monkeypatch, c
 
     monkeypatch.setattr(loading, "merge", slow(loading.merge, "reading [=================== ] 99%"))
     monkeypatch.setattr(export, "_write", slow(export._write, "exporting ["))
+    monkeypatch.setattr("gc.freeze", lambda: None)
     diff.command([path, path, "--json"], standalone_mode=False)
-    monkeypatch.setattr(report.gc, "freeze", lambda: None)
     report.command([path], standalone_mode=False)
     assert "reading" not in capsys.readouterr().out
     export.command([path, "--format=perfetto", f"--out={tmp_path}/out.json"], standalone_mode=False)
