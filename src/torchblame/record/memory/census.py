@@ -1,7 +1,10 @@
 """Says which storages are parameters, gradients, optimizer state and buffers."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, repeat
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -22,6 +25,18 @@ from torchblame.store.schema import NONE, Role
 
 # Optimizers that run inside backward step once for each parameter.
 _MOST_FULL_IN_A_STEP = 4
+
+
+@dataclass(slots=True)
+class _Listed:
+    """Values, and the module of each. Columns, since a step has hundreds."""
+
+    values: list[Any] = field(default_factory=list)
+    modules: list[int] = field(default_factory=list)
+
+    def add(self, values: list[Any], module: int) -> None:
+        self.values += values
+        self.modules += [module] * len(values)
 
 
 class Census:
@@ -56,42 +71,53 @@ class Census:
         weights: Iterable[torch.Tensor] = (),
         gradients: Sequence[torch.Tensor] = (),
     ) -> None:
-        parameters: list[tuple[torch.Tensor, int]] = []
-        buffers: list[tuple[torch.Tensor, int]] = []
+        parameters, buffers = _Listed(), _Listed()
         for module, number in self._observer.modules() if with_modules else ():
             own = attributes(module)
             for found, kind in ((parameters, "_parameters"), (buffers, "_buffers")):
                 held = own.get(kind)
-                pairs = list(held.items()) if type(held) is dict else members(module, kind)
-                for _, member in pairs:
-                    if member is not None:
-                        found.append((member, number))
-        loose = [*weights, *chain.from_iterable(map(parameters_of, optimizers))]
-        parameters += [(parameter, NONE) for parameter in loose]
+                if type(held) is not dict:
+                    held = dict(members(module, kind))
+                if held:
+                    found.add(
+                        [member for member in list(held.values()) if member is not None], number
+                    )
+        parameters.add([*weights, *chain.from_iterable(map(parameters_of, optimizers))], NONE)
         # A shared one counts for the first module that has it.
-        owners = {id(parameter): number for parameter, number in reversed(parameters)}
-        distinct = list({id(parameter): parameter for parameter, _ in parameters}.values())
-        modules = list(map(owners.__getitem__, map(id, distinct)))
+        identities = list(map(id, parameters.values))
+        owners = dict(zip(reversed(identities), reversed(parameters.modules), strict=True))
+        distinct = dict(zip(identities, parameters.values, strict=True))
+        parameters = _Listed(list(distinct.values()), list(map(owners.__getitem__, distinct)))
 
-        # Of several roles for one block, the first counts.
-        labelled: list[tuple[object, Role, int]] = [
-            *zip(distinct, repeat(Role.PARAMETER), modules),
-            *zip(gradients_of(distinct), repeat(Role.GRADIENT), modules),
-            *((buffer, Role.BUFFER, number) for buffer, number in buffers),
-            *zip(gradients, repeat(Role.GRADIENT), repeat(NONE)),
-        ]
+        states = _Listed()
         for optimizer in optimizers:
-            states = attributes(optimizer).get("state")
-            for parameter, state in list(dict.items(states)) if is_a(states, dict) else ():
+            kept = attributes(optimizer).get("state")
+            for parameter, state in list(dict.items(kept)) if is_a(kept, dict) else ():
                 values = list(dict.values(state)) if is_a(state, dict) else [state]
-                owner = owners.get(id(parameter), NONE)
-                labelled += zip(values, repeat(Role.OPTIMIZER_STATE), repeat(owner))
+                states.add(values, owners.get(id(parameter), NONE))
+        self._write(
+            now_ns,
+            (Role.PARAMETER, parameters),
+            (Role.GRADIENT, _Listed(gradients_of(parameters.values), parameters.modules)),
+            (Role.BUFFER, buffers),
+            (Role.GRADIENT, _Listed(list(gradients), [NONE] * len(gradients))),
+            (Role.OPTIMIZER_STATE, states),
+        )
 
-        blocks = blocks_of([value for value, _, _ in labelled])
-        for device in {device for _, device, _, _ in blocks} - self._devices.keys():
-            self._devices[device] = self._observer.name(str(device))
+    def _write(self, now_ns: int, *groups: tuple[Role, _Listed]) -> None:
+        """Of several roles for one block, the first counts."""
+        values: list[object] = []
+        roles: list[Role] = []
+        modules: list[int] = []
+        for role, listed in groups:
+            values += listed.values
+            roles += [role] * len(listed.values)
+            modules += listed.modules
+        blocks, ids = blocks_of(values), self._devices
+        for device in set(map(itemgetter(1), blocks)) - ids.keys():
+            ids[device] = self._observer.name(str(device))
         rows = {
-            address: (now_ns, self._devices[device], address, size, *labelled[place][1:])
+            address: (now_ns, ids[device], address, size, roles[place], modules[place])
             for place, device, address, size in reversed(blocks)
         }
         self._rows.extend(reversed(rows.values()))

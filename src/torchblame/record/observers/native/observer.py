@@ -98,6 +98,7 @@ class NativeObserver:
 
     def end_optimizer_range(self) -> None:
         core.close_optimizer_ranges()
+        core.pause_c_calls()  # only our own work follows, up to `start` or `stop`
 
     def end_step(self, more_to_come: bool) -> bool:
         return self._gpu is None or self._gpu.end_step(more_to_come)

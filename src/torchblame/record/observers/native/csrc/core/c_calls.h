@@ -67,6 +67,11 @@ inline void watch_c_calls() {
   }
 }
 
+// On this thread, until it watches again. A profile function slows all Python, ours too.
+inline void pause_c_calls() {
+  if (PyThreadState_Get()->c_profilefunc == on_profile_event) PyEval_SetProfile(nullptr, nullptr);
+}
+
 // Each thread drops the profile function at its next call.
 inline void unwatch_c_calls() { watching_c_calls = false; }
 

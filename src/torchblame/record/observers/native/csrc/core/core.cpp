@@ -289,6 +289,7 @@ PyMethodDef methods[] = {
     {"start_nvtx", guarded<call_bridge<&Bridge::start_nvtx>>, METH_NOARGS, nullptr},
     {"thread_handles", guarded<thread_handles>, METH_NOARGS, nullptr},
     {"watch_c_calls", guarded<call<watch_c_calls>>, METH_NOARGS, nullptr},
+    {"pause_c_calls", guarded<call<pause_c_calls>>, METH_NOARGS, nullptr},
     {"unwatch_c_calls", guarded<call<unwatch_c_calls>>, METH_NOARGS, nullptr},
     {"take_c_calls", guarded<take_c_calls>, METH_NOARGS, nullptr},
     {"drain", guarded<drain>, METH_NOARGS, nullptr},
