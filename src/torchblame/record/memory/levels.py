@@ -1,7 +1,7 @@
 """The cheap memory figures that every step gets, recorded or not."""
 
 import mmap
-from collections.abc import MutableSequence
+from collections.abc import Callable, MutableSequence
 
 import torch
 
@@ -15,10 +15,8 @@ from torchblame.store.schema import NONE
 # time, device, live, peak, the peak's stack, reserved
 _Reading = tuple[int, int, int, int, int, int]
 
-
-def next_node_number() -> int:
-    """Autograd numbers the nodes that this thread builds."""
-    return int(torch._C._autograd._get_sequence_nr())
+# Autograd numbers the nodes that this thread builds.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def bytes_on_gpus() -> int:

@@ -148,7 +148,7 @@ class Loop:
             self._training_began()
         if self._interludes.candidate and threading.get_ident() == self.thread:
             self._end_interlude(None)
-        if backward.accumulates and self._signs.heeds(Sign.BACKWARD) and not is_capturing():
+        if self._signs.heeds_backward and backward.accumulates and not is_capturing():
             now_ns, site = self._clock(), backward.sign_and_site()[1]
             self._follow_this_thread()
             self._signs.backward_began(site, _mark_of(backward) != self._fingerprints.get(site))
@@ -163,10 +163,11 @@ class Loop:
         self.progress += backward.accumulates or not self._accumulates
         if self._stepped_in_backward:
             self._update(_IN_BACKWARD, now_ns, _IN_BACKWARD, None)
-        elif is_capturing():
-            self._graph_sign = max(self._graph_sign, Sign.GRAPH_OF_BACKWARD)
-        elif self._signs.heeds(Sign.BACKWARD):
-            self._offer_backward(backward, now_ns)
+        elif self._signs.heeds_backward:
+            if is_capturing():
+                self._graph_sign = max(self._graph_sign, Sign.GRAPH_OF_BACKWARD)
+            else:
+                self._offer_backward(backward, now_ns)
 
     def backward_left(self) -> None:
         self._backward_runs = self._stepped_in_backward = False

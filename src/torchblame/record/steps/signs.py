@@ -49,6 +49,7 @@ class _Accumulation:
 class Signs:
     def __init__(self, finder: StepFinder, steps: Steps, training: Training) -> None:
         self.believed = 0  # the strength of the sign that ends steps
+        self.heeds_backward = True  # asked twice in every step, so not worked out each time
         self._finder = finder
         self._steps = steps
         self._training = training
@@ -60,7 +61,7 @@ class Signs:
         return sign.strength >= self.believed
 
     def believe_optimizers(self) -> None:
-        self.believed = Sign.OPTIMIZER.strength
+        self.believed, self.heeds_backward = Sign.OPTIMIZER.strength, False
         self.forget_open_step()
 
     def forget_open_step(self) -> None:
