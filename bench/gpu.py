@@ -51,7 +51,7 @@ def compare(step, folder):
         return lambda: torchblame.profile(folder, schedule=schedule, recorder="native", **options)
 
     ways = {
-        "unrecorded": ours(torchblame.schedule(wait=1000, active=1)),
+        "unrecorded": ours(None),  # the default's first window lies in the warm-up
         "recorded": ours(),
         "recorded, no kernels": ours(device=False),
         "torch.profiler": torch.profiler.profile,
@@ -81,7 +81,7 @@ def main():
             ours, theirs = (
                 ratios[n] - ratios["afterwards"] for n in ("recorded", "torch.profiler")
             )
-            share = f"{ours / theirs:.2f}" if theirs > 0.02 else "–"
+            share = f"{ours / theirs:.2f}" if theirs > 0.05 else "–"
             rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), share])
     header = ["transformer", "step ms", *ratios, "added ÷ torch.profiler's (target: below 1)"]
     print_table(f"Step time over unprofiled, on {torch.cuda.get_device_name()}", header, rows)
