@@ -47,7 +47,8 @@ def whole_run(pieces, start_up_ms=0, **meta):
         now, number = now + length, number + (stage == "train")
     budget = _budget(stretches, samples, number, start_up_ms)
     run = dataclasses.replace(scene.run(), budget=budget)
-    return dataclasses.replace(run, findings=find_findings(run)[0], verdict=verdict(run))
+    run = dataclasses.replace(run, findings=find_findings(run)[0])
+    return dataclasses.replace(run, verdict=verdict(run))
 
 
 def _budget(stretches, samples, steps, start_up_ms):

@@ -117,7 +117,7 @@ def test_a_recording_without_a_pulse_has_no_budget():
 def test_the_terminal_shows_each_part_with_its_costliest_lines():
     shown = [" ".join(row.plain.split()) for row in terminal.section(whole_run().run().budget, 80)]
     assert shown == [
-        "Whole run 8.00 s ~ is rough",
+        "Since the profiler started 8.00 s ~ is rough",
         "start-up 1.00 s 12% 1.00 s train.py:1 line_1()",
         "train 6.04 s 76% 4.00 s train.py:20 line_20()",
         "~1.04 s train.py:11 line_11()",
@@ -126,6 +126,14 @@ def test_the_terminal_shows_each_part_with_its_costliest_lines():
         "between stages 500 ms 6% ~500 ms train.py:30 line_30()",
         "exit 160 ms 2%",
     ]
+
+
+def test_only_a_run_that_was_watched_from_its_launch_is_called_whole():
+    scene = whole_run()
+    stretch(scene, StretchKind.SET_UP, -20, 0, {})
+    budget = scene.run().budget
+    assert terminal.section(budget, 80)[0].plain == "Whole run  8.02 s   ~ is rough · torchblame 20.0 ms"
+    assert terminal.section(budget, 45)[0].plain == "Whole run  8.02 s   ~ is rough"
 
 
 def test_the_terminal_names_a_cost_that_has_no_line():

@@ -208,6 +208,10 @@ def test_workers_are_advised_by_the_cores_there_are(cores, words):
     assert words in found["fix"]
 
 
+def test_a_loop_without_a_dataloader_is_not_told_to_set_its_workers():
+    assert only(training(5, slow=60).run().findings)["fix"].startswith("Prepare batches ahead")
+
+
 def test_a_starved_loop_points_into_its_workers():
     loaders = [{"num_workers": 2, "persistent_workers": False}]
     scene = Scene(cpu_count=16, loaders=loaders)

@@ -44,6 +44,14 @@ def test_time_between_steps_leads_when_it_is_most_of_the_run(stage):
     assert found["run_share"] == 0.75
 
 
+def test_long_steps_count_by_their_excess_and_apart_from_the_time_between_steps():
+    run = whole_run([*steps(100, {37: {30: 2000}}), between({31: 1000}), *steps(6)])
+    assert run.budget.steady_ms == pytest.approx(5020)
+    assert "long steps lose 40% of the time after warm-up, led by train.py:30." in run.verdict
+    run = whole_run([*steps(100, {37: {30: 1000}}), between({31: 2000}), *steps(6)])
+    assert "the train steps takes 40% of the time after warm-up, led by train.py:31" in run.verdict
+
+
 def test_some_evaluation_is_no_finding():
     assert whole_run(epochs(between({30: 100}, "validate"))).findings.is_empty()
 
@@ -64,6 +72,7 @@ def test_one_unrecorded_spike_has_its_line(line, ms):
 
 def test_one_short_stall_on_a_usual_line_is_chance():
     assert whole_run(steps(100, {37: {4: 200}})).findings.is_empty()
+    assert "long steps" not in whole_run(steps(30, {17: {4: 400}})).verdict
 
 
 def test_spikes_of_two_lines_are_two_findings():
@@ -82,7 +91,9 @@ def test_a_new_pace_is_neither_a_spike_nor_a_slowdown():
 
 
 def test_growth_in_unrecorded_steps_has_its_line():
-    found = only(whole_run(steps(125, {n: {13: (n - 5) / 4} for n in range(125)})))
+    run = whole_run(steps(125, {n: {13: (n - 5) / 4} for n in range(125)}))
+    assert "grow ever longer lose 36% of the time after warm-up, led by train.py:13" in run.verdict
+    found = only(run)
     assert (found["id"], found["line"]) == ("slowing-down", 13)
     assert "from 22.4 ms (steps 5–24) to 47.4 ms (105–124), 2.1 times" in found["evidence"]
 
@@ -117,9 +128,10 @@ def test_a_graph_kept_from_unrecorded_steps_is_traced_to_the_line_that_extends_i
                 scene.node("MmBackward0", *when, f"12 {BACKWARD}", seq=earlier)
         scene.step(now, now + 2 + index, observed=recorded, recorded=recorded)
         now += 2 + index
-    found = only(scene.run())
+    found = only(run := scene.run())
     assert (found["id"], found["line"]) == ("slowing-down", 11)
     assert "detach()" in found["fix"]
+    assert "train.py:12" not in run.verdict
 
 
 def test_the_gate_names_a_line_that_no_recorded_step_ran():

@@ -41,6 +41,33 @@ def test_the_first_screen(run):
     top = screen.index("80% 16.0 6.00 10.0 0 train.py:4 main")
     assert screen[top + 1] == f"{'█' * 10}{'▓' * 17} line_4()"
     assert "16.0 6.00 10.0 2 layers.* ×2 Layer" in screen
+    assert "Shortened" not in screen[-1]
+
+
+@pytest.fixture(scope="module")
+def crowded():
+    """Twelve lines, each in a module of its own and slow enough for a finding."""
+    scene = Scene()
+    for start in range(0, 600, 120):
+        for index in range(12):
+            stack, now = f"1 @ {index + 2} @layer{index}", start + 10 * index
+            scene.call(now, stack)
+            scene.op("aten::mm", now, now + 1, stack)
+            scene.python(now + 1, now + 10, stack if index > 7 else "20")
+        scene.step(start, start + 120)
+    return scene.run()
+
+
+@pytest.mark.parametrize("height", [30, 36])
+def test_a_crowded_screen_is_shortened_and_says_where_the_rest_is(crowded, monkeypatch, height):
+    whole = rows(as_text(crowded, limit=10))
+    monkeypatch.setattr(screen, "_HEIGHT", height)
+    shown = rows(as_text(crowded))
+    assert len(shown) <= height < len(whole)
+    assert "--top 10" in shown[-1]
+    assert not any("Shortened" in row for row in whole)
+    assert shown[:8] == whole[:8]
+    assert any("train.py:20" in row for row in shown[8:])
 
 
 def test_by_module_lists_each_layer(run):

@@ -80,6 +80,7 @@ def merge_budgets(job: Job, details: list[ProcessBudget | None]) -> Budget | Non
             "workers_bytes",
         ),
         sources={file: text for _, budget in found for file, text in budget.sources.items()},
+        from_launch=bool((stretches["kind"] == StretchKind.SET_UP).any()),
     )
 
 

@@ -49,3 +49,9 @@ class Budget:
     resident: pl.DataFrame
 
     sources: dict[str, str] = field(default_factory=dict)  # the files of the costliest lines
+    # False where the program started the profiler, so that its imports and set-up were not seen.
+    from_launch: bool = True
+
+    @property
+    def title(self) -> str:
+        return "Whole run" if self.from_launch else "Since the profiler started"

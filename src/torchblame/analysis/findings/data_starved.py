@@ -130,6 +130,8 @@ def _more_workers(facts: Facts, workers: int | None, batches_behind: float) -> s
     needed = max(math.ceil(round(batches_behind, 1)), (workers or 0) + 1, 2)
     cores = cores_of_a_rank(facts.run)
     cheaper = "make the line cheaper, or compute it once and cache it."
+    if facts.run.whole_run and not facts.run.metas[0].loaders:
+        return f"Prepare batches ahead, in a thread or a DataLoader's workers, or {cheaper}"
     if workers is None:
         return f"Raise `num_workers` on the DataLoader, or {cheaper}"
     if needed <= (cores or _MOST_WORKERS):

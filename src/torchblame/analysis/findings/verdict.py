@@ -1,9 +1,14 @@
 """The sentences that open a report: first what takes most of the run, then what fills a step."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import polars as pl
 
 from torchblame.analysis.budget.results import START_UP
-from torchblame.analysis.device.limits import device_verdict, is_device_bound
+from torchblame.analysis.device.limits import device_verdict
+from torchblame.analysis.findings import recompiles, slowing_down, step_spikes
+from torchblame.analysis.findings.settings import worker_restarts
 from torchblame.analysis.findings.whole_run import (
     on_the_busiest_rank,
     outside_steps,
@@ -25,47 +30,58 @@ _PHASES = {
 _LEAST_SHARE_ELSEWHERE = 0.2  # of the time after warm-up, to be in the verdict at all
 _LEAST_MS_ELSEWHERE = 250.0  # a dozen samples or more
 _LONG_START_UP = 1 / 3  # of the run
+_MOSTLY = 0.5
+_LOSSES = {
+    step_spikes.ID: "Unusually long steps lose",
+    slowing_down.ID: "Steps that grow ever longer lose",
+    recompiles.ID: "Recompiling takes",
+    worker_restarts.ID: "Restarting the DataLoader's workers takes",
+}
+
+
+class _Part(NamedTuple):
+    """Time that a usual step doesn't show."""
+
+    subject: str
+    share: float  # of all time after warm-up
+    leader: str | None = None
+
+    def sentence(self) -> str:
+        led = f", led by {self.leader}" if self.leader else ""
+        return f"{self.subject} {self.share:.0%} of the time after warm-up{led}."
 
 
 def verdict(run: Run) -> str:
     if run.stall:
         return headline(run.stall)
-    parts = [(_share_of_usual_steps(run), _step(run)), _elsewhere(run)]
-    ranked = sorted(filter(None, parts), key=lambda part: -part[0])
+    elsewhere = [_outside_steps(run), *_losses(run)] if run.budget else []
+    in_usual_steps = 1 - sum(part.share for part in elsewhere)
+    least = max(_LEAST_SHARE_ELSEWHERE, _LEAST_MS_ELSEWHERE / max(steady_time(run)[0], 1))
+    sentences = [(part.share, part.sentence()) for part in elsewhere if part.share >= least]
+    ranked = sorted([(in_usual_steps, _step(run)), *sentences], key=lambda part: -part[0])
     return " ".join(filter(None, [*(sentence for _, sentence in ranked), _start_up(run)]))
 
 
-def _is_unusual(run: Run) -> pl.Expr:
-    # Where a GPU limits the step, one that is long on the host has only waited for earlier ones.
-    return outside_steps(run) | ((pl.col("kind") == "long") & (not is_device_bound(run)))
-
-
-def _share_of_usual_steps(run: Run) -> float:
-    if run.budget is None:
-        return 1.0
+def _outside_steps(run: Run) -> _Part:
+    subject, (steady_ms, _) = f"Work outside the {run.stage} steps takes", steady_time(run)
+    if run.budget is None or not run.budget.steady_ms:
+        return _Part(subject, 0)
     ms = pl.col("total_ms")
-    share = run.budget.stretches.select((ms.filter(~_is_unusual(run)).sum() / ms.sum()).fill_nan(1))
-    return float(share.item())
-
-
-def _elsewhere(run: Run) -> tuple[float, str] | None:
-    """The time that no usual step shows, with its share of all time after warm-up."""
-    share, (steady_ms, _) = 1 - _share_of_usual_steps(run), steady_time(run)
-    if not run.budget or share < _LEAST_SHARE_ELSEWHERE or share * steady_ms < _LEAST_MS_ELSEWHERE:
-        return None
-    stretches = run.budget.stretches.filter(_is_unusual(run))
-    stage = (
-        stretches.group_by("stage").agg(pl.sum("total_ms")).sort("total_ms", "stage")["stage"][-1]
-    )
-    subject = "Unusually long steps take"
-    if stage != run.stage:
-        subject = f"Work outside the {run.stage} steps takes"
-    sentence = f"{subject} {share:.0%} of the time after warm-up"
-    lines = on_the_busiest_rank(stretch_lines(run, _is_unusual(run)))
+    share = run.budget.stretches.select(ms.filter(outside_steps(run)).sum() / ms.sum()).item()
+    lines = on_the_busiest_rank(stretch_lines(run, outside_steps(run)))
     if lines.is_empty():
-        return share, f"{sentence}."
-    _, file, line, ms = lines.row(0)
-    return share, f"{sentence}, led by {place(file, line)} ({min(ms / steady_ms, share):.0%})."
+        return _Part(subject, share)
+    _, file, line, line_ms = lines.row(0)
+    return _Part(subject, share, f"{place(file, line)} ({min(line_ms / steady_ms, share):.0%})")
+
+
+def _losses(run: Run) -> Iterator[_Part]:
+    """They are the findings', which count only a step's excess, and tell a cause from chance."""
+    for id, subject in _LOSSES.items():
+        if (found := run.findings.filter(id=id).drop_nulls("run_share")).height:
+            file, line = found["file", "line"].row(0)
+            share = min(float(found["run_share"].sum()), 1)
+            yield _Part(subject, share, file and place(file, line))
 
 
 def _start_up(run: Run) -> str | None:
@@ -93,6 +109,10 @@ def _step(run: Run) -> str:
     if phase["name"] == "data" and in_workers.height:
         slowest = place(*in_workers["file", "line"].row(0))
         return f"{sentence}; the workers' costliest line is {slowest}."
+    # Backward with no recorded forward stays on the line that calls it, which is not at fault.
+    linked = run.summary.backward_linked
+    if phase["name"] == "backward" and linked is not None and linked < _MOSTLY:
+        return f"{sentence}, mostly through graphs from before the recorded steps."
     lines = working_lines(run)
     if lines.is_empty():
         return f"{sentence}."

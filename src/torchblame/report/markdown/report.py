@@ -94,7 +94,7 @@ def _budget(run: Run) -> Block:
         for name, took in budget.parts.iter_rows()
     ]
     header = ["part", "time:", "share:", "costliest line"]
-    return table(f"Whole run: {ms(budget.total_ms)}", header, rows)
+    return table(f"{budget.title}: {ms(budget.total_ms)}", header, rows)
 
 
 def _step(run: Run, step: OneStep | None) -> Block:

@@ -28,9 +28,12 @@ def section(budget: Budget | None, width: int, limit: int | None = None) -> Sect
     notes = ["~ is rough"] * lines["rough"].any()
     trifles = trifles.filter(pl.col("total_ms") >= 1).sort("total_ms", descending=True)
     notes += [f"{name} {ms(total_ms)}" for name, total_ms in trifles.iter_rows()]
-    title = Text.assemble(("Whole run", "bold"), f"  {ms(budget.total_ms)}")
-    if notes:
-        title.append_text(plain("   " + " · ".join(notes), "dim"))
+    title = Text.assemble((budget.title, "bold"), f"  {ms(budget.total_ms)}")
+    for index, note in enumerate(notes):
+        aside = plain((" · " if index else "   ") + note, "dim")
+        if title.cell_len + aside.cell_len > width:
+            break
+        title.append_text(aside)
     rows: list[list[str | Text]] = []
     for name, total_ms in parts.iter_rows():
         head = [name, ms(total_ms), text.share(total_ms, budget.total_ms)]

@@ -7,8 +7,9 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
+from torchblame.analysis.breakdowns.device import device_parts, work_by
 from torchblame.analysis.device import Device
-from torchblame.analysis.device.merge import SITE, ranked
+from torchblame.analysis.device.merge import SITE
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import text
 from torchblame.report.terminal.text import (
@@ -73,18 +74,14 @@ class _View:
         self._width, self._steps = width, run.summary.divisor
         self._least_ms = least_share * self._device.step.wall_ms * self._steps
         self._several_devices = self._device.devices.height > 1 and run.ranks.height == 1
-        # What was queued before a trace began would swell every figure per step.
-        self._work = self._device.work.filter("in_step")
         self._unit = "ms per step" if run.summary.recorded else "ms"
 
     def time(self) -> list[Text]:
-        device, step = self._device, self._device.step
-        exposed = step.exposed_comm_ms
+        device = self._device
+        kinds = text.FORWARD, text.BACKWARD, text.PYTHON, text.PYTHON
         parts = {
-            "compute and copies": (step.busy_ms - exposed, text.FORWARD),
-            "communication alone": (exposed, text.BACKWARD),
-            "idle, nothing queued": (step.starved_ms, text.PYTHON),
-            "idle, work queued": (step.idle_ms - step.starved_ms, text.PYTHON),
+            name: (part_ms, kind)
+            for (name, part_ms), kind in zip(device_parts(device).items(), kinds, strict=True)
         }
         whole = sum(value for value, _ in parts.values())
         rows: list[list[str | Text]] = [
@@ -107,7 +104,9 @@ class _View:
 
     def kernels(self, limit: int | None) -> list[Text]:
         device = self._device
-        kernels = self._sums(["compute", "communication"], ["name"], ["total_ms", "calls"])
+        kernels = work_by(
+            self._device, ["compute", "communication"], ["name"], ["total_ms", "calls"]
+        )
         whole = float(kernels["total_ms"].sum())
         rows = [
             [self._ms(total_ms), share(total_ms, whole), self._count(calls), kernel_label(name)]
@@ -158,7 +157,9 @@ class _View:
 
     def collectives(self, limit: int | None) -> list[Text]:
         device = self._device
-        sums = self._sums(["communication"], ["name", *SITE], ["exposed_ms", "total_ms", "calls"])
+        sums = work_by(
+            self._device, ["communication"], ["name", *SITE], ["exposed_ms", "total_ms", "calls"]
+        )
         rows = [
             [self._ms(r["exposed_ms"]), self._ms(r["total_ms"]), self._count(r["calls"]), *_site(r)]
             for r in self._notable(sums, "total_ms", limit)
@@ -168,7 +169,7 @@ class _View:
         return self._table("Communication", hidden, columns, rows)
 
     def copies(self, limit: int | None) -> list[Text]:
-        copies = self._sums(["copy"], ["name", *SITE], ["total_ms", "bytes"])
+        copies = work_by(self._device, ["copy"], ["name", *SITE], ["total_ms", "bytes"])
         rows = [
             [
                 self._ms(row["total_ms"]),
@@ -188,9 +189,6 @@ class _View:
         ]
         columns = [Column("total"), Column("calls"), Column("kind", left=True), *_SITE]
         return self._table("Waits", "as the driver saw them", columns, rows)
-
-    def _sums(self, types: list[str], keys: list[str], sums: list[str]) -> pl.DataFrame:
-        return ranked(self._work.filter(pl.col("type").is_in(types)), keys, sums, sums[0])
 
     def _notable(self, rows: pl.DataFrame, by: str, limit: int | None) -> list[dict[str, Any]]:
         return _head(rows.filter(pl.col(by) >= self._least_ms), limit).to_dicts()

@@ -25,7 +25,7 @@ from torchblame.report.terminal.text import (
     size,
 )
 
-_TOP_LINES, _TOP_HOLDERS = 3, 5
+_TOP_LINES, _TOP_HOLDERS, _PARTS_IN_A_ROW = 3, 5, 4
 _BAR_WIDTH = 24
 _LEVELS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 32
@@ -34,7 +34,8 @@ _NO_LINE = "memory-mapped, or older than the window"
 _LINE_COLUMNS = [Column("line", left=True, keep_end=True), Column("", left=True)]
 
 
-def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
+def section(run: Run, width: int, limit: int | None = None, brief: bool = False) -> list[Text]:
+    """`brief` has the peaks and the leaks alone."""
     if run.memory is None:
         return []
     devices = [device for device in run.memory.devices.values() if device.peak_bytes]
@@ -45,11 +46,13 @@ def section(run: Run, width: int, limit: int | None = None) -> list[Text]:
     if run.ranks.height > 1:
         gpus = sorted((d for d in devices if d.device != "cpu"), key=_highest)
         devices = [d for d in devices if d.device == "cpu"] + gpus[-1:]
-    lines = [line for device in devices for line in _device(run, device, width)]
+    lines = [line for device in devices for line in _device(run, device, width, brief)]
     if not lines:
         return []
-    lines += _top_lines(run, width, limit or _TOP_LINES)
-    lines += _leaks(run, all_leaks(run.memory).head(limit or _TOP_LINES), width)
+    leaks = _leaks(run, all_leaks(run.memory).head(limit or _TOP_LINES), width)
+    if brief:
+        return lines + leaks
+    lines += _top_lines(run, width, limit or _TOP_LINES) + leaks
     for host in run.memory.hosts[:1]:
         lines += sentence(host_memory.summary(host, run.ranks.height > 1), width)
     if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
@@ -123,7 +126,7 @@ def _where(run: Run, at: Moment) -> str:
     return _when(run, at) + (f" at {place(at.file, at.line)}" if at.file else "")
 
 
-def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
+def _device(run: Run, device: DeviceMemory, width: int, brief: bool) -> list[Text]:
     at, live = device.peak_at, device.peak
     sign = "at least " if device.peak_is_floor else "~" if live and live.estimated_bytes else ""
     aside = f" ({size(device.reserved_bytes)} reserved)" if device.reserved_bytes else ""
@@ -133,6 +136,8 @@ def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
     title = Text.assemble(heading("Memory"), peak)
     where = plain(f"  {_where(run, at)}" if at else "", "dim")
     lines = [title + where] if title.cell_len + where.cell_len <= width else [title, where]
+    if brief:
+        return lines + (_split_in_a_row(live, width) if live else [])
     if live is None and device.recorded_peak and device.recorded_peak_at:
         recorded = f"{size(device.recorded_peak.bytes)} {_where(run, device.recorded_peak_at)}"
         lines += sentence(f"That was not recorded. The recorded steps reach {recorded}:", width)
@@ -141,19 +146,26 @@ def _device(run: Run, device: DeviceMemory, width: int) -> list[Text]:
     return lines + _curve(device.run_curve, width) * (not live or not live.estimated_bytes)
 
 
-def _split(peak: Snapshot, width: int) -> list[Text]:
+def _parts(peak: Snapshot) -> list[tuple[str, int]]:
     unknown = any(held is None for held in peak.parts.values())
-    rows = [
-        (
-            "other, with weights" if unknown and part == "other" else _label(part),
-            size(held),
-            share(held, peak.bytes),
-            bar([(held, PLAIN)], peak.bytes, _BAR_WIDTH),
-        )
+    return [
+        ("other, with weights" if unknown and part == "other" else _label(part), held)
         for part, held in peak.parts.items()
         if held
     ]
+
+
+def _split(peak: Snapshot, width: int) -> list[Text]:
+    rows = [
+        (name, size(held), share(held, peak.bytes), bar([(held, PLAIN)], peak.bytes, _BAR_WIDTH))
+        for name, held in _parts(peak)
+    ]
     return grid([Column(left=True), Column(), Column(), Column(left=True)], rows, width)
+
+
+def _split_in_a_row(peak: Snapshot, width: int) -> list[Text]:
+    largest = sorted(_parts(peak), key=lambda part: -part[1])[:_PARTS_IN_A_ROW]
+    return sentence(" · ".join(f"{name} {share(held, peak.bytes)}" for name, held in largest), width)
 
 
 def _curve(steps: pl.DataFrame, width: int) -> list[Text]:

@@ -11,6 +11,7 @@ from torchblame.report.terminal.lines import per_step
 from torchblame.report.terminal.text import Column, count, figure, grid, heading, plain, plural
 
 _SMALLEST_SHARE = 0.01
+_ALL_CRITICAL = 0.95  # of a module's time; if each has that, the column would only repeat it
 
 
 def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
@@ -27,7 +28,8 @@ def section(run: Run, width: int, limit: int, fold: bool = False) -> list[Text]:
 
     figures = {"total": "total_ms", "fwd": "forward_ms", "bwd": "backward_ms"}
     figures |= {"GPU": "device_ms"} if run.device else {}
-    figures |= {} if fold or not run.modules["critical_ms"].count() else {"critical": "critical_ms"}
+    if not fold and (run.modules["critical_ms"] < _ALL_CRITICAL * run.modules[cost]).any():
+        figures["critical"] = "critical_ms"
     steps = run.summary.divisor
     titles = [*figures, "calls"]
     numbers = [

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 
 import polars as pl
 from rich.text import Text
@@ -27,6 +28,7 @@ from torchblame.report.terminal import (
 )
 from torchblame.report.terminal import step as step_view
 from torchblame.report.terminal.console import WIDTH, Section, render
+from torchblame.report.terminal.fitting import Form, fit
 from torchblame.report.terminal.text import (
     ALL_ROWS,
     heading,
@@ -35,6 +37,13 @@ from torchblame.report.terminal.text import (
 )
 
 _TOP_LINES, _TOP_MODULES = 6, 8
+_HEIGHT = 50
+# Each mention lengthens a block by one form, if the screen has room for it.
+_BY_WORTH = (
+    *("findings", "device", "lines", "modules", "step", "lines", "device", "findings"),
+    *("lines", "modules", "memory", "device"),
+)
+_THE_REST = "Shortened to fit one screen. `torchblame report --top 10` has the rest."
 _USUAL_WAYS = (None, "optimizer", "run")  # of finding steps, which need no mention
 
 
@@ -63,25 +72,62 @@ def sections(
             *(roofline.sections(run, width, limit) if with_roofline else []),
             warning_section(run.warnings, width),
         ]
-    return [
-        _title(run, width, step),
-        budget.section(run.budget, width, limit),
-        memory.out_of_memory_section(run, width),
-        [plain(run.verdict, "bold")],
-        stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
-        findings.section(run, width, limit),
-        generation.section(run),
-        [*step_view.section(run, width, step), *roofline.headline(run, width)]
-        if run.steps.height or not run.stall
-        else [],
-        ranks.section(run, width),
-        *lines.sections(run, width, limit or _TOP_LINES, brief=limit is None),
-        modules.section(run, width, limit or _TOP_MODULES, fold=True),
-        _operators_for_want_of_lines(run, width, limit or _TOP_LINES),
-        *device.sections(run, width, limit),
-        memory.section(run, width, limit),
-        warning_section(run.warnings, width),
-    ]
+    blocks = _first_screen(run, width, limit, step)
+    if limit:
+        return [section for forms in blocks.values() for section in forms[0]()]
+    return fit(blocks, _BY_WORTH, _HEIGHT, width, [text.shorten(plain(_THE_REST, "dim"), width)])
+
+
+def _first_screen(
+    run: Run, width: int, limit: int | None, step: OneStep | None
+) -> dict[str, list[Form]]:
+    """Its blocks from top to bottom, each in full and then in its shorter forms."""
+
+    def opening() -> list[Section]:
+        return [
+            _title(run, width, step),
+            budget.section(run.budget, width, limit),
+            memory.out_of_memory_section(run, width),
+            [plain(run.verdict, "bold")],
+            stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
+        ]
+
+    def advice(in_full: int | None) -> list[Section]:
+        return [findings.section(run, width, in_full), generation.section(run)]
+
+    def phases(brief: bool) -> list[Section]:
+        if run.stall and run.steps.is_empty():
+            return []
+        shown = [*step_view.section(run, width, step, brief), *roofline.headline(run, width)]
+        return [shown, ranks.section(run, width)]
+
+    def source_lines(rows: int, lists: int | None = None) -> list[Section]:
+        found = [*filter(None, lines.sections(run, width, rows, brief=limit is None))]
+        return [*found[:lists], _operators_for_want_of_lines(run, width, rows)]
+
+    def tree(rows: int) -> list[Section]:
+        return [modules.section(run, width, rows, fold=True)]
+
+    return {
+        "opening": [opening],
+        "findings": [partial(advice, in_full) for in_full in (limit, 2, 1)],
+        "step": [partial(phases, brief) for brief in (False, True)],
+        "lines": [
+            partial(source_lines, *form) for form in ([limit or _TOP_LINES], [4], [3], [3, 1])
+        ],
+        "modules": [partial(tree, limit or _TOP_MODULES), partial(tree, 4), list],
+        "device": [
+            lambda: device.sections(run, width, limit),
+            lambda: device.sections(run, width, 2),
+            lambda: device.sections(run, width, 3)[:2],
+            lambda: device.sections(run, width, 1)[:1],
+        ],
+        "memory": [
+            lambda: [memory.section(run, width, limit)],
+            lambda: [memory.section(run, width, brief=True)],
+        ],
+        "warnings": [lambda: [warning_section(run.warnings, width)]],
+    }
 
 
 def _view(

@@ -10,20 +10,21 @@ from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.model.run import Run
 from torchblame.report.terminal import text
 from torchblame.report.terminal.console import Section
+from torchblame.report.terminal.memory import sentence
 from torchblame.report.terminal.text import Column, figure, grid, ms, plain, plural
 
 _NOTABLE_CHANGE, _NOTABLE_GAP = 0.05, 0.1
 _SHADES = {"forward": text.FORWARD, "backward": text.BACKWARD}
 
 
-def section(run: Run, width: int, alone: OneStep | None = None) -> Section:
+def section(run: Run, width: int, alone: OneStep | None = None, brief: bool = False) -> Section:
     if alone:
         title = Text.assemble((f"Step {alone.step}", "bold"), f"  {ms(alone.total_ms)}")
         return [title, *_phases(run, width)]
     if not run.summary.recorded_ms:
         return _title(run, width)
     notes = (plain(f"  {note}", "dim") for note in _notes(run))
-    return [*_title(run, width), *_phases(run, width), *notes]
+    return [*_title(run, width), *(_phases_in_a_row if brief else _phases)(run, width), *notes]
 
 
 def _title(run: Run, width: int) -> list[Text]:
@@ -62,6 +63,11 @@ def _phases(run: Run, width: int) -> list[Text]:
     ]
     columns = [Column(left=True), *[Column()] * (len(rows[0]) - 2), Column(left=True)]
     return grid(columns, rows, width)
+
+
+def _phases_in_a_row(run: Run, width: int) -> list[Text]:
+    phases = phases_per_step(run).select("name", "ms").rows()
+    return sentence(" · ".join(f"{name} {figure(took)}" for name, took in phases) + " ms", width)
 
 
 def _notes(run: Run) -> Iterator[str]:
