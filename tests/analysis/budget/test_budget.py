@@ -132,7 +132,10 @@ def test_only_a_run_that_was_watched_from_its_launch_is_called_whole():
     scene = whole_run()
     stretch(scene, StretchKind.SET_UP, -20, 0, {})
     budget = scene.run().budget
-    assert terminal.section(budget, 80)[0].plain == "Whole run  8.02 s   ~ is rough · torchblame 20.0 ms"
+    assert (
+        terminal.section(budget, 80)[0].plain
+        == "Whole run  8.02 s   ~ is rough · torchblame 20.0 ms"
+    )
     assert terminal.section(budget, 45)[0].plain == "Whole run  8.02 s   ~ is rough"
 
 

@@ -76,6 +76,7 @@ def test_the_step_is_the_devices_pace():
     assert run.steps["host_ms"].max() > 280
     assert run.findings.is_empty()
     assert run.verdict.startswith("The GPU limits the step: it is busy 100%")
+    assert f"Its costliest line is train.py:{run.lines['line'][0]} (100%)." in run.verdict
     assert idle_per_step_ms(run) == pytest.approx(0, abs=0.01)
 
 

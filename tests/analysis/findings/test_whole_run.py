@@ -52,6 +52,11 @@ def test_long_steps_count_by_their_excess_and_apart_from_the_time_between_steps(
     assert "the train steps takes 40% of the time after warm-up, led by train.py:31" in run.verdict
 
 
+def test_an_evaluation_with_no_costly_line_is_named_by_its_stage():
+    run = whole_run(epochs(between(dict.fromkeys(range(30, 40), 165), "validate")))
+    assert "75% of the time after warm-up, led by the validate steps (75%)." in run.verdict
+
+
 def test_some_evaluation_is_no_finding():
     assert whole_run(epochs(between({30: 100}, "validate"))).findings.is_empty()
 

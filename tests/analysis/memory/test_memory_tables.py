@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scenes import LOOP, Scene, ns
 
 from torchblame.analysis.link import cuts
 from torchblame.analysis.link.linker import open_process
@@ -290,6 +291,18 @@ def test_the_peak_splits_by_role_and_counts_a_shared_storage_once():
     assert [peak.parts[part] for part in ("parameters", "gradients")] == [1000, 700]
     assert peak.parts["activations"] + peak.parts["other"] == 80
     assert program.charged("peak_bytes") == {1: 1030, 3: 700, 4: 50}
+
+
+def test_a_model_that_is_built_and_then_moved_away_is_no_activation():
+    scene = Scene(ledger="whole")
+    scene.op("aten::empty", 1, 2, "1")
+    for ms, size in ((1.5, MIB), (3, -MIB)):
+        row = LOOP, ns(ms), scene.name("cpu"), 1, size, scene.stack("1"), NONE, NONE
+        scene.rows["allocs"].append(row)
+    scene.op("aten::mm", 11, 12, "2")
+    scene.step(10, 20)
+    parts = scene.run().memory.devices["cpu"].peak.parts
+    assert (parts["activations"], parts["other"]) == (0, MIB)
 
 
 def test_weights_that_the_allocator_never_saw_are_in_the_peak():

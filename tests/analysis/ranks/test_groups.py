@@ -6,6 +6,7 @@ import pytest
 
 from torchblame.analysis.merge import merge
 from torchblame.analysis.reduce import reduce
+from torchblame.analysis.waits.verdict import waiting_lines
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE, KernelKind, OpKind, SpanKind
 from torchblame.store.tables import process_from_rows
@@ -94,7 +95,9 @@ def test_a_collective_is_compared_only_within_its_group(device):
 
 def test_a_wait_inside_an_operator_is_no_work():
     inside = [(1, 0, 55), ("all_reduce", "b", NONE, 10, 52), (WAIT, 10, 52)]
-    assert waits(run_of([*TWO_PAIRS[:2], inside, TWO_PAIRS[3]], PAIRS))[2] == pytest.approx(40)
+    run = run_of([*TWO_PAIRS[:2], inside, TWO_PAIRS[3]], PAIRS)
+    assert waits(run)[2] == pytest.approx(40)
+    assert waiting_lines(run) == {("/job/train.py", WAIT)}
 
 
 def test_collectives_of_unknown_groups_give_no_figure():

@@ -69,9 +69,10 @@ def _saving(facts: Facts, rows: list[Row]) -> float:
 
 def _finding(facts: Facts, rows: list[Row], saving_ms: float) -> Finding:
     row, *others = rows
+    calls = number(row["calls"])
     evidence = (
         f"{_call(row)} stops the host for {duration(row['wait_ms'])} a step, in "
-        f"{number(row['calls'])} waits for the GPU, which then idles for "
+        f"{calls} wait{'s' * (calls != '1')} for the GPU, which then idles for "
         f"{duration(sum(one['idle_ms'] for one in rows))}."
     )
     if others:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from torchblame.analysis.breakdowns.lines import DEVICE_MS, ranks_by_device
 from torchblame.analysis.budget.results import START_UP
 from torchblame.analysis.device.limits import device_verdict
 from torchblame.analysis.findings import recompiles, slowing_down, step_spikes
@@ -31,6 +32,7 @@ _LEAST_SHARE_ELSEWHERE = 0.2  # of the time after warm-up, to be in the verdict 
 _LEAST_MS_ELSEWHERE = 250.0  # a dozen samples or more
 _LONG_START_UP = 1 / 3  # of the run
 _MOSTLY = 0.5
+_LEAST_LEAD = 0.25  # of the time outside the steps
 _LOSSES = {
     step_spikes.ID: "Unusually long steps lose",
     slowing_down.ID: "Steps that grow ever longer lose",
@@ -66,13 +68,22 @@ def _outside_steps(run: Run) -> _Part:
     subject, (steady_ms, _) = f"Work outside the {run.stage} steps takes", steady_time(run)
     if run.budget is None or not run.budget.steady_ms:
         return _Part(subject, 0)
-    ms = pl.col("total_ms")
-    share = run.budget.stretches.select(ms.filter(outside_steps(run)).sum() / ms.sum()).item()
-    lines = on_the_busiest_rank(stretch_lines(run, outside_steps(run)))
-    if lines.is_empty():
-        return _Part(subject, share)
-    _, file, line, line_ms = lines.row(0)
-    return _Part(subject, share, f"{place(file, line)} ({min(line_ms / steady_ms, share):.0%})")
+    stretches = run.budget.stretches
+    stages = (
+        stretches.filter(outside_steps(run))
+        .group_by("stage")
+        .agg(share=pl.sum("total_ms") / stretches["total_ms"].sum())
+    )
+    share = float(stages["share"].sum())
+    lines = on_the_busiest_rank(stretch_lines(run, outside_steps(run))).head(1)
+    leaders = [
+        (place(file, line), min(ms / steady_ms, share)) for _, file, line, ms in lines.rows()
+    ]
+    # An evaluation is spread over all of the model's lines.
+    for stage, part in stages.drop_nulls().sort("share", "stage").tail(1).rows():
+        leaders.append((f"the {stage} steps", part))
+    leaders.sort(key=lambda leader: leader[1] < _LEAST_LEAD * share)
+    return _Part(subject, share, "{} ({:.0%})".format(*leaders[0]) if leaders else None)
 
 
 def _losses(run: Run) -> Iterator[_Part]:
@@ -94,9 +105,20 @@ def _start_up(run: Run) -> str | None:
     return f"Start-up, paid once, took {duration(ms)}: {ms / run.budget.total_ms:.0%} of this run."
 
 
+def _device_line(run: Run) -> str | None:
+    lines = run.lines.select("file", "line", ms=DEVICE_MS)
+    if not ranks_by_device(run) or not (whole := float(lines["ms"].sum())):
+        return None
+    named = lines.drop_nulls("file").group_by("file", "line").agg(pl.sum("ms"))
+    for file, line, ms in named.sort(-pl.col("ms"), "file", "line").head(1).rows():
+        if ms:
+            return f"Its costliest line is {place(file, line)} ({ms / whole:.0%})."
+    return None
+
+
 def _step(run: Run) -> str:
     if on_device := device_verdict(run):
-        return " ".join(filter(None, [straggler_verdict(run), on_device]))
+        return " ".join(filter(None, [straggler_verdict(run), on_device, _device_line(run)]))
     if waiting := wait_verdict(run):
         return waiting
     whole = run.summary.recorded_ms

@@ -89,10 +89,11 @@ class Ledger:
         lines = self.process.with_lines(live.select("stack"))
 
         step = self.step_around(time_ns)
-        # An unobserved step has no phases, but a module on the stack shows that forward ran.
+        # Only an observed step has phases. Elsewhere a module on the stack shows that forward ran.
+        has_phases = step["observed"].any() or self._steps.is_empty()
         forward = (
             (pl.col("phase") == Phase.FORWARD) | (pl.col("kind") == Kind.RECOMPUTE)
-            if step["observed"].all()
+            if has_phases
             else pl.lit(lines["module"] != NONE)
         )
         if not step["observed"].all():

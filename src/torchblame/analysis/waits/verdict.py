@@ -7,6 +7,8 @@ from torchblame.analysis.model.wording import place
 from torchblame.analysis.waits.threads import longest_thread_wait
 
 _LEAST_SHARE = 0.25  # of the step
+_LEAST_WORK = 0.2  # of a line's time
+_LINE = ["file", "line"]
 
 
 def wait_verdict(run: Run) -> str | None:
@@ -24,6 +26,15 @@ def working_lines(run: Run) -> pl.DataFrame:
     lines = lines.join(waits, on=["file", "line"], how="left", maintain_order="left")
     work_ms = pl.col("total_ms") - pl.col("wait_ms").fill_null(0) * run.summary.divisor
     return lines.with_columns(work_ms).sort("total_ms", descending=True, maintain_order=True)
+
+
+def waiting_lines(run: Run) -> set[tuple[str, int]]:
+    """The loop's lines that do next to nothing but wait for other ranks."""
+    if run.rank_comparison.wait_lines.is_empty():
+        return set()
+    whole = run.lines.filter("loop", process="main").group_by(_LINE).agg(whole=pl.sum("total_ms"))
+    lines = working_lines(run).join(whole, on=_LINE)
+    return set(lines.filter(pl.col("total_ms") < _LEAST_WORK * pl.col("whole"))[_LINE].rows())
 
 
 def straggler_verdict(run: Run) -> str | None:

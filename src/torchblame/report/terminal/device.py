@@ -72,6 +72,7 @@ class _View:
     def __init__(self, run: Run, device: Device, width: int, least_share: float) -> None:
         self._device = device
         self._width, self._steps = width, run.summary.divisor
+        self._least_share = least_share
         self._least_ms = least_share * self._device.step.wall_ms * self._steps
         self._several_devices = self._device.devices.height > 1 and run.ranks.height == 1
         self._unit = "ms per step" if run.summary.recorded else "ms"
@@ -92,7 +93,7 @@ class _View:
                 text.bar([part], whole, _BAR_WIDTH),
             ]
             for name, part in parts.items()
-            if part[0] > 1e-6
+            if part[0] > max(1e-6, self._least_share * whole)
         ]
         columns = [Column(left=True), Column(), Column(), Column(left=True)]
         title = heading("GPU", ", ".join(device.names))

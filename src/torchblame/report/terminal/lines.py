@@ -9,6 +9,7 @@ from torchblame.analysis.breakdowns.lines import ranks_by_device
 from torchblame.analysis.device.limits import on_device
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNATTRIBUTED, UNEXPLAINED
+from torchblame.analysis.waits.verdict import waiting_lines
 from torchblame.report.file_names import short_names
 from torchblame.report.terminal import text
 from torchblame.report.terminal.text import (
@@ -91,7 +92,9 @@ def _table(
     whole, steps = float(lines["cost"].sum()), run.summary.divisor
     # On the first screen, time with no line stays in sight however far down it comes.
     has_no_line = pl.col("function").is_in([UNEXPLAINED, UNATTRIBUTED]) & (least_ms > 0)
-    shown = lines.filter((pl.int_range(pl.len()) < limit) | has_no_line, pl.col("cost") >= least_ms)
+    # There, torchblame's own work takes no line's place either.
+    is_own = (pl.col("function") == PROFILER) & (least_ms > 0)
+    shown = lines.filter(((~is_own).cum_sum() <= limit) | has_no_line, pl.col("cost") >= least_ms)
     if not shown.height or not lines["file"].count():
         return []
     rows = shown.to_dicts()
@@ -109,6 +112,7 @@ def _table(
     )
     out = [Text.assemble((titles, "dim"), "  ", legend)]
     places = short_names(row["file"] for row in rows if row["file"])
+    waits = waiting_lines(run)
     for row, values in zip(rows, figures, strict=True):
         numbers = Text.assemble(
             (text.share(row["cost"], whole).rjust(5) + values[0].rjust(cell), "bold"),
@@ -117,7 +121,10 @@ def _table(
         stacked = [(row[column], shade) for column, shade in parts.values()]
         drawn = text.bar(stacked, rows[0]["cost"], left - 2)
         drawn.pad_right(left - 2 - len(drawn))
-        where, what = _describe(run, row, places, width - left - 2)
+        where, what = _describe(run, row, places, width - left - 2, waits)
+        if row["file"] is None and least_ms:
+            out.append(Text.assemble(numbers, "  ", where, "  ", what))
+            continue
         out += [Text.assemble(numbers, "  ", where), Text.assemble("  ", drawn, "  ", what)]
     if hidden := lines.height - shown.height:
         rest = whole - float(shown["cost"].sum())
@@ -128,14 +135,14 @@ def _table(
 
 
 def _describe(
-    run: Run, row: dict[str, Any], places: dict[str, str], room: int
+    run: Run, row: dict[str, Any], places: dict[str, str], room: int, waits: set[tuple[str, int]]
 ) -> tuple[Text, Text]:
     if row["file"] is None:
         thread = "" if row["loop"] else f"  [{row['thread']}]"
         why = _NO_LINE.get(row["function"], "")
         unsampled = run.metas[0].lines == "sampled" and row["python_ms"] == row["total_ms"]
         if row["function"] == UNEXPLAINED and unsampled:
-            why = "Python between operators that no sample hit"
+            why = "Python that no sample hit"
         return plain(row["function"] + thread), plain(why, "dim")
     notes = []
     if not row["loop"]:
@@ -146,7 +153,9 @@ def _describe(
         notes.append(f"estimated ~{figure(row['estimated_ms'] / run.summary.divisor)}")
     if row["max_ms"] and row["max_ms"] > 1.25 * row["total_ms"]:
         notes.append(f"rank {row['max_rank']}: {figure(row['max_ms'] / run.summary.divisor)}")
-    if row["critical_ms"] is not None and row["critical_ms"] < _MOSTLY_CRITICAL * row["cost"]:
+    if (row["file"], row["line"]) in waits:
+        notes.insert(0, "waits for a rank")
+    elif row["critical_ms"] is not None and row["critical_ms"] < _MOSTLY_CRITICAL * row["cost"]:
         notes.append(f"critical {figure(row['critical_ms'] / run.summary.divisor)}")
     where = shorten(plain(f"{places[row['file']]}:{row['line']}", "green"), room, keep_end=True)
     where = Text.assemble(where, *(plain(f"  {note}", "yellow") for note in notes))

@@ -46,6 +46,8 @@ def section(run: Run, width: int, limit: int | None = None, brief: bool = False)
     if run.ranks.height > 1:
         gpus = sorted((d for d in devices if d.device != "cpu"), key=_highest)
         devices = [d for d in devices if d.device == "cpu"] + gpus[-1:]
+    if brief and len(devices) > 1:
+        devices = [d for d in devices if d.device != "cpu"]
     lines = [line for device in devices for line in _device(run, device, width, brief)]
     if not lines:
         return []
@@ -165,7 +167,9 @@ def _split(peak: Snapshot, width: int) -> list[Text]:
 
 def _split_in_a_row(peak: Snapshot, width: int) -> list[Text]:
     largest = sorted(_parts(peak), key=lambda part: -part[1])[:_PARTS_IN_A_ROW]
-    return sentence(" · ".join(f"{name} {share(held, peak.bytes)}" for name, held in largest), width)
+    return sentence(
+        " · ".join(f"{name} {share(held, peak.bytes)}" for name, held in largest), width
+    )
 
 
 def _curve(steps: pl.DataFrame, width: int) -> list[Text]:

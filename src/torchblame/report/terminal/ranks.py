@@ -40,7 +40,7 @@ def section(run: Run, width: int) -> list[Text]:
         lines += sentence(note, width, "dim")
     if straggler:
         return lines + _straggler(run, straggler, width)
-    if table["wait_ms"].count():
+    if table["wait_ms"].count() and not run.stall:
         lines += sentence("No rank holds the others up by much, step after step.", width, "dim")
     return lines
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from torchblame.analysis.breakdowns.one_step import OneStep
 from torchblame.analysis.findings.whole_run import source_line
 from torchblame.analysis.model.run import Run
+from torchblame.analysis.waits.verdict import waiting_lines
 from torchblame.report.terminal import (
     budget,
     device,
@@ -40,8 +41,8 @@ _TOP_LINES, _TOP_MODULES = 6, 8
 _HEIGHT = 50
 # Each mention lengthens a block by one form, if the screen has room for it.
 _BY_WORTH = (
-    *("findings", "device", "lines", "modules", "step", "lines", "device", "findings"),
-    *("lines", "modules", "memory", "device"),
+    *("findings", "ranks", "device", "lines", "modules", "step", "lines", "device"),
+    *("findings", "lines", "modules", "memory", "device"),
 )
 _THE_REST = "Shortened to fit one screen. `torchblame report --top 10` has the rest."
 _USUAL_WAYS = (None, "optimizer", "run")  # of finding steps, which need no mention
@@ -84,12 +85,15 @@ def _first_screen(
     """Its blocks from top to bottom, each in full and then in its shorter forms."""
 
     def opening() -> list[Section]:
-        return [
-            _title(run, width, step),
-            budget.section(run.budget, width, limit),
+        whole_run = budget.section(run.budget, width, limit, waiting_lines(run), run.complete)
+        news = [
             memory.out_of_memory_section(run, width),
             [plain(run.verdict, "bold")],
             stalls.section(run.stall, width, lambda file, line: source_line(run, file, line)),
+        ]
+        return [
+            _title(run, width, step),
+            *([*news, whole_run] if run.stall else [whole_run, *news]),
         ]
 
     def advice(in_full: int | None) -> list[Section]:
@@ -98,8 +102,7 @@ def _first_screen(
     def phases(brief: bool) -> list[Section]:
         if run.stall and run.steps.is_empty():
             return []
-        shown = [*step_view.section(run, width, step, brief), *roofline.headline(run, width)]
-        return [shown, ranks.section(run, width)]
+        return [[*step_view.section(run, width, step, brief), *roofline.headline(run, width)]]
 
     def source_lines(rows: int, lists: int | None = None) -> list[Section]:
         found = [*filter(None, lines.sections(run, width, rows, brief=limit is None))]
@@ -112,6 +115,7 @@ def _first_screen(
         "opening": [opening],
         "findings": [partial(advice, in_full) for in_full in (limit, 2, 1)],
         "step": [partial(phases, brief) for brief in (False, True)],
+        "ranks": [lambda: [ranks.section(run, width)], list],
         "lines": [
             partial(source_lines, *form) for form in ([limit or _TOP_LINES], [4], [3], [3, 1])
         ],
