@@ -17,6 +17,8 @@ import torchblame
 from bench.common import ROOT, print_table
 
 ROUNDS, WARMUP, STEPS = 7, 7, 10  # the first 7 steps have shapes too
+# By then the default's first window has been written, and its second is still to come.
+LONGER_WARMUP = {"unrecorded": 30}
 SIMULATOR = ROOT / "build/simulator/libcuda.so.1"
 
 
@@ -33,17 +35,17 @@ def transformer(width, length):
     return step
 
 
-def median_step_s(step, profiler):
+def median_step_s(step, profiler, warmup=WARMUP):
     """The device is drained around each step, so that its time counts."""
     times = []
     with profiler:
-        for _ in range(WARMUP + STEPS):
+        for _ in range(warmup + STEPS):
             torch.cuda.synchronize()
             start = time.perf_counter()
             step()
             torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
-    return statistics.median(times[WARMUP:])
+    return statistics.median(times[warmup:])
 
 
 def compare(step, folder):
@@ -51,7 +53,7 @@ def compare(step, folder):
         return lambda: torchblame.profile(folder, schedule=schedule, recorder="native", **options)
 
     ways = {
-        "unrecorded": ours(None),  # the default's first window lies in the warm-up
+        "unrecorded": ours(None),
         "recorded": ours(),
         "recorded, no kernels": ours(device=False),
         "torch.profiler": torch.profiler.profile,
@@ -60,7 +62,11 @@ def compare(step, folder):
     }
     untouched = [median_step_s(step, contextlib.nullcontext()) for _ in range(ROUNDS)]
     rounds = [
-        {name: median_step_s(step, make()) for name, make in ways.items()} for _ in range(ROUNDS)
+        {
+            name: median_step_s(step, make(), LONGER_WARMUP.get(name, WARMUP))
+            for name, make in ways.items()
+        }
+        for _ in range(ROUNDS)
     ]
     base = statistics.median(untouched)
     ratios = {name: statistics.median(r[name] for r in rounds) / base for name in rounds[0]}
