@@ -270,7 +270,8 @@ def _limits(processes: list[Reduced], summary: Summary, costs: pl.DataFrame) -> 
         yield Notice(
             "backward-unlinked",
             f"{1 - summary.backward_linked:.0%} of backward's time stays on the .backward() line, "
-            "because its forward ran before recording began. Record the forward's step too.",
+            "because its forward ran before the recorded steps, as with a graph that is kept "
+            "from step to step.",
         )
 
 

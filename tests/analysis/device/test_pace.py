@@ -253,6 +253,21 @@ def test_in_the_budget_waiting_goes_to_the_work_waited_for(kernels, work):
     assert budget.long_steps.is_empty()
 
 
+def test_another_stages_item_is_a_wait_and_its_model_is_not():
+    scene = host_ahead()
+    scene.texts["train.py"] = "total += model(x).sum().item()\nreturn layer(x)\nsave()\n"
+    start, end = 1600, 1900
+    scene.step(start, end, "validate", "batch", observed=0, recorded=0)
+    times = ns(start), ns(end), ns(end - start), NONE
+    scene.rows["stretches"].append((0, StretchKind.USUAL, "validate", LOOP, 0, 0, 1, *times))
+    for stack, ms in {"1": 200, "1 @layer": 30, "1 2": 50, "3": 20}.items():
+        scene.rows["pulse_counts"].append((0, LOOP, scene.stack(stack), ns(ms), 1, 1))
+    lines = scene.run().budget.lines.select("line", "function", "total_ms").rows()
+    found = {line or function: round(ms) for line, function, ms in lines}
+    assert found[WAITING] >= 200
+    assert (found[1], found[2], found[3]) == (30, 50, 20)
+
+
 def test_a_long_step_that_is_no_wait_stays_in_the_budget():
     budget = with_pulse(host_ahead(checkpoint_ms=200), checkpoint_ms=200)
     assert budget.long_steps.select("step", "usual_ms").rows() == [(60, 15)]

@@ -16,6 +16,7 @@ from torchblame.analysis.findings.whole_run import (
     steady_time,
     stretch_lines,
 )
+from torchblame.analysis.link.steps import first_stage
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.wording import duration, place
 from torchblame.analysis.stalls.wording import headline
@@ -66,7 +67,8 @@ def verdict(run: Run) -> str:
 
 def _outside_steps(run: Run) -> _Part:
     subject, (steady_ms, _) = f"Work outside the {run.stage} steps takes", steady_time(run)
-    if run.budget is None or not run.budget.steady_ms:
+    # Seen from validation, training lies outside the steps, and is no news.
+    if run.budget is None or not run.budget.steady_ms or run.stage != first_stage(run.stages):
         return _Part(subject, 0)
     stretches = run.budget.stretches
     stages = (
