@@ -51,11 +51,9 @@ def section(run: Run, width: int, limit: int | None = None, brief: bool = False)
     lines = [line for device in devices for line in _device(run, device, width, brief)]
     if not lines:
         return []
-    leaks = _leaks(run, all_leaks(run.memory).head(limit or _TOP_LINES), width)
-    if brief:
-        return lines + leaks
-    lines += _top_lines(run, width, limit or _TOP_LINES) + leaks
-    for host in run.memory.hosts[:1]:
+    lines += [] if brief else _top_lines(run, width, limit or _TOP_LINES)
+    lines += _leaks(run, all_leaks(run.memory).head(limit or _TOP_LINES), width)
+    for host in [] if brief else run.memory.hosts[:1]:
         lines += sentence(host_memory.summary(host, run.ranks.height > 1), width)
     if any(meta.role == "worker" and meta.ledger == "none" for meta in run.metas):
         lines += sentence("DataLoader workers' memory is not covered by line.", width, "dim")
