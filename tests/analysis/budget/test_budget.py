@@ -139,6 +139,18 @@ def test_only_a_run_that_was_watched_from_its_launch_is_called_whole():
     assert terminal.section(budget, 45)[0].plain == "Whole run  8.02 s   ~ is rough"
 
 
+def test_setting_up_a_profiler_is_no_part_of_the_block_that_it_records():
+    scene = Scene(start_ns=ns(90))
+    scene.op("aten::mm", 90, 92, "4")
+    scene.step(90, 92, found_by="run")
+    stretch(
+        scene, StretchKind.UNPLACED, 0, 92, {"3 torchblame/api.py:1:profile.start os.py:1:f": 90}
+    )
+    budget = scene.run().budget
+    assert budget.parts.rows() == [("without steps", 2)]
+    assert budget.lines["line"].count() == 0
+
+
 def test_the_terminal_names_a_cost_that_has_no_line():
     scene = training()
     stretch(scene, StretchKind.UNPLACED, 40, 1000, {"9 torch/_dynamo/convert_frame.py:1:f": 960})

@@ -7,7 +7,7 @@ import polars as pl
 from torchblame.analysis.budget.backward import backward_sums, share_backward
 from torchblame.analysis.budget.results import BETWEEN, EXIT, OWN_WORK
 from torchblame.analysis.budget.sightings import find_sightings
-from torchblame.analysis.device.budget import charge_waits, label_other_stages_waits, line_sums
+from torchblame.analysis.device.budget import charge_waits, line_sums
 from torchblame.analysis.model.stages import Linked, Outline, Part
 from torchblame.analysis.time.costs import PROFILER
 from torchblame.analysis.time.lines import source_of
@@ -50,7 +50,7 @@ def gather_budget(process: Outline, windows: list[WindowSums]) -> Part[ProcessBu
     stretches = seen.stretches.with_row_index("stretch").cast({"stretch": pl.Int64})
     rows = share_backward(process, stretches, seen.rows, [sums.backward for sums in windows])
     on_device = [sums.device for sums in windows if sums.device is not None]
-    seen_lines = _by_line(process, label_other_stages_waits(process, stretches, rows))
+    seen_lines = _by_line(process, rows)
     stretches, by_stretch = charge_waits(process, stretches, seen_lines, on_device)
     by_stretch = by_stretch.join(stretches.select("stretch", "part", "steady"), on="stretch")
     sums = pl.col("total_ns", "backward_ns", "variance")

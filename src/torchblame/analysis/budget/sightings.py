@@ -7,12 +7,19 @@ import polars as pl
 
 from torchblame.analysis.budget.placing import place
 from torchblame.analysis.budget.results import BETWEEN, OWN_WORK
+from torchblame.analysis.device.budget import WAITING
 from torchblame.analysis.link.events import ints
 from torchblame.analysis.model.frames import Author, describe
 from torchblame.analysis.model.intervals import Flags, at
+from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Outline
 from torchblame.analysis.time.costs import COMPILING, PROFILER, UNEXPLAINED
+from torchblame.analysis.time.lines import source_of
 from torchblame.store.schema import NONE
+from torchblame.store.schema.pulse import StretchKind
+
+_OWN_THROUGHOUT = ("read_in_child", "profile.start")  # with all that they call
+_SYNCS = r"\.(item|tolist|cpu|cuda|to|synchronize)\("
 
 
 class Sightings(NamedTuple):
@@ -27,6 +34,11 @@ def find_sightings(process: Outline) -> Sightings | None:
     stored = process.table("stretches")
     if stored.is_empty():
         return None
+    if not (stored["kind"] == StretchKind.SET_UP).any():
+        # The program started the profiler, and the pulse began while that was being set up.
+        early_ns = (process.meta.start_ns - pl.col("start_ns")).clip(0, pl.col("total_ns"))
+        early_ns *= pl.col("steps") == 0
+        stored = stored.with_columns(pl.col("start_ns") + early_ns, pl.col("total_ns") - early_ns)
     stretches, shares = place(stored, process.steps, process.stage, process.meta.complete)
     counts = process.table("pulse_counts").cast(pl.Int64)
     counts = counts.rename({"stretch": "stored", "total_ns": "weight"})
@@ -57,16 +69,33 @@ def _labelled(process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame) -> 
         .then(pl.lit(PROFILER))
         .when(compiling)
         .then(pl.lit(COMPILING))
+        .when(_waits_in_another_stage(process, rows, stretches))
+        .then(pl.lit(WAITING))
         .when(process.with_lines(rows)["file"].is_null())
         .then(pl.lit(UNEXPLAINED))
     )
     return rows.with_columns(label=label, in_backward=in_backward & ~compiling)
 
 
+def _waits_in_another_stage(
+    process: Outline, rows: pl.DataFrame, stretches: pl.DataFrame
+) -> pl.Series | bool:
+    """Only the reported stage's kernels are known, but another's `.item()` is no work either."""
+    elsewhere = (stretches["stage"] != process.stage).fill_null(False).gather(rows["stretch"])
+    if process.table("step_device").is_empty() or not elsewhere.any():
+        return False
+    places = gather(process.stacks["file", "line", "frame_file"], rows["stack"])
+    sources = dict(process.table("sources").select("file", "text").iter_rows())
+    # Not in anything that the line calls, such as the model.
+    on_the_line = places["file"] == places["frame_file"]
+    waits = on_the_line & source_of(places, sources).str.contains(_SYNCS)
+    return elsewhere & (waits | places["frame_file"].str.ends_with("grad_scaler.py"))
+
+
 def _flags_by_stack(process: Outline) -> Flags:
     """Four rows, by stored id.
 
-    It ends in torchblame, or waits for one of its reports; it has none of the user's code below
+    It ends in torchblame, or in its start or a report; it has none of the user's code below
     torchblame's; it is under `.backward()`; it is in the compiler.
     """
     packages = dict(process.table("sources").select("file", "package").iter_rows())
@@ -77,15 +106,15 @@ def _flags_by_stack(process: Outline) -> Flags:
     stacks = process.table("stacks").filter(pl.col("id") >= 0).sort("id")
     # The last answers for NONE.
     flags = [(False, False, False, False)] * (stacks["id"][-1] + 2 if stacks.height else 1)
-    awaiting_report: set[int] = set()
+    own_throughout: set[int] = set()
     for stack, parent, number in stacks.select("id", "parent", "frame").iter_rows():
         if (frame := frames.get(number)) and NONE <= parent < stack:
             _, called_by_us, in_backward, compiling = flags[parent]
             own = frame.author is Author.TORCHBLAME
-            if parent in awaiting_report or (own and frame.function == "read_in_child"):
-                awaiting_report.add(stack)
+            if parent in own_throughout or (own and frame.function in _OWN_THROUGHOUT):
+                own_throughout.add(stack)
             flags[stack] = (
-                own or stack in awaiting_report,
+                own or stack in own_throughout,
                 own or (called_by_us and frame.author is not Author.USER),
                 in_backward or frame.starts_backward,
                 compiling or frame.compiles,

@@ -11,12 +11,9 @@ from torchblame.analysis.device.reduce import reduce_device
 from torchblame.analysis.device.stretches import at_device_pace, device_times
 from torchblame.analysis.link.compiled import share_out
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import Kind, Linked, Outline
-from torchblame.analysis.time.lines import source_of
 
 WAITING = "(waiting for the GPU)"
-_SYNCS = r"\.(item|tolist|cpu|cuda|to|synchronize)\("
 _LINE = ["file", "line", "function"]
 _SUMS = ["host_ns", "launch_ns", "sync_ns", "device_ns", "device_backward_ns"]
 
@@ -42,22 +39,6 @@ def line_sums(window: Linked) -> pl.DataFrame | None:
         device.detail.syncs.select(*_LINE, sync_ns="wait_ns"),
     )
     return _summed([rows, *calls])
-
-
-def label_other_stages_waits(
-    process: Outline, stretches: pl.DataFrame, rows: pl.DataFrame
-) -> pl.DataFrame:
-    """Of `Sightings.rows`. Another stage's kernels are unknown, but its `.item()` is no work."""
-    elsewhere = (stretches["stage"] != process.stage).fill_null(False).gather(rows["stretch"])
-    if process.table("step_device").is_empty() or not elsewhere.any():
-        return rows
-    places = gather(process.stacks["file", "line", "frame_file"], rows["stack"])
-    sources = dict(process.table("sources").select("file", "text").iter_rows())
-    # Not in anything that the line calls, such as the model.
-    on_the_line = places["file"] == places["frame_file"]
-    waits = on_the_line & source_of(places, sources).str.contains(_SYNCS)
-    waits = elsewhere & (waits | places["frame_file"].str.ends_with("grad_scaler.py"))
-    return rows.with_columns(label=pl.coalesce("label", pl.when(waits).then(pl.lit(WAITING))))
 
 
 def charge_waits(

@@ -45,7 +45,7 @@ _BY_WORTH = (
     *("findings", "lines", "modules", "memory", "device"),
 )
 _THE_REST = "Shortened to fit one screen. `torchblame report --top 10` has the rest."
-_USUAL_WAYS = (None, "optimizer", "run")  # of finding steps, which need no mention
+_USUAL_WAYS = (None, "optimizer", "manual", "run")  # of finding steps, which need no mention
 
 
 def as_text(run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None) -> str:
