@@ -1,8 +1,10 @@
 """Listens to DataLoaders."""
 
 import functools
+import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from typing import Any, Protocol
@@ -16,6 +18,8 @@ from torchblame.record.hooking.wrapping import Guard
 from torchblame.record.program.objects import attributes
 
 never_compile(attributes)
+
+_MOST_LOADERS = 1000
 
 
 class LoaderListener(Protocol):
@@ -34,14 +38,15 @@ def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside
     """`aside` guards what leaves the steps alone, and so may run on several threads at once."""
     wanted, ended = guard(listener.batch_wanted), guard(listener.batches_ended)
     began, fetched = aside(listener.iteration_began), aside(listener.fetched)
-    fetching = _Fetching()
+    fetching, loaders = _Fetching(), _Loaders()
+    meet = aside(loaders.meet)
 
     def wrap_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @never_compile
         def __next__(iterator: Any) -> Any:
             caller = sys._getframe().f_back or sys._getframe()
-            sampler = attributes(iterator).get("_index_sampler")
-            site, nested = (id(sampler), id(caller.f_code), caller.f_lineno), fetching.now
+            site = loaders.number_of(iterator), id(caller.f_code), caller.f_lineno
+            nested = fetching.now
             del caller
             if not nested:
                 wanted(site, perf_counter_ns())
@@ -75,6 +80,7 @@ def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside
             except BaseException as error:
                 hide_frame(error)
                 raise
+            meet(loader, iterator)
             began(loader, start_ns)
             return iterator
 
@@ -82,6 +88,30 @@ def hook_loaders(patches: Patches, listener: LoaderListener, guard: Guard, aside
 
     patches.replace(_BaseDataLoaderIter, "__next__", wrap_next)
     patches.replace(DataLoader, "_get_iterator", wrap_get_iterator)
+
+
+class _Loaders:
+    """An iterator has only its loader's sampler, whose address a later one may be given."""
+
+    def __init__(self) -> None:
+        self._by_address: dict[int, tuple[weakref.ref[DataLoader[Any]], int]] = {}
+        self._numbers = itertools.count()
+
+    def meet(self, loader: DataLoader[Any], iterator: Any) -> None:
+        known = self._by_address.get(address := _sampler_address(iterator))
+        if known is None or known[0]() is None:
+            if len(self._by_address) >= _MOST_LOADERS:
+                met = list(self._by_address.items())[-_MOST_LOADERS // 2 :]
+                self._by_address = dict(met)
+            self._by_address[address] = weakref.ref(loader), next(self._numbers)
+
+    def number_of(self, iterator: Any) -> int:
+        known = self._by_address.get(address := _sampler_address(iterator))
+        return known[1] if known else address
+
+
+def _sampler_address(iterator: Any) -> int:
+    return id(attributes(iterator).get("_index_sampler"))
 
 
 class _Fetching(threading.local):
