@@ -49,12 +49,15 @@ def find(facts: Facts) -> Iterator[Finding]:
     if parts is None or not _keeps_growing(parts):
         return
     first, last = parts.row(0, named=True), parts.row(-1, named=True)
+    # A busy start can hide the growth on the wall's clock.
+    clock = "wall" if last["wall"] >= _LEAST_FACTOR * first["wall"] else "own"
     evidence = (
-        f"Steps slow down from {duration(first['wall'])} (steps {first['first']}–{first['last']}) "
-        f"to {duration(last['wall'])} ({last['first']}–{last['last']}), "
-        f"{last['wall'] / first['wall']:.1f} times as long."
+        f"Steps slow down from {duration(first[clock])} (steps {first['first']}–{first['last']}) "
+        f"to {duration(last[clock])} ({last['first']}–{last['last']}), "
+        f"{last[clock] / first[clock]:.1f} times as long"
+        f"{', apart from waiting for a core' * (clock == 'own')}."
     )
-    saving_ms = float(np.mean(parts["wall"].to_numpy())) - first["wall"]
+    saving_ms = float(np.mean((parts["own"] - first["own"]).clip(0).to_numpy()))
     least_ms = _LEAST_ON_LINE * (last["own"] - first["own"])
     grown = _in_recorded_steps(facts, least_ms) or _in_samples(facts, parts, least_ms)
     if grown is None:
