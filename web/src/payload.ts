@@ -61,6 +61,7 @@ export interface Report {
 
 /** The whole run. Its times are totals, not per step. */
 export interface Budget {
+  title: string;
   ms: number;
   parts: { name: string; ms: number }[];
   /** The time after warm-up, all of the run, and each part. */

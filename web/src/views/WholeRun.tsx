@@ -74,7 +74,7 @@ export function WholeRunSummary() {
     </>
   );
   return (
-    <Card title="Whole run" note={note}>
+    <Card title={budget.title} note={note}>
       <Parts budget={budget} />
       {span && lines.length > 0 && (
         <>

@@ -27,6 +27,7 @@ def budget_view(run: Run, index: LineIndex) -> Row | None:
     long = longest_steps(budget).head(_LINES)
     rank = pl.when(pl.lit(run.ranks.height > 1)).then("rank").alias("rank")
     return {
+        "title": budget.title,
         "ms": rounded(budget.total_ms),
         "parts": rows(budget.parts.select("name", ms="total_ms")),
         "spans": [
