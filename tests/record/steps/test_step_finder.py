@@ -2,7 +2,7 @@
 
 from torchblame.record.steps.finder import StepFinder
 from torchblame.record.steps.plan import StepPlan
-from torchblame.record.steps.schedule import Action
+from torchblame.record.steps.schedule import Action, later_window
 
 
 class Loop:
@@ -99,12 +99,14 @@ def test_two_loaders_zipped_with_no_optimizer():
     assert loop.found == [("train", 1, 4), ("train", 4, 7)]
 
 
-def test_the_default_schedule_meets_every_period():
+def test_the_default_schedules_places_meet_every_period():
     plan = StepPlan("default", None)
     recorded = [step for step in range(10_007) if plan.advance(False)[0] is not Action.NONE][7:]
-    assert len(recorded) == 300
+    places = [step for first in range(7, 10_007, 100) for step in later_window(first)]
+    assert len(recorded) == 30
+    assert set(recorded) < set(places)
     for period in (2, 10, 25, 50):
-        assert {step % period for step in recorded} == set(range(period))
+        assert {step % period for step in places} == set(range(period))
 
 
 def test_a_capture_or_the_size_limit_ends_the_wait_for_a_window():
