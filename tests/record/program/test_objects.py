@@ -104,3 +104,13 @@ def test_a_search_from_inside_a_tracer_leaves_the_variables_bound(event):
     finally:
         sys.settrace(before)
     assert result == 3
+
+
+def test_a_loss_made_in_every_step_is_searched_for_once(monkeypatch):
+    searches = []
+    monkeypatch.setattr(
+        "torchblame.record.program.module_names.reachable", lambda kind: searches.append(kind) or ()
+    )
+    names = ModuleNames(Rows())
+    assert len({names.id_of(nn.CrossEntropyLoss()) for _ in range(5)}) == 1
+    assert len(searches) == 1

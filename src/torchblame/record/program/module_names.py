@@ -76,7 +76,8 @@ class ModuleNames:
         """A module does not know its parent, and the root may never be called: look for it."""
         start_ns = time.perf_counter_ns()
         # A program that makes modules in every step must not pay for a search each time.
-        if self._searches >= _FREE_SEARCHES and start_ns < self._next_search_ns:
+        is_hurried = self._searches >= _FREE_SEARCHES and start_ns < self._next_search_ns
+        if is_hurried or self._replaces_a_throwaway(module):
             return module
         parents: dict[int, list[Module]] = {}
         roots = [reference() for reference in list(self._roots.values())]
@@ -94,6 +95,12 @@ class ModuleNames:
         took_ns = time.perf_counter_ns() - start_ns
         self._next_search_ns = start_ns + int(took_ns / _SEARCH_TIME_SHARE)
         return max(tops, key=lambda top: sum(1 for _ in descendants(top)))
+
+    def _replaces_a_throwaway(self, module: Module) -> bool:
+        """As the loss that a Transformers model makes, calls and drops in each step."""
+        former = self._roots.get(class_name(module))
+        holds_nothing = not children(module) and not members(module, "_parameters")
+        return former is not None and former() is None and holds_nothing
 
     def _name_model(self, root: Module) -> None:
         label = self._label(root)
