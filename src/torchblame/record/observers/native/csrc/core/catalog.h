@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string_view>
 #include <tuple>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 
@@ -62,6 +63,7 @@ struct CatalogContents {
     int32_t file, function;
     std::string line_table;
     bool starts_compiler;
+    bool was_alive;  // a sampler may read one that has just died, whose successor looks the same
   };
 
   struct Place {
@@ -126,7 +128,11 @@ struct CatalogContents {
     const auto header = read_code_header(memory, address);
     if (!header) return nullptr;
     const auto known = codes.find(address);
-    if (known != codes.end() && known->second.header == *header) return &known->second;
+    constexpr bool is_alive = std::is_same_v<Memory, OwnMemory>;
+    if (known != codes.end() && known->second.header == *header &&
+        (known->second.was_alive || !is_alive)) {
+      return &known->second;
+    }
 
     const auto file = read_text(memory, header->file);
     const auto function = read_text(memory, header->function);
@@ -137,7 +143,7 @@ struct CatalogContents {
       starts_compiler |= file->ends_with(file_end) && function->starts_with(function_start);
     }
     return &(codes[address] = {*header, frame_texts.id(*file), frame_texts.id(*function),
-                               std::move(*line_table), starts_compiler});
+                               std::move(*line_table), starts_compiler, is_alive});
   }
 };
 
