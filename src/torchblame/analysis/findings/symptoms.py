@@ -14,6 +14,7 @@ _DISTORTED_BY: _Symptoms = {
 _OVERLAPPING: _Symptoms = {
     "anomaly-mode": ("host-sync", "launch-bound"),
     "too-many-threads": ("python-hot-line", "many-small-ops", "unfused-optimizer"),
+    "straggler": ("slow-backward",),
     "blocking-copies": ("host-sync", "launch-bound"),
     "sync-every-batch": ("exposed-comm", "slow-backward"),
     "no-kv-cache": ("unfused-attention", "fusable-chain", "float32-products"),

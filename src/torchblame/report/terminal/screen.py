@@ -41,7 +41,7 @@ _TOP_LINES, _TOP_MODULES = 6, 8
 _HEIGHT = 50
 # Each mention lengthens a block by one form, if the screen has room for it.
 _BY_WORTH = (
-    *("findings", "ranks", "device", "lines", "modules", "step", "lines", "device"),
+    *("ranks", "findings", "device", "lines", "modules", "step", "lines", "device"),
     *("findings", "lines", "modules", "memory", "device"),
 )
 _THE_REST = "Shortened to fit one screen. `torchblame report --top 10` has the rest."
