@@ -54,13 +54,12 @@ else
 	cd web && npm ci --no-audit --no-fund && npm run check && npm run fresh
 endif
 
-# Those on the simulated GPU are left out until `make bench-gpu` has set it up.
+# Those on the simulated GPU are left out until `make test-gpu` has set it up.
 bench: .venv/installed-dev
 	rm -rf build/peers
 	$(BIN)/python -m bench $(ONLY)
 
 bench-gpu: $(CUDA)/installed $(SIMULATOR)
-	$(CUDA)/bin/$(INSTALL) 'transformers>=5'
 	$(CUDA)/bin/python -m bench.gpu
 
 wheel:
