@@ -45,6 +45,10 @@ def saving_applied(rule, slow, fixed):
         curves = [run.memory.devices["cpu"].run_curve["live_bytes"] for run in (slow, fixed)]
         return curves[0].diff().median() - curves[1].diff().median()
 
+    if rule == "outside-steps":
+        total = torchblame.diff(slow, fixed).total
+        return total.before_ms - total.after_ms
+
     # Inference with gradients on is observed whole, so its twin is judged by such steps too.
     observed = slow.steps["observed"].all()
 
