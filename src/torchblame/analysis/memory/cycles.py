@@ -86,7 +86,7 @@ def _freed_by(collections: pl.DataFrame, waiting: pl.DataFrame) -> bool:
 
 
 def _drops(steps: pl.DataFrame, at: Ints) -> int:
-    """The fall of the total in those steps, or the ones before, whose reading comes late."""
+    """The fall of the total in and beside those steps: a collection may straddle a reading."""
     falls = -steps["live_bytes"].diff().fill_null(0).to_numpy()
-    near = np.union1d(at, (at - 1).clip(0))
+    near = np.unique(np.r_[at - 1, at, at + 1].clip(0, len(falls) - 1))
     return int(falls[near].clip(0).sum())
