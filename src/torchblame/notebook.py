@@ -85,13 +85,8 @@ def _profiler_for(line: str) -> tuple[profile, Path | None]:
         profiler = profile(
             options["out"] and os.path.expanduser(options["out"]),
             schedule="all" if options["all_steps"] else options["schedule"],
-            recorder=options["recorder"],
-            stacks=not options["no_stacks"],
-            shapes=options["shapes"],
-            memory=not options["no_memory"],
-            device=not options["no_device"],
             emit_nvtx=options["nvtx"],
-            compile_lines=options["compile_lines"],
+            **run.what_to_record(options),
         )
     except ValueError as error:
         raise TorchblameError("bad-option", f"{error}.") from None

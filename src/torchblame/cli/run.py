@@ -147,13 +147,8 @@ def command(ctx: click.Context, /, **options: Any) -> None:
         series=unique_name(),
         launched_ns=time.time_ns(),
         schedule="all" if options["all_steps"] else str(options["schedule"] or "default"),
-        recorder=options["recorder"],
-        stacks=not options["no_stacks"],
-        shapes=options["shapes"],
-        memory=not options["no_memory"],
-        device=not options["no_device"],
         nvtx=options["nvtx"],
-        compile_lines=options["compile_lines"],
+        **what_to_record(options),
         ranks=options["ranks"],
         max_bytes=options["max_size"] or DEFAULT_MAX_BYTES,
         step_at=options["step_at"],
@@ -164,6 +159,18 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     if program[0] == "--":
         launcher.become_command(program[1:], settings)
     launcher.become_python(program, settings)
+
+
+def what_to_record(options: dict[str, Any]) -> dict[str, Any]:
+    """The flags that `Settings` and `profile` take under the same names."""
+    return {
+        "recorder": options["recorder"],
+        "stacks": not options["no_stacks"],
+        "shapes": options["shapes"],
+        "memory": not options["no_memory"],
+        "device": not options["no_device"],
+        "compile_lines": options["compile_lines"],
+    }
 
 
 def _check_page(page: Path, out: str, program: list[str]) -> None:
