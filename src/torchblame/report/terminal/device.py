@@ -80,20 +80,12 @@ class _View:
     def time(self) -> list[Text]:
         device = self._device
         kinds = text.FORWARD, text.BACKWARD, text.PYTHON, text.PYTHON
-        parts = {
-            name: (part_ms, kind)
-            for (name, part_ms), kind in zip(device_parts(device).items(), kinds, strict=True)
-        }
-        whole = sum(value for value, _ in parts.values())
+        parts = device_parts(device)
+        whole = sum(parts.values())
         rows: list[list[str | Text]] = [
-            [
-                name,
-                ms(part[0]),
-                share(part[0], whole),
-                text.bar([part], whole, _BAR_WIDTH),
-            ]
-            for name, part in parts.items()
-            if part[0] > max(1e-6, self._least_share * whole)
+            [name, ms(part), share(part, whole), text.bar([(part, kind)], whole, _BAR_WIDTH)]
+            for (name, part), kind in zip(parts.items(), kinds, strict=True)
+            if part > max(1e-6, self._least_share * whole)
         ]
         columns = [Column(left=True), Column(), Column(), Column(left=True)]
         title = heading("GPU", ", ".join(device.names))
