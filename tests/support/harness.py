@@ -30,9 +30,10 @@ def line_of(source, marker):
 
 def assert_scheduled(recorded, count):
     """The default schedule's steps, and at most a window in 25 steps where the pace has shifted."""
-    scheduled = [2, 3, 4, 5, 6, 66, 67, 68, 129, 130, 131]
+    scheduled = [2, 3, 4, 5, 6, 66, 67, 68, 352, 353, 354]
     assert {step for step in scheduled if step < count} <= set(recorded), recorded
-    steered = set(recorded) - {*scheduled, 289, 290, 291}  # a calm run leaves that window out
+    places = [129, 130, 131, 289, 290, 291]  # a calm run leaves these windows out
+    steered = set(recorded) - {*scheduled, *places}
     assert len(steered) <= 3 * math.ceil((count - 8) / 25), recorded
     assert min(steered, default=8) >= 8, recorded
 

@@ -150,12 +150,12 @@ def test_a_handlers_exception_at_any_line_of_a_steps_end_costs_that_step_at_most
             break
         finally:
             sys.setprofile(None)
-        steps = made.run(140 - step).part.steps
+        steps = made.run(360 - step).part.steps
         assert made.session.state is State.STEPPING
-        assert 140 <= len(steps) <= 141
+        assert 360 <= len(steps) <= 361
         assert all(a.number < b.number for a, b in itertools.pairwise(steps))
         assert all(a.end_ns <= b.start_ns for a, b in itertools.pairwise(steps))
-        assert [step.number for step in steps if step.recorded][-3:] == [129, 130, 131]
+        assert [step.number for step in steps if step.recorded][-3:] == [352, 353, 354]
         assert not made.observer.on
         made.session.close()
     assert strike > 10

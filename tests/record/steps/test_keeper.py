@@ -56,30 +56,40 @@ def test_the_observer_runs_only_for_the_schedules_windows():
 
 def test_windows_thin_out_while_nothing_changes():
     rig = Rig().run(5000)
-    assert rig.hundreds == [1, 2, 4, 8, 16, 32, 48]
-    assert len(rig.recorded) == 5 + 7 * 3
+    assert rig.hundreds == [1, 4, 16, 32, 48]
+    assert len(rig.recorded) == 5 + 5 * 3
 
 
 def test_a_new_pace_gets_a_window_and_a_lone_spike_does_not():
-    assert Rig().run(1000).run(1, ms=900).run(999).run(1000, ms=12).hundreds == [1, 2, 4, 8, 16, 21]
+    assert Rig().run(1000).run(1, ms=900).run(999).run(1000, ms=12).hundreds == [1, 4, 16, 21]
+
+
+def test_a_pace_that_has_had_a_window_gets_no_other():
+    rig = Rig().run(500)
+    for _ in range(4):
+        rig.run(200, ms=12).run(200)
+    assert rig.hundreds == [1, 4, 6, 16]
 
 
 def test_thinning_starts_over_with_an_extra_window():
     rig = Rig().run(2010)
     rig.keeper.request_window()
-    assert rig.run(3000).hundreds == [1, 2, 4, 8, 16, 21, 22, 24, 32, 48]
+    assert rig.run(3000).hundreds == [1, 4, 16, 21, 24, 32, 48]
 
 
 def test_steps_of_several_lengths_thin_more_slowly_and_keep_the_common_windows():
     rig = Rig()
     for _ in range(500):
         rig.run(9).run(1, ms=50)
-    assert rig.hundreds == [*range(1, 16), *range(16, 32, 2), *range(32, 50, 4)]
+    assert rig.hundreds == [*range(1, 16), *range(16, 40, 4), 48]
     assert set(Rig().run(5000).recorded) < set(rig.recorded)
 
 
 def test_the_users_schedule_is_never_thinned():
-    assert Rig("wait=99,active=1").run(3000).recorded == list(range(99, 3000, 100))
+    rig = Rig("wait=99,active=1").run(3000)
+    assert rig.recorded == list(range(99, 3000, 100))
+    assert [step.number for step in rig.part.steps if step.warmup] == [0, 1]
+    assert rig.short_ways == 3000 - 2 * 30 - 2
 
 
 def test_an_extra_window_comes_after_the_open_step():

@@ -103,7 +103,7 @@ def test_the_default_schedules_places_meet_every_period():
     plan = StepPlan("default", None)
     recorded = [step for step in range(10_007) if plan.advance(False)[0] is not Action.NONE][7:]
     places = [step for first in range(7, 10_007, 100) for step in later_window(first)]
-    assert len(recorded) == 30
+    assert len(recorded) == 24
     assert set(recorded) < set(places)
     for period in (2, 10, 25, 50):
         assert {step % period for step in places} == set(range(period))

@@ -8,6 +8,7 @@ an alarm's handler may raise `TimeoutError`, which is an `OSError`.
 
 import ctypes
 import dis
+import importlib
 import inspect
 import itertools
 import os
@@ -16,6 +17,8 @@ import threading
 from types import FrameType, TracebackType
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_SIGNALS = signal.valid_signals()
+_handler_of = importlib.import_module("_signal").getsignal  # `signal`'s is 20 times slower
 _RAISE = dis.opmap["RAISE_VARARGS"]
 # The C code that we call raises classes from these, and these without a message.
 _C_LIBRARIES = ("builtins", "torch", "pyarrow", "json", "struct", "ctypes", "torchblame")
@@ -71,8 +74,8 @@ def _is_signal_handler(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_filename.startswith(_OUR_FOLDER):
         return False
-    for number in signal.valid_signals():
-        handler = signal.getsignal(number)
+    for number in _SIGNALS:
+        handler = _handler_of(number)
         if inspect.ismethod(handler):
             handler = handler.__func__
         if inspect.isfunction(handler) and handler.__code__ is code:

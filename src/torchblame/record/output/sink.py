@@ -102,9 +102,11 @@ class Sink:
         files = {str(file) for file in columns["frames"][1]} if "frames" in columns else set()
         files.update(row[2] for row in rows["compiles"] if row[2])
         shown = self._shown_names
-        for file in sorted(files - shown.keys()):
+        new_files = sorted(files - shown.keys())
+        group = self._group() if new_files else 0
+        for file in new_files:
             shown[file] = shown_name(file)
-            self._writer.restrict(widest_mode(file, self._group()))
+            self._writer.restrict(widest_mode(file, group))
             rows["sources"].append((shown[file], source_text(file), package_of(file)))
         rows["compiles"] = [(*r[:2], shown.get(r[2], r[2]), *r[3:]) for r in rows["compiles"]]
         if "frames" in columns:

@@ -11,7 +11,7 @@ from torchblame.record.steps.keeper import StepKeeper
 from torchblame.record.workers.link import WorkerLink
 
 _SECOND_NS = 10**9
-_SPILL_BYTES = 4 << 20
+_SPILL_BYTES = 8 << 20  # more than most windows hold, since a write slows the steps beside it
 # Outside windows, writes grow further apart, so that a month's take little room.
 _LEAST_GAP_NS, _GAP_SHARE_OF_RUN = 5 * _SECOND_NS, 0.005
 _FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 2.6

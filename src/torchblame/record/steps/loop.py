@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchblame.record.device.graphs import is_capturing_through_torch as is_capturing
+from torchblame.record.hooking.compat import never_compile
 from torchblame.record.parts import Clock
 from torchblame.record.steps.finder import StepFinder
 from torchblame.record.steps.hooks.backward import BackwardPass, fingerprint, in_backward
@@ -140,10 +141,13 @@ class Loop:
 
     # Backward passes and graphs
 
-    def backward_began(self, backward: BackwardPass) -> None:
+    @never_compile
+    def backward_began(self) -> bool:
         self._backward_runs = True
-        if self.program_marks_steps:
-            return
+        is_of_interest = self._signs.heeds_backward or self._interludes.candidate is not None
+        return is_of_interest and not self.program_marks_steps
+
+    def look_before(self, backward: BackwardPass) -> None:
         if self.may_be_inference:
             self._training_began()
         if self._interludes.candidate and threading.get_ident() == self.thread:
@@ -154,13 +158,20 @@ class Loop:
             self._signs.backward_began(site, _mark_of(backward) != self._fingerprints.get(site))
             self._notes.between_steps(now_ns)
 
-    def backward_ended(self, backward: BackwardPass, now_ns: int) -> None:
+    @never_compile
+    def backward_ended(self, accumulated: bool) -> bool:
         nodes = _nodes_made()
         self._nodes_per_pass, self._nodes_by_backward = nodes - self._nodes_by_backward, nodes
-        self._backward_end_ns = now_ns
-        self._accumulates |= backward.accumulates
+        self._backward_runs, self._backward_end_ns = False, self._clock()
+        self._accumulates |= accumulated
         # Beside `backward()`, `autograd.grad` makes a part of a loss, or a result.
-        self.progress += backward.accumulates or not self._accumulates
+        self.progress += accumulated or not self._accumulates
+        if self.program_marks_steps:
+            return not self.optimizer_exists  # the census needs its gradients
+        return self._stepped_in_backward or self._signs.heeds_backward
+
+    def look_after(self, backward: BackwardPass) -> None:
+        now_ns = self._backward_end_ns
         if self._stepped_in_backward:
             self._update(_IN_BACKWARD, now_ns, _IN_BACKWARD, None)
         elif self._signs.heeds_backward:
@@ -169,6 +180,7 @@ class Loop:
             else:
                 self._offer_backward(backward, now_ns)
 
+    @never_compile
     def backward_left(self) -> None:
         self._backward_runs = self._stepped_in_backward = False
 
@@ -317,6 +329,8 @@ class Loop:
         now_ns = self._clock()
         self.program_marks_steps = True
         self._follow_this_thread()
+        if self._steps.close_unobserved(now_ns, found_by):
+            return
         if self._steps.stage:
             self._notes.step_ended_without_update(now_ns)
             self._steps.close(self._steps.stage, now_ns, found_by)

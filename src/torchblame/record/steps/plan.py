@@ -6,7 +6,9 @@ from torchblame.record.steps.schedule import (
     WARMUP_STEPS,
     Action,
     Plan,
+    Schedule,
     later_window,
+    next_observed,
     parse_schedule,
 )
 from torchblame.record.steps.spacing import Spacing
@@ -94,6 +96,9 @@ class StepPlan:
                 self._thin_window = self._window_after(step)
             return self._toward(self._thin_window)
         if self._custom:
+            is_past = step >= max(self._capture.start, self._warmup_steps)
+            if is_past and isinstance(self._custom, Schedule):
+                self.idle_until = next_observed(self._custom, step)
             return Action.__members__.get(self._custom(step).name, Action.NONE)
         if self._schedule == "all":
             return Action.RECORD

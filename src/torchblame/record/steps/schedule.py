@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
 from enum import Enum
 
@@ -48,19 +49,29 @@ class Schedule:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
 
     def __call__(self, step: int) -> Action:
-        if step < self.skip_first:
+        if next_observed(self, step) > step:
             return Action.NONE
-        length = self.wait + self.warmup + self.active
-        skipped_wait = self.wait if self.skip_first_wait else 0
-        cycle, place = divmod(step - self.skip_first + skipped_wait, length)
-        if 0 < self.repeat <= cycle or place < self.wait:
-            return Action.NONE
-        if place < self.wait + self.warmup:
+        into_window = _cycle_and_place(self, step)[1] - self.wait
+        if into_window < self.warmup:
             return Action.WARMUP
-        return Action.RECORD_AND_SAVE if place == length - 1 else Action.RECORD
+        is_last = into_window == self.warmup + self.active - 1
+        return Action.RECORD_AND_SAVE if is_last else Action.RECORD
 
     def __str__(self) -> str:
         return ",".join(f"{name}={int(value)}" for name, value in vars(self).items())
+
+
+def next_observed(schedule: Schedule, step: int) -> int:
+    """The first step from `step` on that it warms up or records."""
+    step = max(step, schedule.skip_first)
+    cycle, place = _cycle_and_place(schedule, step)
+    return sys.maxsize if 0 < schedule.repeat <= cycle else step + max(schedule.wait - place, 0)
+
+
+def _cycle_and_place(schedule: Schedule, step: int) -> tuple[int, int]:
+    skipped_wait = schedule.wait if schedule.skip_first_wait else 0
+    length = schedule.wait + schedule.warmup + schedule.active
+    return divmod(step - schedule.skip_first + skipped_wait, length)
 
 
 def parse_schedule(text: str) -> Schedule:

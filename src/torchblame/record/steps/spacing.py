@@ -4,24 +4,25 @@ from collections import deque
 
 from torchblame.record.steps.schedule import PERIOD, period_of
 
-_LONGEST_STRIDE = 16  # periods
-_PACE_SHIFT = 1.15
+_STRIDES = (1, 4, 16)  # in periods
+_PACE_SHIFT, _PACES_REMEMBERED = 1.15, 8
 # Steps vary if a few are this far from the median, and have a share of the time worth knowing.
 _ODD_FACTOR, _FEWEST_ODD, _ODD_SHARE = 1.5, 3, 0.05
 _PATIENCE_WITH_VARIETY = 8  # it takes more windows to meet each kind of step
 
 
 class Spacing:
-    """For one stage. Windows lie twice as far apart each time that the calm has doubled in length.
+    """For one stage. The longer the calm has lasted, the further apart windows lie.
 
-    Strides are powers of two, so whatever a rank has seen, it records all the windows of a rank
+    Each stride divides the next, so whatever a rank has seen, it records all the windows of a rank
     that has seen nothing. Those depend on the step number alone.
     """
 
     def __init__(self) -> None:
         self.lengths: deque[int] = deque(maxlen=PERIOD)  # of the latest unobserved steps
         self._calm_since = 0  # a period's number
-        self._known_pace_ns = 0  # before the last window
+        # Before each of the latest windows. A shared machine goes to and fro between a few.
+        self._known_paces_ns: deque[int] = deque(maxlen=_PACES_REMEMBERED)
 
     def note_change(self, step: int) -> None:
         self._calm_since = period_of(step)
@@ -33,10 +34,11 @@ class Spacing:
         calm = period - self._calm_since
         if _vary(lengths, pace_ns):
             calm //= _PATIENCE_WITH_VARIETY
-        stride = min(1 << max(calm, 1).bit_length() - 1, _LONGEST_STRIDE)
-        if period % stride and not _differ(pace_ns, self._known_pace_ns, _PACE_SHIFT):
+        stride = next((stride for stride in _STRIDES if stride >= calm), _STRIDES[-1])
+        is_new = all(_differ(pace_ns, known, _PACE_SHIFT) for known in self._known_paces_ns)
+        if period % stride and not is_new:
             return False
-        self._known_pace_ns = pace_ns
+        self._known_paces_ns.append(pace_ns)
         return True
 
 

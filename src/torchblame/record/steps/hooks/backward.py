@@ -1,25 +1,27 @@
 """Listens to autograd's engine: `backward()`, `torch.autograd.grad` and `torch.func`."""
 
+import functools
 import itertools
 import sys
-import threading
 from collections.abc import Hashable, Iterator, Sequence
-from time import perf_counter_ns
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch._guards import TracingContext
+from torch.compiler import is_dynamo_compiling
 
-from torchblame.record.hooking.patches import Patches
-from torchblame.record.hooking.wrapping import RAISED, Guard, between
+from torchblame.record.hooking.compat import never_compile
+from torchblame.record.hooking.patches import Patches, hide_frame
+from torchblame.record.hooking.wrapping import Function, Guard
 from torchblame.record.program.objects import gradient_of, is_a, tensor_property
 from torchblame.record.steps.hooks.sites import TORCH_FOLDER, caller_outside_torch, site_of
 from torchblame.record.steps.signs import Sign
 
 _functorch: Any = torch._C._functorch
 _graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+_tracing_context = never_compile(TracingContext.try_get)
 _ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _FUNC_FOLDER = TORCH_FOLDER + "_functorch"
 _ENGINE_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
@@ -29,10 +31,11 @@ _MOST_NODES = 200_000
 class BackwardPass:
     """One run of the engine. It holds the program's tensors, and so is dropped when that ends."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Sequence[Tensor] = ()
+    ) -> None:
         self.accumulates = kwargs.get("accumulate_grad") is True  # into each `.grad`
-        self.returned: Sequence[Tensor] = ()
-        self._args, self._kwargs = args, kwargs
+        self._args, self._kwargs, self._returned = args, kwargs, returned
 
     @property
     def _given(self) -> dict[str, Any]:
@@ -69,7 +72,7 @@ class BackwardPass:
                     pending += [following for following, _ in node.next_functions]
 
     def gradients(self) -> list[Tensor]:
-        return [_unwrapped(item) for item in self.returned if is_a(item, Tensor)]
+        return [_unwrapped(item) for item in self._returned if is_a(item, Tensor)]
 
 
 def fingerprint(weight: Tensor) -> Hashable:
@@ -83,13 +86,22 @@ def fingerprint(weight: Tensor) -> Hashable:
 
 
 class BackwardListener(Protocol):
-    def backward_began(self, backward: BackwardPass) -> None: ...
+    """Most passes need only be counted, which is quick: it runs with no guard, and must not fail.
 
-    def backward_ended(self, backward: BackwardPass, now_ns: int) -> None:
+    The counting methods return whether the pass is to be looked at as well.
+    """
+
+    def backward_began(self) -> bool: ...
+
+    def look_before(self, backward: BackwardPass) -> None: ...
+
+    def backward_ended(self, accumulated: bool) -> bool:
         """Not if it raised."""
 
+    def look_after(self, backward: BackwardPass) -> None: ...
+
     def backward_left(self) -> None:
-        """In any case."""
+        """If it raised, or after the look at its end."""
 
 
 def in_backward() -> bool:
@@ -97,27 +109,38 @@ def in_backward() -> bool:
 
 
 def hook_backward(patches: Patches, listener: BackwardListener, guard: Guard) -> None:
-    running = _Running()
-
+    @guard
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # A checkpoint runs a pass inside another, and the compiler runs one on fake tensors.
-        if _graph_task() == -1 and TracingContext.try_get() is None:
-            running.backward = backward = BackwardPass(args, kwargs)
-            listener.backward_began(backward)
+        listener.look_before(BackwardPass(args, kwargs))
 
-    def after(_args: object, result: Any) -> None:
-        if (backward := running.backward) and _graph_task() == -1:
-            running.backward = None
-            if result is not RAISED:
-                backward.returned = result or ()
-                listener.backward_ended(backward, perf_counter_ns())
-            listener.backward_left()
+    @guard
+    def after(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        listener.look_after(BackwardPass(args, kwargs, result or ()))
 
-    patches.replace(torch.autograd, "_engine_run_backward", between(guard(before), guard(after)))
+    def wrap(original: Function) -> Function:
+        @never_compile
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*args, **kwargs)
+            # A checkpoint runs a pass inside another, and the compiler runs one on fake tensors.
+            counts = _graph_task() == -1 and _tracing_context() is None
+            if counts and listener.backward_began():
+                before(args, kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                if counts:
+                    listener.backward_left()
+                hide_frame(error)
+                raise
+            if counts and listener.backward_ended(kwargs.get("accumulate_grad") is True):
+                after(args, kwargs, result)
+                listener.backward_left()
+            return result
 
+        return functools.update_wrapper(wrapper, original)
 
-class _Running(threading.local):
-    backward: BackwardPass | None = None
+    patches.replace(torch.autograd, "_engine_run_backward", wrap)
 
 
 def _passes_through(folder: str, frame: FrameType | None, outer: FrameType) -> bool:

@@ -11,7 +11,7 @@
 
 namespace torchblame {
 
-constexpr int kBoundaryVersion = 2;  // raise it with any change to this file
+constexpr int kBoundaryVersion = 3;  // raise it with any change to this file
 constexpr int32_t kNone = -1;
 
 struct Text {
@@ -27,6 +27,7 @@ struct OpStart {
   int64_t node_seq;    // a backward node's number, or negative
   int32_t seq_thread;  // autograd's id for this thread; for a backward node, for its forward's
   OpKind kind;
+  bool has_inputs = false;
 };
 
 // Ids of names.

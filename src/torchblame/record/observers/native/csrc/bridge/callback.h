@@ -25,20 +25,22 @@ inline OpStart describe_start(const at::RecordFunction& call) {
   }
   const bool in_script = call.scope() == at::RecordScope::TORCHSCRIPT_FUNCTION;
   return {&call, call.name(), kNone, int32_t(call.threadId()),
-          in_script ? kScriptFunction : kOperator};
+          in_script ? kScriptFunction : kOperator, call.needsInputs()};
+}
+
+[[gnu::noinline]] inline std::unique_ptr<RangeContext> start_range(const at::RecordFunction& call) {
+  std::unique_ptr<RangeContext> context;
+  quietly([&] {
+    context = std::make_unique<RangeContext>();
+    context->range = core.open_range(call.name());
+  });
+  return context;
 }
 
 inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
-  std::unique_ptr<RangeContext> context;
-  quietly([&] {
-    if (call.scope() == at::RecordScope::USER_SCOPE) {
-      context = std::make_unique<RangeContext>();
-      context->range = core.open_range(call.name());
-    } else {
-      core.open_op(describe_start(call));
-    }
-  });
-  return context;
+  if (call.scope() == at::RecordScope::USER_SCOPE) return start_range(call);
+  core.open_op(describe_start(call));
+  return nullptr;
 }
 
 inline void on_end(const at::RecordFunction& call, at::ObserverContext* context) {

@@ -77,7 +77,6 @@ inline void append_value(std::string& json, const c10::IValue& value) {
 
 inline Inputs describe_inputs(const void* record) {
   const auto& call = *static_cast<const at::RecordFunction*>(record);
-  if (!call.needsInputs()) return {};
   std::string json;
   json.reserve(256);
   const auto id_of = [&](auto append) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tuple>
+#include <utility>
 
 #include "interpreter.h"
 
@@ -11,6 +12,12 @@ template <class... Types>
 class Columns {
  public:
   void add(Types... values) { add_each(std::index_sequence_for<Types...>{}, values...); }
+
+  // Growing a row at a time would touch twice the memory. More rows may come while these are added.
+  void expect(size_t rows) {
+    const size_t room = std::get<0>(columns_).size() + rows + rows / 8;
+    std::apply([room](auto&... column) { (column.reserve(room), ...); }, columns_);
+  }
 
   // A tuple with packed bytes for each integer column, and a list for each text column.
   PyObject* to_python() const {
@@ -28,7 +35,7 @@ class Columns {
  private:
   template <size_t... I>
   void add_each(std::index_sequence<I...>, Types... values) {
-    (std::get<I>(columns_).push_back(std::move(values)), ...);
+    (std::get<I>(columns_).push_back(std::as_const(values)), ...);
   }
 
   // Python's own texts come with their surrogates; torch's may hold any bytes.

@@ -53,6 +53,9 @@ struct Drained {
     std::unique_lock lock(threads_lock);
     const std::vector<Thread*> known = threads;
     lock.unlock();
+    size_t waiting = 0;
+    for (const Thread* thread : known) waiting += thread->ops.waiting();
+    ops.expect(waiting);
     for (Thread* thread : known) {
       const bool exited = thread->exited;
       thread->ops.drain([&](const OpEvent& op) {
@@ -88,6 +91,7 @@ struct Drained {
       std::lock_guard lock(catalog.lock);
       return catalog.names.id("cpu");
     }();
+    allocs.expect(ledger.events.waiting() + device_allocs.waiting());
     ledger.events.drain([&](const AllocEvent& event) {
       allocs.add(event.thread, timeline.to_ns(event.at), cpu, reinterpret_cast<i64>(event.address),
                  event.bytes, event.stack, kNone, kNone);

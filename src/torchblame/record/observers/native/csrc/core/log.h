@@ -30,8 +30,8 @@ class ChunkPool {
     if (spare_count_ > 0) return spares_[--spare_count_];
     taking.unlock();
     // Not from malloc, where they would scatter the program's own small blocks for good.
-    void* chunk =
-        mmap(nullptr, kChunkBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* chunk = mmap(nullptr, kChunkBytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     return chunk == MAP_FAILED ? nullptr : chunk;
   }
 
@@ -77,10 +77,24 @@ class Log {
   }
 
   void append(const Event& event) {
+    append(event, [](Event&) {});
+  }
+
+  template <class Complete>
+  void append(const Event& event, Complete complete) {
     if (used_ == kCapacity && !grow()) return;
-    tail_->events[used_] = event;
+    complete(tail_->events[used_] = event);
     __builtin_prefetch(reinterpret_cast<const char*>(&tail_->events[used_]) + 256, 1, 0);
     tail_->size.store(++used_, std::memory_order_release);
+  }
+
+  // For the reader.
+  size_t waiting() const {
+    size_t count = 0;
+    for (const Chunk* chunk = head_ ? head_ : first_.load(); chunk; chunk = chunk->next) {
+      count += chunk->size;
+    }
+    return count - read_;
   }
 
   template <class Visit>

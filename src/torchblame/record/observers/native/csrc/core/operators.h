@@ -50,7 +50,7 @@ inline void open_op(const OpStart& start) {
     event.seq = start.node_seq;
     event.seq_thread = start.seq_thread;
   }
-  if (kind == kOperator && !op.skipped) {
+  if (start.has_inputs && kind == kOperator && !op.skipped) {
     const Inputs inputs = bridge.describe_inputs(start.call);
     event.shapes = inputs.shapes;
     event.values = inputs.values;
@@ -71,13 +71,13 @@ inline void close_op(const void* call) {
   } while ((--op)->call != call);
 
   if (op->whole && !op->skipped) {
-    OpEvent& event = op->event;
-    event.end = end;
-    if (op->counts_nodes) {
+    // Completed in the log: copying fields that were just written would stall the processor.
+    thread.ops.append(op->event, [&](OpEvent& event) {
+      event.end = end;
+      if (!op->counts_nodes) return;
       event.seq_count = static_cast<int32_t>(bridge.next_sequence_number() - event.seq);
       if (event.seq_count == 0) event.seq = event.seq_thread = kNone;
-    }
-    thread.ops.append(event);
+    });
   }
   if (op + 1 == thread.open.end()) {
     thread.open.pop_back();
