@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from kineto_events import BASE, call, event, kernel, launch, op, step, text
 
 from torchblame.errors import TorchblameError
-from torchblame.importers import read_traces, scanner
+from torchblame.importers.kineto import read_traces
+from torchblame.importers.parsing import scanner
 
 OPS = [op(f"aten::op{n}", 10 * n, 5) for n in range(40)]
 NAMES = [entry["name"] for entry in OPS]

@@ -1,9 +1,19 @@
 """A large file is read in parts by several processes, and must give the tables of one pass."""
 
+import contextlib
+import itertools
+import json
+import subprocess
+import sys
+
 import pytest
 from kineto_events import BASE, call, event, kernel, launch, text
 
-from torchblame.importers import TraceGroup, read_group, reading
+import torchblame
+from torchblame.importers import reading
+from torchblame.importers.discovery import TraceGroup
+from torchblame.importers.kineto import read_group
+from torchblame.importers.parsing import files
 
 
 def events():
@@ -34,11 +44,11 @@ def spelled_out(process):
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "PART_BYTES", 4000)
+    monkeypatch.setattr(files, "PART_BYTES", 4000)
 
     def read(data, cores):
         (path := tmp_path / "trace.json").write_text(data)
-        assert len(reading._excerpts(path)) >= reading.FEWEST_PARTS
+        assert len(files._excerpts(path, 0)) >= files.FEWEST_PARTS
         [process] = read_group(TraceGroup([path]), cores=cores)
         return spelled_out(process)
 
@@ -47,12 +57,37 @@ def read(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_pool(monkeypatch):
-    monkeypatch.setattr(reading, "map_in_pool", lambda f, calls, *_: [f(*call) for call in calls])
+    def here(function, calls, _workers):
+        return contextlib.nullcontext(itertools.starmap(function, calls))
+
+    monkeypatch.setattr(files, "results_from_pool", here)
 
 
 def test_parts_agree_with_one_pass(read):
     data = text([*events()]).replace("op3", 'o"p')[:-1] + ', "distributedInfo": {"rank": 4}}'
     assert read(data, cores=2) == read(data, cores=1)
+
+
+def test_a_file_that_was_begun_ahead(read, no_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LEAST_BYTES_AHEAD", 0)
+    monkeypatch.setattr(files, "count_cores", lambda: 2)
+    whole, path = read(text([*events()]), cores=1), tmp_path / "trace.json"
+    with files.parsing_ahead([path]):
+        monkeypatch.setattr(reading, "parse", None)  # so that no single pass can stand in
+        [process] = read_group(TraceGroup([path]))
+    assert spelled_out(process) == whole
+
+
+def test_the_command_reads_a_large_trace_as_load_does(tmp_path):
+    padded = [{**entry, "padding": "x" * 60_000} for entry in events()]
+    (path := tmp_path / "trace.json").write_text(text(padded))
+    assert len(files._excerpts(path, 0)) == 2
+    command = [sys.executable, "-m", "torchblame", "report", path, "--json"]
+    done = subprocess.run(command, capture_output=True, check=True)
+    calls = {op["name"]: op["calls"] for op in json.loads(done.stdout)["ops"]}
+    assert calls == dict(torchblame.load(path).ops["name", "calls"].rows())
+    assert sum(calls.values()) == 60
+    assert done.stderr == b""
 
 
 def test_a_file_cut_short(read, no_pool):

@@ -7,7 +7,7 @@ from kineto_events import event, everything
 from scenes import training
 
 import torchblame
-from torchblame.importers import read_traces
+from torchblame.importers.kineto import read_traces
 from torchblame.report.exports.chrome import write_perfetto
 
 

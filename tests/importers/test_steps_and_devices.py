@@ -5,7 +5,7 @@ import json
 import pytest
 from kineto_events import event, everything, kernel, launch, memory, op, step, wait, write
 
-from torchblame.importers import read_traces
+from torchblame.importers.kineto import read_traces
 from torchblame.store.schema import NONE, WaitKind
 
 

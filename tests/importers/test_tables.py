@@ -3,7 +3,7 @@
 import pytest
 from kineto_events import BASE, PID, call, event, op, step, write
 
-from torchblame.importers import read_traces
+from torchblame.importers.kineto import read_traces
 from torchblame.importers.stacks import package_of
 from torchblame.store.schema import NONE, FrameKind, OpKind, SpanKind
 

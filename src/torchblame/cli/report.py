@@ -107,6 +107,10 @@ def command(
         check_file(html, Kind.PAGE, paths)
     # Imported here, so that `--help` needn't wait for Polars.
     with uncollected():
+        if engine == "process" and any(path.is_file() for path in paths):
+            from torchblame.importers.parsing.files import parsing_ahead
+
+            click.get_current_context().with_resource(parsing_ahead(paths))
         from torchblame.analysis.breakdowns.one_step import one_step
         from torchblame.analysis.model.stages import Options
         from torchblame.analysis.replay.what_if import parse_changes

@@ -5,30 +5,15 @@ from typing import Any
 
 import polars as pl
 
-from torchblame.importers.events import Args, Header
 from torchblame.importers.inputs import lookup
-from torchblame.importers.numbers import natural, wholes
-from torchblame.importers.vocabulary import Vocabulary
-from torchblame.store.dtypes import ELEMENT_BYTES, dtype_of
+from torchblame.importers.parsing.collectives import group_name
+from torchblame.importers.parsing.events import Header
+from torchblame.importers.parsing.numbers import natural, wholes
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.schema import NONE
 
-# torch records these like collectives, but nothing passes between the ranks.
-NOT_COLLECTIVES = ("wait", "init")
 _BACKENDS = ("nccl", "gloo", "xccl", "mpi", "ucc")
 _MOST_RANKS = 1 << 20
-
-
-def collective_row(args: Args, words: Vocabulary) -> tuple[int, ...]:
-    """`name`, `group`, `sequence`, `peer` and `bytes`."""
-    group = args.group_id if args.group is None else args.group
-    size = ELEMENT_BYTES.get(dtype_of(args.element_type))
-    return (
-        words.names[args.collective],
-        NONE if group is None else words.names[_group_name(group)],
-        args.collective_number,
-        max(args.source_rank, args.target_rank),
-        args.elements * size if size and args.elements >= 0 else NONE,
-    )
 
 
 def collective_table(
@@ -58,10 +43,5 @@ def group_rows(header: Header) -> list[tuple[Any, ...]]:
         # "cuda:nccl", or "cpu:gloo,cuda:nccl"
         backend = str(group.get("backend_config") or "").rpartition(":")[2]
         if ranks:
-            rows.append((_group_name(group.get("pg_name")), backend, json.dumps(ranks)))
+            rows.append((group_name(group.get("pg_name")), backend, json.dumps(ranks)))
     return rows
-
-
-def _group_name(spelled: object) -> str:
-    number = natural(spelled) if isinstance(spelled, float) else None
-    return str(spelled if number is None else number)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from torchblame.importers.events import Header
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.parsing.events import Header
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.schema import NONE, OpKind
 
 _START = pl.col("start_ns")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchblame.errors import TorchblameError
-from torchblame.importers.columns import kind_of
-from torchblame.importers.scanner import Scanner, not_a_trace
-from torchblame.importers.vocabulary import plain_id
+from torchblame.importers.parsing.columns import kind_of
+from torchblame.importers.parsing.scanner import Scanner, not_a_trace
+from torchblame.importers.parsing.vocabulary import plain_id
 
 # The first of these that is there gives the process id.
 _WORK = ("ops", "untyped", "launches", "annotations", "python", "kernels", "copies", "fills")

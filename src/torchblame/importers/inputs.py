@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from torchblame.importers.events import UNDECODABLE
-from torchblame.importers.numbers import whole, wholes
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.parsing.events import UNDECODABLE
+from torchblame.importers.parsing.numbers import whole, wholes
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.dtypes import tensor_dtype
 from torchblame.store.schema import NONE
 

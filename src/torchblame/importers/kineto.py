@@ -1,5 +1,7 @@
 """Joins the windows of one rank into a process with the tables of a recording."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -7,15 +9,16 @@ import polars as pl
 from torchblame.errors import TorchblameError
 from torchblame.importers.communication import collective_table, group_rows
 from torchblame.importers.device import used_devices
-from torchblame.importers.discovery import TraceGroup, skipped_note
-from torchblame.importers.numbers import natural
+from torchblame.importers.discovery import TraceGroup, find_traces, skipped_note
+from torchblame.importers.frames import as_table
 from torchblame.importers.operators import STEP, named, op_table, span_table, split_ranges
-from torchblame.importers.own import is_own, read_own
-from torchblame.importers.rows import as_table
-from torchblame.importers.source import Progress
+from torchblame.importers.own import read_own
+from torchblame.importers.parsing.files import is_own
+from torchblame.importers.parsing.numbers import natural
+from torchblame.importers.parsing.source import Progress
+from torchblame.importers.parsing.vocabulary import Vocabulary, plain_id
 from torchblame.importers.stacks import StackBuilder
 from torchblame.importers.steps import loop_thread, step_tables
-from torchblame.importers.vocabulary import Vocabulary, plain_id
 from torchblame.importers.window import Window, read_window
 from torchblame.store.credentials import masked_meta, masked_rows
 from torchblame.store.meta import ProcessMeta
@@ -27,6 +30,11 @@ _FUNCTION_LINES = (
     "A torch.profiler trace keeps only the first line of each function, so a location stands for "
     "the whole function. `torchblame run` gives exact lines.",
 )
+
+
+def read_traces(paths: Sequence[Path]) -> list[Process]:
+    """Every process in the given trace files and folders."""
+    return [process for group in find_traces(paths) for process in read_group(group)]
 
 
 def read_group(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from torchblame.importers.inputs import input_columns, lookup
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.schema import NONE, OpKind, SpanKind
 
 STEP = r"^ProfilerStep#\d+$"

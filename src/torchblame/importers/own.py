@@ -4,10 +4,8 @@ Beside what every viewer reads, each event has the rest of its stored row in `ar
 and metadata events hold the other tables. So lines, modules and workers come back exactly.
 """
 
-import contextlib
 from collections import defaultdict
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,10 +14,10 @@ import pyarrow as pa
 
 from torchblame.errors import TorchblameError
 from torchblame.importers.discovery import TraceGroup
-from torchblame.importers.events import Event
-from torchblame.importers.numbers import whole
-from torchblame.importers.scanner import Scanner, not_a_trace
-from torchblame.importers.source import Progress
+from torchblame.importers.parsing.events import Event
+from torchblame.importers.parsing.numbers import whole
+from torchblame.importers.parsing.scanner import Scanner, not_a_trace
+from torchblame.importers.parsing.source import Progress
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import TABLES
 from torchblame.store.tables import Process, arrow_schema, batch_from_rows
@@ -47,15 +45,6 @@ class _Note(msgspec.Struct):
 
 _decode_note = msgspec.json.Decoder(_Note, strict=False).decode
 _decode_row = msgspec.json.Decoder(list[int], strict=False).decode
-
-
-def is_own(path: Path) -> bool:
-    """A pipe can't be read twice, so it is read like any other trace."""
-    if not path.is_file():
-        return False
-    with contextlib.suppress(TorchblameError), contextlib.closing(Scanner(path).batches()) as found:
-        return any(event.ph == "M" and event.args.own for event in next(found, [])[:1])
-    return False
 
 
 def read_own(group: TraceGroup, progress: Progress | None = None) -> list[Process]:

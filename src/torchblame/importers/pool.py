@@ -4,8 +4,10 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from torchblame.errors import TorchblameError
@@ -19,34 +21,36 @@ def count_cores() -> int:
     return os.cpu_count() or 1
 
 
-def map_in_pool(
-    function: Callable[..., T],
-    calls: Sequence[tuple[Any, ...]],
-    workers: int,
-    on_done: Callable[[int], None],
-) -> list[T]:
-    """The results in order; `on_done` gets each call's index. It imports `__main__` again."""
-    context = multiprocessing.get_context("spawn")  # Polars' threads don't survive a fork
+@contextlib.contextmanager
+def results_from_pool(
+    function: Callable[..., T], calls: Sequence[tuple[Any, ...]], workers: int
+) -> Iterator[Iterator[T]]:
+    """The calls begin at once, and their results come in order. It may import `__main__` again."""
+    # A fork starts far sooner, but Polars' threads don't survive one.
+    may_fork = sys.platform == "linux" and "polars" not in sys.modules
+    context = multiprocessing.get_context("fork" if may_fork else "spawn")
     # Ctrl-C reaches the whole process group, and should end the workers without a traceback each.
     setup = signal.signal, (signal.SIGINT, signal.SIG_DFL)
-    with (
-        _polars_threads(max(count_cores() // workers, 1)),
-        ProcessPoolExecutor(workers, context, *setup) as pool,
-    ):
-        futures = {pool.submit(function, *call): index for index, call in enumerate(calls)}
-        try:
-            for future in as_completed(futures):
-                future.result()
-                on_done(futures[future])
-        except BrokenExecutor as error:
-            raise TorchblameError(
-                "worker-died",
-                "a process that was reading traces died, probably for want of memory. "
-                "Report on one rank at a time with --rank.",
-            ) from error
-        finally:
-            pool.shutdown(cancel_futures=True)
-    return [future.result() for future in futures]
+    pool = ProcessPoolExecutor(workers, context, *setup)
+    try:
+        with _polars_threads(max(count_cores() // workers, 1)):
+            futures = deque(pool.submit(function, *call) for call in calls)
+        yield _in_order(pool, futures)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _in_order(pool: ProcessPoolExecutor, futures: deque[Future[T]]) -> Iterator[T]:
+    try:
+        while futures:
+            yield futures.popleft().result()
+    except BrokenExecutor as error:
+        raise TorchblameError(
+            "worker-died",
+            "a process that was reading traces died, probably for want of memory. "
+            "Report on one rank at a time with --rank.",
+        ) from error
+    pool.shutdown(wait=False)
 
 
 @contextlib.contextmanager

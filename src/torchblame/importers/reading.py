@@ -1,24 +1,18 @@
-"""Reads one file's events into frames: in one pass, or a large file in parts at the same time."""
+"""Reads one file's events into frames."""
 
-import contextlib
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import polars as pl
 
-from torchblame.importers.columns import Collector
-from torchblame.importers.events import Header
-from torchblame.importers.pool import map_in_pool
-from torchblame.importers.scanner import PIECE_BYTES, Scanner, find_cut
-from torchblame.importers.source import Excerpt, Progress, is_plain
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.frames import as_frame
+from torchblame.importers.parsing.events import Header
+from torchblame.importers.parsing.files import Parsed, in_parts, parse
+from torchblame.importers.parsing.scanner import Scanner
+from torchblame.importers.parsing.source import Progress
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.schema import NONE
-
-PART_BYTES = 32 << 20
-FEWEST_PARTS = 6  # or starting the processes takes longer than they save
-MOST_WORKERS = 4  # each holds Polars and a part, about 130 MB
 
 
 @dataclass
@@ -26,60 +20,35 @@ class Reading:
     header: Header
     complete: bool
     ignored_tail: bool
-    frames: dict[str, pl.DataFrame]  # as `Collector.finish` gives them
+    frames: dict[str, pl.DataFrame]  # by kind of event
     counts: Counter[str]  # of events: repaired, dropped, bad_times
     unknown: Counter[str]  # by category
 
 
 def read_events(path: Path, words: Vocabulary, progress: Progress | None, cores: int) -> Reading:
-    if cores > 1 and len(excerpts := _excerpts(path)) >= FEWEST_PARTS:
-        parts = map_in_pool(
-            _read_part,
-            [(path, excerpt) for excerpt in excerpts],
-            min(cores, MOST_WORKERS),
-            lambda index: progress(excerpts[index].size) if progress else None,
-        )
+    parts = []
+    with in_parts(path, cores) as parsed_parts:
+        for parsed, own_words, size in parsed_parts or ():
+            parts.append((_in_frames(parsed), own_words))
+            if progress:
+                progress(size)
+    if parts:
         if _were_cut_well([reading for reading, _ in parts]):
-            return _joined([_renumbered(*parts.pop(0), words) for _ in excerpts])
-        del parts
-        progress = None
-    return _read(Scanner(path, progress), words)
+            return _joined([_renumbered(*parts.pop(0), words) for _ in range(len(parts))])
+        parts, progress = [], None
+    return _in_frames(parse(Scanner(path, progress), words))
 
 
-def _read(scanner: Scanner, words: Vocabulary) -> Reading:
-    collector = Collector(words)
-    for events in scanner.batches():
-        collector.add(events)
-    frames = collector.finish()
-    counts = Counter(
-        repaired=scanner.repaired, dropped=scanner.dropped, bad_times=collector.bad_times
-    )
-    ending = scanner.complete, scanner.ignored_tail
-    return Reading(scanner.header, *ending, frames, counts, collector.unknown)
-
-
-def _read_part(path: Path, excerpt: Excerpt) -> tuple[Reading, Vocabulary]:
-    words = Vocabulary()
-    return _read(Scanner(path, excerpt=excerpt), words), words
-
-
-def _excerpts(path: Path) -> list[Excerpt]:
-    """Each is dressed as a whole trace. A compressed file can't be entered in the middle."""
-    if not is_plain(path) or (size := path.stat().st_size) < FEWEST_PARTS * PART_BYTES:
-        return []
-    scanner = Scanner(path)
-    with contextlib.closing(scanner.batches()) as batches:
-        next(batches, None)
-    cuts = [0]
-    with open(path, "rb") as file:
-        for offset in range(len(scanner.opening) + PART_BYTES, size, PART_BYTES):
-            file.seek(offset)
-            if (cut := find_cut(file.read(min(PIECE_BYTES, PART_BYTES)))) is not None:
-                cuts.append(offset + cut)
-    return [
-        Excerpt(scanner.opening * (start > 0), start, end - start, b"]}" * (end < size))
-        for start, end in pairwise([*cuts, size])
-    ]
+def _in_frames(parsed: Parsed) -> Reading:
+    """Takes the batches out, so that a large trace is never held twice."""
+    frames = {}
+    for kind, batches in parsed.batches.items():
+        events = sum(batch.size for batch in batches)
+        parts = [as_frame(batches.pop(0)) for _ in range(len(batches))]
+        frames[kind] = pl.concat(parts, rechunk=False)
+        parsed.counts["bad_times"] += events - frames[kind].height
+    ending = parsed.complete, parsed.ignored_tail
+    return Reading(parsed.header, *ending, frames, parsed.counts, parsed.unknown)
 
 
 def _were_cut_well(parts: list[Reading]) -> bool:

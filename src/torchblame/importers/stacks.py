@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from torchblame.importers.vocabulary import Interned
+from torchblame.importers.parsing.vocabulary import Interned
 from torchblame.store.libraries import LIBRARIES
 from torchblame.store.schema import NONE, FrameKind
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from torchblame.importers.device import step_device_rows, with_handover
 from torchblame.importers.operators import named
-from torchblame.importers.vocabulary import Vocabulary
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.store.schema import OpKind, SpanKind
 
 _START, _END = pl.col("start_ns"), pl.col("start_ns") + pl.col("dur_ns")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import polars as pl
 
-from torchblame.importers.events import Header
+from torchblame.importers.frames import MAX_DURATION_US
+from torchblame.importers.parsing.events import Header
+from torchblame.importers.parsing.scanner import not_a_trace
+from torchblame.importers.parsing.source import Progress
+from torchblame.importers.parsing.vocabulary import Vocabulary
 from torchblame.importers.reading import Reading, read_events
-from torchblame.importers.rows import MAX_DURATION_US
-from torchblame.importers.scanner import not_a_trace
-from torchblame.importers.source import Progress
-from torchblame.importers.vocabulary import Vocabulary
 
 # Events at or before zero are unstamped if the others begin later than this, and than their span.
 LOST_CLOCK_NS = 60 * 10**9
@@ -21,7 +21,7 @@ class Window:
     path: Path
     header: Header
     complete: bool
-    frames: dict[str, pl.DataFrame]  # as `Collector.finish` gives them
+    frames: dict[str, pl.DataFrame]  # by kind of event
     start_ns: int  # on the clock of `frames`
     end_ns: int
     notes: list[tuple[str, str]]

@@ -6,8 +6,9 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torchblame import progress
 from torchblame.errors import TorchblameError
-from torchblame.importers import TraceGroup, find_traces, read_group
-from torchblame.importers.pool import count_cores, map_in_pool
+from torchblame.importers.discovery import TraceGroup, find_traces
+from torchblame.importers.kineto import read_group
+from torchblame.importers.pool import count_cores, results_from_pool
 from torchblame.store.tables import Process
 
 T = TypeVar("T")
@@ -46,7 +47,11 @@ def reduce_traces(
         outcomes = map_on_ray(_reduce_group, groups, (reduce, rank), advance)
     elif workers > 1 and work >= POOL_BYTES:
         calls = [(group, reduce, rank) for group in groups]
-        outcomes = map_in_pool(_reduce_group, calls, workers, lambda n: advance(groups[n].size))
+        outcomes = []
+        with results_from_pool(_reduce_group, calls, workers) as done:
+            for outcome, group in zip(done, groups, strict=True):
+                outcomes.append(outcome)
+                advance(group.size)
     else:
         outcomes = [_reduce_group(one, reduce, rank, cores) for one in progress.each(groups, _work)]
     results = [result for outcome in outcomes for result in outcome.results]

@@ -126,7 +126,8 @@ def read_family(paths: Sequence[Path], process: str) -> list[Stored]:
 
 def _read_traces(paths: list[Path], options: Options, rank: int | None, engine: Engine) -> Run:
     # The importers take a while to load, and a recording's summary is waited for.
-    from torchblame.importers import find_traces, read_group
+    from torchblame.importers.discovery import find_traces
+    from torchblame.importers.kineto import read_group
     from torchblame.reading.engines import reduce_traces
 
     def read_again() -> Iterator[Outline]:

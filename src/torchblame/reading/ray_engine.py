@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from torchblame.errors import TorchblameError
-from torchblame.importers import TraceGroup
-from torchblame.importers.source import Progress
+from torchblame.importers.discovery import TraceGroup
+from torchblame.importers.parsing.source import Progress
 
 T = TypeVar("T")
 

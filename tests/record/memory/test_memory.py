@@ -281,7 +281,7 @@ def test_without_memory_nothing_reads_as_zero(project):
 
 @pytest.mark.parametrize("case", ["ddp_v100_memory", "h100_bert_stack_memory"])
 def test_an_imported_peak_is_the_allocators_own(corpus, case):
-    from torchblame.importers import read_traces
+    from torchblame.importers.kineto import read_traces
     from torchblame.reading.loading import load
 
     [path] = (corpus / case).iterdir()

@@ -75,7 +75,7 @@ def find(facts: Facts) -> Iterator[Finding]:
 
 def _parts(facts: Facts) -> pl.DataFrame | None:
     """The run in equal parts: `first` and `last` step, and medians. `own` is less the queueing."""
-    steps = steps_on_the_machine(facts.run).filter(~pl.col("warmup"))
+    steps = facts.run.once(steps_on_the_machine).filter(~pl.col("warmup"))
     # Recording slows a step, so only the more numerous kind counts.
     steps = steps.filter(observed=2 * steps["observed"].sum() > steps.height)
     steps = (

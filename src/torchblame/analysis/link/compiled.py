@@ -42,6 +42,7 @@ class Compiled:
         self._in_graph = functools.cache(self._stack_in_graph)
         self._module = functools.cache(self._find_module)
         is_region = events.named(events.ops, REGION_NAME)
+        self._has_regions = is_region.any()
         # By operator: the innermost region around it, and the stack that called that.
         self._region = events.enclosing(is_region)
         self._site = self._call_sites(np.flatnonzero(is_region & (events.ops.stack >= 0)))
@@ -60,6 +61,8 @@ class Compiled:
 
     def in_regions(self, op: Ints, own: Ints) -> Ints:
         """The stacks to blame for work with its `own` stack, inside operator `op` (or NONE)."""
+        if not self._has_regions:
+            return own.copy()
         stack, site = own.copy(), at(self._site, at(self._region, op))
         rows = np.flatnonzero(site >= 0)
         # The region's own time is its guards and its fused kernels, wherever it was entered from.

@@ -70,6 +70,8 @@ class Events:
     def named(self, timed: Timed, *prefixes: str) -> Flags:
         matches = pl.any_horizontal(pl.col("text").str.starts_with(text) for text in prefixes)
         flags = self.names.to_frame().select(matches.fill_null(False)).to_series().to_numpy()
+        if not flags.any():
+            return np.zeros(timed.rows.height, dtype=bool)
         name = ints(timed.rows, "name")
         return at(np.append(flags, False), name.clip(NONE, len(flags)), False)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import polars as pl
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torchblame.analysis.replay.what_if import Factors, WhatIf
     from torchblame.analysis.roofline.results import Roofline
     from torchblame.analysis.stalls.results import Stall
+
+T = TypeVar("T")
 
 FINDINGS = pl.Schema(
     {
@@ -144,6 +146,15 @@ class Run:
     verdict: str = ""  # one sentence
     as_html: Callable[[Run], str] | None = None  # for a notebook; `load` sets it
     planner: Callable[..., Plan] | None = None  # `merge` sets it
+
+    _computed: dict[object, object] = field(default_factory=dict, init=False)
+
+    def once(self, compute: Callable[..., T], *arguments: Hashable) -> T:
+        """`compute(self, *arguments)`, remembered: fitting a screen draws each part in turn."""
+        key = compute, *arguments
+        if key not in self._computed:
+            self._computed[key] = compute(self, *arguments)
+        return cast(T, self._computed[key])
 
     def plan(
         self,

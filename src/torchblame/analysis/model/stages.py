@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import polars as pl
@@ -141,7 +142,13 @@ class Outline:
 
     def table(self, name: str) -> pl.DataFrame:
         """A stored table, as it is."""
-        return pl.DataFrame(self.process.tables[name])
+        if name not in self._tables:
+            self._tables[name] = pl.DataFrame(self.process.tables[name])
+        return self._tables[name]
+
+    @cached_property
+    def _tables(self) -> dict[str, pl.DataFrame]:
+        return {}
 
     def text(self, ids: pl.Series) -> pl.Series:
         """The names with these ids; null for NONE."""

@@ -17,10 +17,13 @@ def steps_on_the_machine(run: Run) -> pl.DataFrame:
     keys = ["rank", "step", "start"]
     start = pl.int_range(pl.len()).over("rank", "step").alias("start")
     steps = run.steps.with_columns(start)
-    for cause in (QUEUED, QUEUED_BEFORE, RUNNING, PROBE):
-        column = f"{cause}_ms"
-        waits = run.pauses.filter(cause=cause).select(*keys[:2], start, pl.col("ms").alias(column))
-        steps = steps.join(waits, on=keys, how="left", maintain_order="left")
+    cause = pl.col("cause")
+    pauses = run.pauses.with_columns(start=pl.int_range(pl.len()).over("rank", "step", cause))
+    by_cause = pauses.group_by(keys).agg(
+        pl.when(cause == name).then("ms").max().alias(f"{name}_ms")
+        for name in (QUEUED, QUEUED_BEFORE, RUNNING, PROBE)
+    )
+    steps = steps.join(by_cause, on=keys, how="left", maintain_order="left")
     return steps.with_columns(
         pl.col("queued_ms").fill_null(0).clip(0, 0.99 * pl.col("total_ms")),
         pl.col("queued_before_ms").fill_null(0),
@@ -30,5 +33,5 @@ def steps_on_the_machine(run: Run) -> pl.DataFrame:
 
 def queued_share(run: Run) -> float:
     """Of the steady steps; 0 where the system doesn't count it."""
-    steps = steps_on_the_machine(run).filter(~pl.col("warmup"))
+    steps = run.once(steps_on_the_machine).filter(~pl.col("warmup"))
     return float(steps.select((pl.sum("queued_ms") / pl.sum("total_ms")).fill_nan(0)).item())

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.model.intervals import Flags, at
 from torchblame.analysis.model.run import Run
-from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.time.tree import ancestors
-from torchblame.store.schema import FrameKind
+from torchblame.store.schema import NONE, FrameKind
 
 _WAITING = (
     r"(^|/)(threading|queue|selectors|concurrent/futures/\w+|"
@@ -38,19 +38,22 @@ class ThreadWait(NamedTuple):
 
 def is_waiting(run: Run, stacks: pl.Series) -> pl.Series:
     """Whether each of these stacks ends in one of the standard library's waits."""
-    frames = gather(run.stacks, stacks)
-    callers = gather(run.stacks, frames["parent"].fill_null(-1))
-    builtin = frames["frame_kind"] == FrameKind.BUILTIN
-    own, above = (
-        rows["frame_file"].str.replace_all("\\", "/", literal=True).str.contains(_WAITING)
-        & ~rows["user"]
-        for rows in (frames, callers)
-    )
-    return (own | (builtin & above)).fill_null(False)
+    return pl.Series(at(run.once(_waiting_stacks), stacks.fill_null(NONE).to_numpy(), False))
+
+
+def _waiting_stacks(run: Run) -> Flags:
+    file = pl.col("frame_file").str.replace_all("\\", "/", literal=True)
+    waits = (file.str.contains(_WAITING) & ~pl.col("user")).fill_null(False)
+    builtin = (pl.col("frame_kind") == FrameKind.BUILTIN).fill_null(False)
+    own, builtins = (flags.to_numpy() for flags in run.stacks.select(waits, builtin))
+    found: Flags = own | (builtins & at(own, run.stacks["parent"].to_numpy(), False))
+    return found
 
 
 def longest_thread_wait(run: Run) -> ThreadWait | None:
     """A DataLoader's waits are not among them."""
+    if not run.once(_waiting_stacks).any():
+        return None
     costs = run.costs.filter(process="main")
     costs = costs.with_columns(waits=is_waiting(run, costs["stack"])).drop_nulls("file")
     waits = costs.filter("loop", "waits")

@@ -1,7 +1,8 @@
 """The terminal report's sections on GPUs: busy and idle time, kernels, and who waits for whom."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -31,20 +32,21 @@ _NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at::native|at|c10|st
 _SITE = [Column("where", left=True, keep_end=True), Column("", left=True)]
 
 
-def sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]:
+def sections(
+    run: Run, width: int, limit: int | None = None, tables: int | None = None
+) -> list[list[Text]]:
     """For the first screen: what is too small to matter is left out."""
     if run.device is None:
         return []
     view = _View(run, run.device, width, _WORTH_SHOWING)
     sites = limit or _TOP_SITES
-    return [
-        view.time(),
-        view.kernels(limit or _TOP_KERNELS),
-        view.gaps(sites) if run.device.bound == "host" else [],
-        view.syncs(sites),
-        view.collectives(sites),
-        view.copies(sites),
+    drawings: list[Callable[[], list[Text]]] = [
+        view.time,
+        partial(view.kernels, limit or _TOP_KERNELS),
+        partial(view.gaps, sites) if run.device.bound == "host" else list,
+        *(partial(table, sites) for table in (view.syncs, view.collectives, view.copies)),
     ]
+    return [draw() for draw in drawings[:tables]]
 
 
 def kernel_sections(run: Run, width: int, limit: int | None = None) -> list[list[Text]]:

@@ -21,7 +21,7 @@ def section(run: Run, width: int, limit: int | None = None) -> Section:
     if run.findings.is_empty():
         return []
     out = [heading("Findings", "with the estimated saving a step, and its share of the run")]
-    if (queued := queued_share(run)) >= _BUSY:
+    if (queued := run.once(queued_share)) >= _BUSY:
         note = f"The machine was busy: {queued:.0%} of the loop's time is waiting for a core."
         out.append(plain(f"  {note}", "dim"))
     for number, finding in enumerate(run.findings.iter_rows(named=True), 1):

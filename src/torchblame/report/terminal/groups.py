@@ -36,7 +36,7 @@ def section(
 ) -> list[Text]:
     if with_shapes and by[-1] == "op" and "kernel" not in by and run.costs["shapes"].count():
         by = [*by, "shapes"]
-    levels = [_for_display(group(run, by, depth + 1)) for depth in range(len(by))]
+    levels = [run.once(_for_display, tuple(by), depth + 1) for depth in range(len(by))]
     title = heading(f"By {', '.join(by)}", per_step(run))
     if levels[0].is_empty():
         return [title, plain(f"  {_why_empty(by)}")]
@@ -73,7 +73,8 @@ def _why_empty(by: Sequence[str]) -> str:
     return "Nothing was recorded."
 
 
-def _for_display(rows: pl.DataFrame) -> pl.DataFrame:
+def _for_display(run: Run, by: Sequence[str], depth: int) -> pl.DataFrame:
+    rows = group(run, by, depth)
     if "device_backward_ms" in rows.columns:
         rows = rows.with_columns(pl.col("device_ms") + pl.col("device_backward_ms"))
     return rows.filter(pl.sum_horizontal(pl.col("^(total|device)_ms$", "^calls$")) > _NOTHING_MS)

@@ -78,7 +78,8 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
     for index, (title, detail, chosen, parts) in enumerate(lists):
         rows = limit // 2 if brief and index else limit
         least_ms = _SMALLEST_SHARE * run.summary.recorded_ms * brief
-        table = _table(run, run.lines.filter(chosen), parts, width, rows, least_ms)
+        lines = run.lines.filter(chosen) if run.lines["file"].count() else run.lines
+        table = _table(run, lines, parts, width, rows, least_ms) if lines["file"].count() else []
         found.append([shorten(heading(title, detail), width), *table] if table else [])
     return found
 
@@ -112,7 +113,7 @@ def _table(
     )
     out = [Text.assemble((titles, "dim"), "  ", legend)]
     places = short_names(row["file"] for row in rows if row["file"])
-    waits = waiting_lines(run)
+    waits = run.once(waiting_lines)
     for row, values in zip(rows, figures, strict=True):
         numbers = Text.assemble(
             (text.share(row["cost"], whole).rjust(5) + values[0].rjust(cell), "bold"),

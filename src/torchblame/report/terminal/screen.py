@@ -85,7 +85,7 @@ def _first_screen(
     """Its blocks from top to bottom, each in full and then in its shorter forms."""
 
     def opening() -> list[Section]:
-        whole_run = budget.section(run.budget, width, limit, waiting_lines(run), run.complete)
+        whole_run = budget.section(run.budget, width, limit, run.once(waiting_lines), run.complete)
         news = [
             memory.out_of_memory_section(run, width),
             [plain(run.verdict, "bold")],
@@ -121,10 +121,7 @@ def _first_screen(
         ],
         "modules": [partial(tree, limit or _TOP_MODULES), partial(tree, 4), list],
         "device": [
-            lambda: device.sections(run, width, limit),
-            lambda: device.sections(run, width, 2),
-            lambda: device.sections(run, width, 3)[:2],
-            lambda: device.sections(run, width, 1)[:1],
+            partial(device.sections, run, width, *form) for form in ([limit], [2], [3, 2], [1, 1])
         ],
         "memory": [
             lambda: [memory.section(run, width, limit)],

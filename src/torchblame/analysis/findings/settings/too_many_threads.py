@@ -37,7 +37,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     saving_ms = None
     changes: tuple[Change, ...] = ()
     if run.pauses.filter(cause=QUEUED).height:
-        steps = steps_on_the_machine(run).filter(~pl.col("warmup"))
+        steps = run.once(steps_on_the_machine).filter(~pl.col("warmup"))
         queued_ms = steps.select(typical(pl.col("queued_ms"))).item()
         changes = (Change(ON_LOOP, less_ms=queued_ms),)
         saving_ms = facts.saving(*changes)

@@ -7,7 +7,14 @@ from typing import Any
 
 import msgspec
 
-from torchblame.importers.events import ABSENT, UNDECODABLE, Args, Event, Header, decode_header
+from torchblame.importers.parsing.events import (
+    ABSENT,
+    UNDECODABLE,
+    Args,
+    Event,
+    Header,
+    decode_header,
+)
 
 EVENT_KEY = rb'"(?:ph|cat|name|pid|tid|ts|dur|args|id|s|bp)"\s*+:'
 

@@ -13,9 +13,15 @@ import msgspec
 import numpy as np
 
 from torchblame.errors import TorchblameError
-from torchblame.importers.events import UNDECODABLE, Event, Header, decode_event, decode_events
-from torchblame.importers.repair import EVENT_KEY, lenient_event, read_header, salvage_event
-from torchblame.importers.source import Excerpt, Progress, Source
+from torchblame.importers.parsing.events import (
+    UNDECODABLE,
+    Event,
+    Header,
+    decode_event,
+    decode_events,
+)
+from torchblame.importers.parsing.repair import EVENT_KEY, lenient_event, read_header, salvage_event
+from torchblame.importers.parsing.source import Excerpt, Progress, Source
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_HEADER_BYTES = 64 << 20

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 
 import numpy as np
-import polars as pl
 
-from torchblame.importers.communication import NOT_COLLECTIVES, collective_row
-from torchblame.importers.events import Event
-from torchblame.importers.numbers import natural
-from torchblame.importers.rows import Rows
-from torchblame.importers.vocabulary import Interned, Vocabulary, plain_id
+from torchblame.importers.parsing.collectives import NOT_COLLECTIVES, collective_row
+from torchblame.importers.parsing.events import Event
+from torchblame.importers.parsing.numbers import natural
+from torchblame.importers.parsing.rows import Batch, Rows
+from torchblame.importers.parsing.vocabulary import Interned, Vocabulary, plain_id
 from torchblame.store.schema import NONE, KernelKind, WaitKind
 
 _KINDS = {
@@ -77,10 +76,6 @@ class Collector:
             "ooms": Rows(_ALLOC, instants=True),
         }
 
-    @property
-    def bad_times(self) -> int:
-        return sum(rows.bad_times for rows in self._rows.values())
-
     def add(self, events: list[Event]) -> None:
         complete, instants = defaultdict(list), defaultdict(list)
         for event in events:
@@ -96,8 +91,8 @@ class Collector:
         for name, kind in _INSTANTS.items():
             self._add_memory(kind, instants[name])
 
-    def finish(self) -> dict[str, pl.DataFrame]:
-        """A frame for each kind of event, empty ones included."""
+    def finish(self) -> dict[str, list[Batch]]:
+        """Each kind of event has one batch at least."""
         return {kind: rows.finish() for kind, rows in self._rows.items()}
 
     def _add_other(self, event: Event) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, field
 
-from torchblame.importers.numbers import natural
+from torchblame.importers.parsing.numbers import natural
 from torchblame.store.schema import NONE
 
 Id = int | str | None

@@ -4,8 +4,8 @@ import zlib
 from collections.abc import Hashable
 from typing import TypeVar
 
-from torchblame.importers.events import Id
-from torchblame.importers.numbers import natural
+from torchblame.importers.parsing.events import Id
+from torchblame.importers.parsing.numbers import natural
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -1,0 +1,1 @@
+"""From the bytes of a trace to plain numbers. It needs no Polars, so it starts quickly."""
