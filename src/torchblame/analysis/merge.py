@@ -1,8 +1,9 @@
 """Merges the reduced processes of all ranks into a `Run`."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -30,7 +31,7 @@ from torchblame.analysis.time.lines import find_lines
 from torchblame.analysis.time.modules import find_modules
 from torchblame.analysis.time.operators import find_operators
 from torchblame.analysis.time.summary import step_table, summarise
-from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, whole_counts
+from torchblame.analysis.time.sums import LINE, MODULE, PLACE, RANKS_AT_ONCE, by_cost, whole_counts
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
 from torchblame.store.schema import NONE
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
 
 _MOST_ALIKE_WARNINGS = 3
 _STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
-_RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
 _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
@@ -50,7 +50,7 @@ def merge(
     read_again: Callable[[], Iterator[Outline]] | None = None,
     find_stall: Callable[[Place | None], Stall | None] = lambda backward: None,
 ) -> Run:
-    """`find_stall` takes the line that calls backward."""
+    """It takes the costs out of `reduced`. `find_stall` takes the line that calls backward."""
     stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
     processes = _reported(reduced, stages)
     ranks = len({process.rank for process in processes})
@@ -137,28 +137,30 @@ def _join(
     processes: list[Reduced], ranks: int
 ) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame, pl.DataFrame, list[dict[str, pl.DataFrame]]]:
     """The call tree, and on it the costs, the costs by step, modules' calls and `Job.stacked`."""
-    tree, steps, modules, stacked = SharedTree(), [], [], []
-    batches: dict[int, list[pl.DataFrame]] = defaultdict(list)
+    tree, summed, steps, modules, stacked = SharedTree(), [], [], [], []
     starts = Counter(process.rank for process in processes)
     peaks = {id(p): p.costs["peak_bytes"].sum() for p in processes}
     highest = {p.rank: p for p in sorted(processes, key=lambda p: peaks[id(p)])}
-    for p in processes:
-        tables = p.costs, p.step_costs, p.module_calls, *p.stacked.values()
-        costs, by_step, calls, *others = tree.add(p.stacks, *tables)
-        stacked.append(dict(zip(p.stacked, others, strict=True)))
-        # A restarted rank's times add up; its peak is the highest, and its growth the mean.
-        costs = costs.with_columns(
-            pl.col("peak_bytes") * (highest[p.rank] is p),
-            pl.col("growth_bytes") / starts[p.rank],
-            rank=pl.lit(p.rank, pl.Int64),
-        )
-        batches[p.rank // _RANKS_AT_ONCE].append(costs)
-        steps.append(by_step)
-        modules.append(calls)
+    for _, some in groupby(processes, lambda process: process.rank // RANKS_AT_ONCE):
+        batch = []
+        for p in some:
+            tables = p.costs, p.step_costs, p.module_calls, *p.stacked.values()
+            costs, by_step, calls, *others = tree.add(p.stacks, *tables)
+            del p.costs  # most of a large job's memory
+            stacked.append(dict(zip(p.stacked, others, strict=True)))
+            # A restarted rank's times add up; its peak is the highest, and its growth the mean.
+            costs = costs.with_columns(
+                pl.col("peak_bytes") * (highest[p.rank] is p),
+                pl.col("growth_bytes") / starts[p.rank],
+                rank=pl.lit(p.rank, pl.Int64),
+            )
+            batch.append(costs)
+            steps.append(by_step)
+            modules.append(calls)
+        summed.append(_by_place(pl.concat(batch), tree.table(), ranks))
     stacks = tree.table()
     calls = pl.concat(modules).with_columns(pl.col("calls") / ranks)
-    costs = pl.concat(_by_place(pl.concat(batch), stacks, ranks) for batch in batches.values())
-    return stacks, costs, _with_lines(pl.concat(steps), stacks), calls, stacked
+    return stacks, pl.concat(summed), _with_lines(pl.concat(steps), stacks), calls, stacked
 
 
 def _by_place(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """Sums `Run.costs` by any of its keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
@@ -10,20 +10,38 @@ PLACE = ("file", "line", "function")
 LINE = (*PLACE, "process", "thread")
 MODULE = ("root", "path")
 COUNTS = ("ops", "calls", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "bytes")
+RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
+_SUMMED = [figure for figure in FIGURES if figure != "peak_bytes"]
 
 
 def sum_costs(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:
     """All figures by `keys`, costliest first, with `max_ms` and `max_rank` of `total_ms`."""
-    by_rank = costs.group_by("rank", *keys).agg(total(FIGURES)).sort("rank")
-    summed = [figure for figure in FIGURES if figure != "peak_bytes"]
-    several = pl.lit(ranks > 1)
-    rows = by_rank.group_by(keys).agg(
-        total(summed),
-        pl.max("peak_bytes"),
-        max_ms=pl.when(several).then(pl.max("total_ms") * ranks),
-        max_rank=pl.when(several).then(pl.col("rank").get(pl.col("total_ms").arg_max())),
-    )
+    if ranks == 1:
+        rows = costs.group_by(keys).agg(total(_SUMMED), total(["peak_bytes"]))
+        rows = rows.with_columns(max_ms=pl.lit(None, pl.Float64), max_rank=pl.lit(None, pl.Int64))
+    else:
+        sums = [_of_ranks(some, keys, ranks) for some in _some_ranks_at_once(costs)]
+        rows = _over_ranks(pl.concat(sums), keys) if len(sums) > 1 else sums[0]
     return by_cost(whole_counts(rows), "total_ms", keys)
+
+
+def _some_ranks_at_once(costs: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    batch = costs["rank"] // RANKS_AT_ONCE
+    if batch.n_unique() < 2:
+        yield costs
+    else:
+        yield from (costs.filter(batch == number) for number in batch.unique().sort())
+
+
+def _of_ranks(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:
+    by_rank = costs.group_by("rank", *keys).agg(total(FIGURES)).sort("rank")
+    maxima = {"max_ms": pl.col("total_ms") * ranks, "max_rank": "rank"}
+    return _over_ranks(by_rank.with_columns(**maxima), keys)
+
+
+def _over_ranks(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    slowest = pl.col("max_rank").get(pl.col("max_ms").arg_max())
+    return rows.group_by(keys).agg(total(_SUMMED), pl.max("peak_bytes", "max_ms"), slowest)
 
 
 def whole_counts(rows: pl.DataFrame) -> pl.DataFrame:

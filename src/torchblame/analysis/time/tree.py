@@ -1,5 +1,7 @@
 """Joins the call trees of several processes into one, and walks it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
@@ -37,12 +39,19 @@ class SharedTree:
             if shared[row] == count:
                 new.append(row)
         ids = np.array(shared)
-        part = stacks[np.array(new, dtype=np.int64)]
-        self._parts.append(part.with_columns(**{link: ids[ints(part, link)] for link in _LINKS}))
-        return [table.with_columns(stack=ids[ints(table, "stack")]) for table in tables]
+        if new or not self._parts:
+            self._parts.append(_renumbered(stacks[np.array(new, dtype=np.int64)], _LINKS, ids))
+        return [_renumbered(table, ["stack"], ids) for table in tables]
 
     def table(self) -> pl.DataFrame:
         return pl.concat(self._parts, rechunk=True)
+
+
+def _renumbered(rows: pl.DataFrame, columns: Sequence[str], ids: Ints) -> pl.DataFrame:
+    rows = rows.clone()
+    for name in columns:  # needs no query, of which a large job would make thousands
+        rows.replace_column(rows.get_column_index(name), pl.Series(name, ids[ints(rows, name)]))
+    return rows
 
 
 def ancestors(stacks: pl.DataFrame, of: pl.Series, wanted: Flags) -> pl.DataFrame:
