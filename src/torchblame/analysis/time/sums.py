@@ -35,8 +35,8 @@ def _some_ranks_at_once(costs: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 def _of_ranks(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:
     by_rank = costs.group_by("rank", *keys).agg(total(FIGURES)).sort("rank")
-    maxima = {"max_ms": pl.col("total_ms") * ranks, "max_rank": "rank"}
-    return _over_ranks(by_rank.with_columns(**maxima), keys)
+    by_rank = by_rank.with_columns(max_ms=pl.col("total_ms") * ranks, max_rank="rank")
+    return _over_ranks(by_rank, keys)
 
 
 def _over_ranks(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:

@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from torchblame.store.schema import TABLES
 from torchblame.store.tables import Column
@@ -19,12 +20,13 @@ class Columns:
 
     def add_rows(self, table: str, rows: Sequence[Sequence[int]]) -> None:
         if rows:
-            self.add(table, zip(*rows, strict=True))
+            # `zip(*rows)` would make an iterator for each, and set off the garbage collector.
+            self.add(table, (map(itemgetter(place), rows) for place in range(len(rows[0]))))
 
     def add(self, table: str, columns: Iterable[Iterable[int]]) -> None:
         kinds = TABLES[table].values()
         packed = [
-            array(_TYPE_CODES[kind], column).tobytes()
+            array(_TYPE_CODES[kind], list(column)).tobytes()
             # The last columns may be left off.
             for kind, column in zip(kinds, columns, strict=False)
         ]

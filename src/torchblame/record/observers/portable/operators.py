@@ -1,11 +1,13 @@
 """Makes rows of the events that torch's profilers give."""
 
 import bisect
+import functools
 import json
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import msgspec
 from torch._C._profiler import RecordScope
 
 from torchblame.record.device.kineto.columns import Columns
@@ -20,7 +22,10 @@ USER_SCOPE = int(RecordScope.USER_SCOPE.value)
 _TASK = "autograd::engine::evaluate_function"
 _SCRIPT_NODE = "DifferentiableGraphBackward"
 _LONGEST_VALUE_LIST = 16
-_UNLINKED, _UNDESCRIBED = (NONE, 0, NONE), (NONE, NONE, NONE)
+_UNDESCRIBED = NONE, NONE, NONE
+
+# Shapes, values, and types as Kineto spells them.
+Inputs = tuple[Sequence[Sequence[int]], Sequence[Any] | None, Sequence[str] | None]
 
 
 class ScriptPlace(NamedTuple):
@@ -28,8 +33,7 @@ class ScriptPlace(NamedTuple):
     hierarchy: str
 
 
-@dataclass(slots=True)
-class Event:
+class Event(msgspec.Struct, gc=False):  # or the collector would look at thousands in each step
     name: str
     scope: int
     thread: int
@@ -37,12 +41,16 @@ class Event:
     end_ns: int
     seq: int
     seq_thread: int  # of a backward node, its forward's; else its own
-    shapes: Sequence[Sequence[int]] | None = None
-    values: Sequence[Any] | None = None
-    types: Sequence[str] | None = None  # as Kineto spells them
+    inputs: Inputs | None = None
     script: ScriptPlace | None = None
     seq_count: int = 0
     stack: int = NONE
+
+
+class KnownInputs(dict[str, Inputs]):
+    def shared(self, *inputs: Any) -> Inputs:
+        """One object for all that are alike, since a step repeats a few operators many times."""
+        return self.setdefault(repr(inputs), inputs)
 
 
 def add_events(
@@ -63,27 +71,41 @@ def add_events(
         if e.scope == USER_SCOPE and e.name not in followed_ranges
     ]
     columns.add_rows("spans", spans)
-    # A step repeats a few operators many times, so each is worked out once.
-    known: dict[tuple[str, int], tuple[int, int]] = {}
-    inputs: dict[str, tuple[int, int, int]] = {}
-    ops = []
-    for e in events:
-        if (scope := e.scope) == USER_SCOPE:
-            continue
-        if (key := (e.name, scope)) not in known:
-            known[key] = names[e.name], _kind(*key).value
-        name, kind = known[key]
-        described = _UNDESCRIBED
-        if e.shapes is not None and kind == OpKind.OPERATOR:
-            values = e.values and [_value(value) for value in e.values]
-            if (text := repr((e.shapes, values, e.types))) not in inputs:
-                inputs[text] = _describe_inputs(e.shapes, values, e.types, names)
-            described = inputs[text]
-        numbered = e.seq_count or (scope == BACKWARD_SCOPE and e.seq >= 0)
-        link = (e.seq, e.seq_count, e.seq_thread) if numbered else _UNLINKED
-        length_ns = e.end_ns - e.start_ns if e.end_ns > e.start_ns else 0
-        ops.append((e.thread, name, kind, e.start_ns, length_ns, e.stack) + link + described)  # noqa: RUF005 - twice as fast
-    columns.add_rows("ops", ops)
+    ops = [e for e in events if e.scope != USER_SCOPE]
+    if not ops:
+        return
+    # In columns: thousands of tuples would set off the program's garbage collector.
+    kind_of = functools.cache(_kind)
+    kinds = [kind_of(e.name, e.scope) for e in ops]
+    numbered = [e.seq_count or (e.scope == BACKWARD_SCOPE and e.seq >= 0) for e in ops]
+    described = _described(ops, kinds, names)
+    columns.add(
+        "ops",
+        [
+            [e.thread for e in ops],
+            [names[e.name] for e in ops],
+            kinds,
+            [e.start_ns for e in ops],
+            [e.end_ns - e.start_ns if e.end_ns > e.start_ns else 0 for e in ops],
+            [e.stack for e in ops],
+            [e.seq if is_so else NONE for e, is_so in zip(ops, numbered, strict=True)],
+            [e.seq_count for e in ops],
+            [e.seq_thread if is_so else NONE for e, is_so in zip(ops, numbered, strict=True)],
+            *(map(itemgetter(place), described) for place in range(3)),
+        ],
+    )
+
+
+def _described(
+    ops: list[Event], kinds: list[OpKind], names: Mapping[str, int]
+) -> list[tuple[int, int, int]]:
+    inputs = [e.inputs if k is OpKind.OPERATOR else None for e, k in zip(ops, kinds, strict=True)]
+    distinct = dict(zip(map(id, inputs), inputs, strict=True))
+    known = {
+        address: _describe_inputs(*each, names) if each else _UNDESCRIBED
+        for address, each in distinct.items()
+    }
+    return [known[id(each)] for each in inputs]
 
 
 def _kind(name: str, scope: int) -> OpKind:
@@ -102,7 +124,7 @@ def _describe_inputs(
 ) -> tuple[int, int, int]:
     return (
         names[_json(shapes)],
-        NONE if values is None else names[_json(values)],
+        NONE if values is None else names[_json([_value(value) for value in values])],
         NONE if types is None else names[_json([tensor_dtype(spelled) for spelled in types])],
     )
 

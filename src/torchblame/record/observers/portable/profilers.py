@@ -22,6 +22,7 @@ from torchblame.record.observers.portable.operators import (
     BACKWARD_SCOPE,
     SCRIPT_SCOPE,
     Event,
+    KnownInputs,
     ScriptPlace,
 )
 from torchblame.record.observers.portable.script import module_hierarchies, realign
@@ -62,7 +63,7 @@ class Harvest:
 
 class LegacyRun:
     def __init__(self, shapes: bool) -> None:
-        self.shapes = shapes
+        self.shapes, self._inputs = shapes, KnownInputs()
         self.start_ns = perf_counter_ns()
         control.autograd._enable_profiler_legacy(control.configure(ProfilerState.CPU, shapes))
         self._readings = send_probes()
@@ -95,7 +96,7 @@ class LegacyRun:
         scope = mark.scope()
         numbering = mark.fwd_thread_id() if scope == BACKWARD_SCOPE else mark.thread_id()
         event = Event(mark.name(), scope, thread, start_ns, end_ns, mark.sequence_nr(), numbering)
-        event.shapes = mark.shapes() if self.shapes else None
+        event.inputs = self._inputs.shared(mark.shapes(), None, None) if self.shapes else None
         return event
 
 
@@ -177,7 +178,8 @@ class KinetoRun:
             map(harvest.threads.__getitem__, numbers),
             map(harvest.clock.of_all, (starts, ends)),
         )
-        inputs = (_column(name, given) for name in _INPUTS if self.shapes)
+        asked = (map(getattr(control.autograd._KinetoEvent, name), given) for name in _INPUTS)
+        inputs = [map(KnownInputs().shared, *asked)] if self.shapes else []
         columns: list[Any] = [
             names,
             scopes,
