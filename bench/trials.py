@@ -30,7 +30,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(torch.randn(26 * 32, 64), 3
     time.sleep(max(start + seconds - time.perf_counter(), 0))
 """
 # A trial of nothing may end undecided. It is looked at after every pair until then.
-NULL_LIMIT_S, PLANTED_LIMIT_S = 18, 120
+NULL_LIMIT_S, PLANTED_LIMIT_S = 30, 120
 
 
 def trial(script, gain):

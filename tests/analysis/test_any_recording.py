@@ -5,9 +5,9 @@ import random
 import pytest
 from harness import strict_json
 from scenes import BACKWARD, Scene
+from screen_text import as_text
 
 from torchblame.report.json_report import as_json
-from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import SpanKind
 
 STACKS = [

@@ -2,13 +2,13 @@ import pickle
 
 import pytest
 from scenes import Scene, by_line, training
+from screen_text import as_text
 
 from torchblame.analysis.model.stages import Options
 from torchblame.analysis.reduce import reduce
 from torchblame.errors import TorchblameError
 from torchblame.reading.loading import load, read_run
 from torchblame.report.json_report import as_json
-from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import TABLES
 
 

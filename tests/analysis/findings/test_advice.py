@@ -5,12 +5,12 @@ import json
 import pytest
 from kineto_events import kernel, launch, op, step, write
 from scenes import BACKWARD, Scene, ns, training
+from screen_text import as_text
 
 import torchblame
 from torchblame.analysis.findings import RULES
 from torchblame.analysis.model.wording import place
 from torchblame.report.file_names import short_names
-from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import NONE, SpanKind
 from torchblame.trial.fixes import FIXES_FOR_FINDING
 

@@ -5,11 +5,11 @@ import random
 import pytest
 from kineto_events import kernel, launch, op, step, write
 from scenes import BACKWARD, Scene, ns, training, training_step
+from screen_text import as_text
 
 import torchblame
 from torchblame.analysis.merge import merge
 from torchblame.analysis.reduce import reduce
-from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import SpanKind
 
 

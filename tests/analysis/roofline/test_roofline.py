@@ -3,13 +3,14 @@
 import pytest
 from kineto_events import call, event, kernel, launch, op, step, write
 from scenes import BACKWARD, Scene
+from screen_text import as_text
 
 import torchblame
 from torchblame.analysis.roofline.peaks import GivenPeak, peak_of
 from torchblame.cli._peaks import given_peak
 from torchblame.errors import TorchblameError
 from torchblame.report.terminal.console import render
-from torchblame.report.terminal.screen import as_text, sections
+from torchblame.report.terminal.screen import sections
 
 H100 = "NVIDIA H100 80GB HBM3"
 SQUARE = {"shapes": "[[1000,1000],[1000,1000]]", "dtypes": '["float32","float32"]'}

@@ -3,11 +3,11 @@
 import pytest
 from harness import strict_json
 from scenes import Scene
+from screen_text import as_text
 
 from torchblame.analysis.diff import compare
 from torchblame.report.html.payload import report_payload
 from torchblame.report.json_report import as_json
-from torchblame.report.terminal.screen import as_text
 
 DEPTH = 1_100
 

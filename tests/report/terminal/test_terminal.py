@@ -4,9 +4,9 @@ import itertools
 import pytest
 from rich.cells import cell_len
 from scenes import Scene, training
+from screen_text import as_text
 
 from torchblame.report.terminal import console, screen
-from torchblame.report.terminal.screen import as_text
 from torchblame.store.schema import SpanKind
 
 KEYS = ["line", "module", "op", "phase", "region", "stack"]

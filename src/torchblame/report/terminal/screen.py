@@ -28,7 +28,7 @@ from torchblame.report.terminal import (
     what_if,
 )
 from torchblame.report.terminal import step as step_view
-from torchblame.report.terminal.console import WIDTH, Section, render
+from torchblame.report.terminal.console import WIDTH, Section
 from torchblame.report.terminal.fitting import Form, fit
 from torchblame.report.terminal.text import (
     ALL_ROWS,
@@ -46,11 +46,6 @@ _BY_WORTH = (
 )
 _THE_REST = "Shortened to fit one screen. `torchblame report --top 10` has the rest."
 _USUAL_WAYS = (None, "optimizer", "manual", "run")  # of finding steps, which need no mention
-
-
-def as_text(run: Run, by: Sequence[str] = (), width: int = WIDTH, limit: int | None = None) -> str:
-    """The report as plain text, for a file or a log."""
-    return render(sections(run, by, width, limit), width)
 
 
 def sections(

@@ -6,6 +6,8 @@
 #include <sys/prctl.h>
 
 #include <atomic>
+#include <condition_variable>
+#include <mutex>
 #include <system_error>
 #include <thread>
 
@@ -20,23 +22,41 @@ constexpr size_t kMostFrames = 8192;
 // torchblame's own Python thread, which writes the recording.
 inline std::atomic<int64_t> ignored_thread{kNone};
 
-// Not joinable if the system has no thread to give.
-template <class Run>
-std::thread start_background_thread(Run run) {
-  sigset_t all, before;  // signals are for the program's threads
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread thread;
-  try {
-    thread = std::thread([run] {
-      prctl(PR_SET_NAME, "torchblame");
-      run();
-    });
-  } catch (const std::system_error&) {
+// Make it its owner's last member, so that the thread has ended before the others go.
+class BackgroundThread {
+ public:
+  std::mutex lock;  // guards `ended`, and whatever else the thread waits for
+  std::condition_variable changed;
+  bool ended = false;
+
+  ~BackgroundThread() {
+    {
+      std::lock_guard ending(lock);
+      ended = true;
+    }
+    changed.notify_one();
+    if (thread_.joinable()) thread_.join();
   }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return thread;
-}
+
+  // Does nothing if the system has no thread to give.
+  template <class Run>
+  void start(Run run) {
+    sigset_t all, before;  // signals are for the program's threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      thread_ = std::thread([run] {
+        prctl(PR_SET_NAME, "torchblame");
+        run();
+      });
+    } catch (const std::system_error&) {
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+ private:
+  std::thread thread_;
+};
 
 // On a busy core, Linux 6.12 and later wake a thread with a short slice on time.
 inline void ask_for_prompt_wakeups() {

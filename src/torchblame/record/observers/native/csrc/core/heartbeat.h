@@ -3,9 +3,7 @@
 
 #include <sys/stat.h>
 
-#include <condition_variable>
 #include <cstdio>
-#include <mutex>
 
 #include "background.h"
 
@@ -76,32 +74,24 @@ inline int64_t thread_cpu_ns(int64_t thread) {
 // Has a thread of its own, so that a slow disk costs no samples.
 class HeartbeatFile {
  public:
-  explicit HeartbeatFile(std::string path)
-      : path_(std::move(path)), thread_(start_background_thread([this] { run(); })) {}
-
-  ~HeartbeatFile() {
-    {
-      std::lock_guard lock(lock_);
-      ended_ = true;
-    }
-    changed_.notify_one();
-    if (thread_.joinable()) thread_.join();
+  explicit HeartbeatFile(std::string path) : path_(std::move(path)) {
+    thread_.start([this] { run(); });
   }
 
   void replace_with(std::string text) {
     {
-      std::lock_guard lock(lock_);
+      std::lock_guard lock(thread_.lock);
       waiting_ = std::move(text);
     }
-    changed_.notify_one();
+    thread_.changed.notify_one();
   }
 
  private:
   void run() {
-    std::unique_lock lock(lock_);
+    std::unique_lock lock(thread_.lock);
     while (true) {
-      changed_.wait(lock, [this] { return ended_ || !waiting_.empty(); });
-      if (ended_) return;
+      thread_.changed.wait(lock, [this] { return thread_.ended || !waiting_.empty(); });
+      if (thread_.ended) return;
       const std::string text = std::exchange(waiting_, {});
       lock.unlock();
       write(text);
@@ -134,11 +124,9 @@ class HeartbeatFile {
   }
 
   const std::string path_, draft_ = path_ + ".draft";
-  std::mutex lock_;
-  std::condition_variable changed_;
   std::string waiting_;
-  bool ended_ = false, has_folder_ = false;
-  std::thread thread_;
+  bool has_folder_ = false;
+  BackgroundThread thread_;
 };
 
 }  // namespace torchblame

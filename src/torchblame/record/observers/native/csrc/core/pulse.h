@@ -39,31 +39,22 @@ class Pulse {
     stack_names.compiler_entries = std::move(compiler_entries);
     stack_names.most_stacks = kMostStacks;
     progress_.loop_thread = syscall(SYS_gettid);
-    thread_ = start_background_thread([this] { run(); });
-  }
-
-  ~Pulse() {
-    {
-      std::lock_guard lock(lock_);
-      ended_ = true;
-    }
-    ending_.notify_one();
-    if (thread_.joinable()) thread_.join();
+    thread_.start([this] { run(); });
   }
 
   // JSON, which goes into each heartbeat as it is.
   void set_identity(std::string identity) {
-    std::lock_guard lock(lock_);
+    std::lock_guard lock(thread_.lock);
     identity_ = std::move(identity);
   }
 
   void set_stage(std::string_view stage) {
-    std::lock_guard lock(lock_);
+    std::lock_guard lock(thread_.lock);
     progress_.stage = stage;
   }
 
   void note_step(int64_t thread, int64_t end_ns) {
-    std::lock_guard lock(lock_);
+    std::lock_guard lock(thread_.lock);
     if (progress_.steps++) {
       progress_.longest_pause_ns =
           std::max(progress_.longest_pause_ns, end_ns - progress_.last_step_ns);
@@ -74,7 +65,7 @@ class Pulse {
 
   // With the GIL: the samples since the last call, and the stacks that are new with them.
   PyObject* take() {
-    std::unique_lock lock(lock_);
+    std::unique_lock lock(thread_.lock);
     const std::vector<Sample> taken = std::exchange(samples_, {});
     lock.unlock();
     Columns<int64_t, int64_t, int64_t, int64_t> samples;
@@ -116,9 +107,9 @@ class Pulse {
     std::uniform_int_distribution<int> microseconds(11'000, 25'000);
     const int slowness = !settings_.with_stacks ? 20 : settings_.counts ? 1 : 6;
     int64_t previous_ns = monotonic_ns(), next_beat_ns = previous_ns + kFirstBeatNs;
-    std::unique_lock lock(lock_);
-    while (!ending_.wait_for(lock, std::chrono::microseconds(slowness * microseconds(random)),
-                             [this] { return ended_; })) {
+    std::unique_lock lock(thread_.lock);
+    const auto pause = [&] { return std::chrono::microseconds(slowness * microseconds(random)); };
+    while (!thread_.changed.wait_for(lock, pause(), [this] { return thread_.ended; })) {
       const int64_t loop_thread = progress_.loop_thread, now_ns = monotonic_ns();
       const bool beats = now_ns >= next_beat_ns;
       lock.unlock();
@@ -168,7 +159,7 @@ class Pulse {
 
   // Nobody takes the samples while a stuck thread holds the GIL, so at last they run together.
   void add(const Sample& sample, size_t& last) {
-    std::lock_guard lock(lock_);
+    std::lock_guard lock(thread_.lock);
     if (samples_.size() < kMostSamples) {
       last = samples_.size();
       samples_.push_back(sample);
@@ -180,7 +171,7 @@ class Pulse {
   std::string heartbeat(int64_t now_ns) {
     timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    std::unique_lock lock(lock_);
+    std::unique_lock lock(thread_.lock);
     const Progress progress = progress_;
     JsonWriter json{"{\"process\":" + identity_};
     lock.unlock();
@@ -232,13 +223,11 @@ class Pulse {
   std::map<int64_t, Watched> watched_;
   HeartbeatFile file_;
 
-  std::mutex lock_;  // guards what follows
-  std::condition_variable ending_;
-  bool ended_ = false;
+  // Under the thread's lock
   std::string identity_;
   Progress progress_;
   std::vector<Sample> samples_;
-  std::thread thread_;
+  BackgroundThread thread_;
 };
 
 inline Pulse* pulse = nullptr;  // changed only with the GIL

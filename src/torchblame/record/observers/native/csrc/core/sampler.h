@@ -5,7 +5,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <random>
 
 #include "background.h"
@@ -23,27 +22,21 @@ class Sampler {
   Log<SampleEvent> events;
 
   // With the GIL. If it gets no thread, Python time is reported as unexplained.
-  explicit Sampler(bool through_pipe)
-      : memory_(through_pipe), thread_(start_background_thread([this] { run(); })) {}
-
-  ~Sampler() {
-    set_state(kEnded);
-    if (thread_.joinable()) thread_.join();
+  explicit Sampler(bool through_pipe) : memory_(through_pipe) {
+    thread_.start([this] { run(); });
   }
 
-  void resume() { set_state(kRunning); }
-  void pause() { set_state(kPaused); }
+  void resume() { set_running(true); }
+  void pause() { set_running(false); }
 
  private:
-  enum State { kPaused, kRunning, kEnded };
-
-  void set_state(State state) {
+  void set_running(bool running) {
     {
-      std::lock_guard lock(state_lock_);
-      state_ = state;
+      std::lock_guard lock(thread_.lock);
+      running_ = running;
       previous_tick_ = ticks();
     }
-    changed_.notify_one();
+    thread_.changed.notify_one();
   }
 
   void run() {
@@ -51,14 +44,14 @@ class Sampler {
     std::minstd_rand random(static_cast<uint32_t>(ticks()));
     // Jitter keeps the samples from locking on to a loop's period.
     std::uniform_int_distribution<int> microseconds(500, 1500);
-    std::unique_lock lock(state_lock_);
-    while (state_ != kEnded) {
-      if (state_ == kPaused) {
-        changed_.wait(lock);
+    std::unique_lock lock(thread_.lock);
+    while (!thread_.ended) {
+      if (!running_) {
+        thread_.changed.wait(lock);
         continue;
       }
-      changed_.wait_for(lock, std::chrono::microseconds(microseconds(random)));
-      if (state_ != kRunning) continue;
+      thread_.changed.wait_for(lock, std::chrono::microseconds(microseconds(random)));
+      if (!running_ || thread_.ended) continue;
       const Ticks now = ticks();
       const Ticks weight = now - std::exchange(previous_tick_, now);
       lock.unlock();
@@ -93,11 +86,9 @@ class Sampler {
   ForeignMemory memory_;
   StackCache stacks_{catalog};
   std::vector<Position> positions_;
-  std::mutex state_lock_;
-  std::condition_variable changed_;
-  State state_ = kPaused;
+  bool running_ = false;
   Ticks previous_tick_ = 0;
-  std::thread thread_;
+  BackgroundThread thread_;
 };
 
 inline Sampler* sampler = nullptr;
