@@ -10,11 +10,13 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 import torch
 from torch import nn
 
 import torchblame
 from bench.common import ROOT, print_table
+from bench.overhead import quotient
 
 ROUNDS, WARMUP, STEPS = 7, 7, 10  # the first 7 steps have shapes too
 # By then the default's first window has been written, and its second is still to come.
@@ -69,8 +71,10 @@ def compare(step, folder):
         for _ in range(ROUNDS)
     ]
     base = statistics.median(untouched)
-    ratios = {name: statistics.median(r[name] for r in rounds) / base for name in rounds[0]}
-    return base, ratios
+    times = {name: np.array([one[name] for one in rounds]) for name in ways}
+    ratios = {name: np.median(own) / base for name, own in times.items()}
+    ours, theirs = (times[name] / times["afterwards"] for name in ("recorded", "torch.profiler"))
+    return base, ratios, quotient(ours, theirs)
 
 
 def main():
@@ -83,11 +87,7 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, size in [("host-bound", (64, 16)), ("device-bound", (1024, 128))]:
-            base, ratios = compare(transformer(*size), folder)
-            ours, theirs = (
-                ratios[n] - ratios["afterwards"] for n in ("recorded", "torch.profiler")
-            )
-            share = f"{ours / theirs:.2f}" if theirs > 0.05 else "–"
+            base, ratios, share = compare(transformer(*size), folder)
             rows.append([name, f"{base * 1e3:.2f}", *(f"{r:.2f}" for r in ratios.values()), share])
     header = ["transformer", "step ms", *ratios, "added ÷ torch.profiler's (target: below 1)"]
     print_table(f"Step time over unprofiled, on {torch.cuda.get_device_name()}", header, rows)

@@ -31,7 +31,8 @@ def turn():
 
 weight = torch.ones(4, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0)
-for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=1)):
+loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork")
+for step, batch in enumerate(loader):
     time.sleep(0.5 if step == 8 else 0)
     if step == 12:
         threading.Thread(target=turn, daemon=True).start()
