@@ -5,6 +5,7 @@ import itertools
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from kineto_events import BASE, call, event, kernel, launch, text
@@ -88,6 +89,14 @@ def test_the_command_reads_a_large_trace_as_load_does(tmp_path):
     assert calls == dict(torchblame.load(path).ops["name", "calls"].rows())
     assert sum(calls.values()) == 60
     assert done.stderr == b""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names a descriptor")
+def test_a_file_that_is_given_as_a_descriptor(read, tmp_path):
+    whole = read(text([*events()]), cores=1)
+    with open(tmp_path / "trace.json") as file:
+        [process] = read_group(TraceGroup([Path(f"/dev/fd/{file.fileno()}")]), cores=2)
+    assert spelled_out(process)["ops"] == whole["ops"]
 
 
 def test_a_file_cut_short(read, no_pool):

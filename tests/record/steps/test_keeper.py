@@ -6,14 +6,15 @@ from fake_recorder import MS, FakeClock, FakeObserver, Listener
 from torchblame.record.parts import Parts
 from torchblame.record.rows import Rows
 from torchblame.record.steps.keeper import Capture, StepKeeper
+from torchblame.record.steps.schedule import Action, Schedule
 
 
 class Rig:
-    def __init__(self, schedule="default"):
+    def __init__(self, schedule="default", custom=None):
         self.clock, self.rows, self.part, parts = FakeClock(), Rows(), Listener(), Parts()
         self.observer = FakeObserver(self.clock)
         parts.attach(self.part)
-        self.keeper = StepKeeper(self.observer, self.rows, parts, self.clock, schedule)
+        self.keeper = StepKeeper(self.observer, self.rows, parts, self.clock, schedule, custom)
         self.keeper.short_way_until_ns = 2**62
         self.keeper.switch_observer()
         self.short_ways = 0
@@ -90,6 +91,14 @@ def test_the_users_schedule_is_never_thinned():
     assert rig.recorded == list(range(99, 3000, 100))
     assert [step.number for step in rig.part.steps if step.warmup] == [0, 1]
     assert rig.short_ways == 3000 - 2 * 30 - 2
+
+
+def test_a_subclass_of_a_schedule_is_asked_about_every_step():
+    class WithExtra(Schedule):
+        def __call__(self, step):
+            return Action.RECORD_AND_SAVE if step == 12 else super().__call__(step)
+
+    assert Rig("custom", WithExtra(wait=20, active=2)).run(30).recorded == [12, 20, 21]
 
 
 def test_an_extra_window_comes_after_the_open_step():

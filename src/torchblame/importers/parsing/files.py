@@ -85,7 +85,8 @@ def is_own(path: Path) -> bool:
 def _pool(
     path: Path, excerpts: list[Excerpt], cores: int
 ) -> contextlib.AbstractContextManager[Parts]:
-    calls = [(path, excerpt) for excerpt in excerpts]
+    real = path.resolve()  # another process lacks our `/dev/fd`
+    calls = [(real, excerpt) for excerpt in excerpts]
     return results_from_pool(_parse_part, calls, min(cores, len(calls), _MOST_WORKERS))
 
 
@@ -96,7 +97,7 @@ def _parse_part(path: Path, excerpt: Excerpt) -> tuple[Parsed, Vocabulary, int]:
 
 def _excerpts(path: Path, least_bytes: int) -> list[Excerpt]:
     """Each is dressed as a whole trace. A compressed file can't be entered in the middle."""
-    if not is_plain(path) or (size := path.stat().st_size) < least_bytes:
+    if not is_plain(path.resolve()) or (size := path.stat().st_size) < least_bytes:
         return []
     scanner = Scanner(path)
     with contextlib.closing(scanner.batches()) as batches:

@@ -97,7 +97,7 @@ class StepPlan:
             return self._toward(self._thin_window)
         if self._custom:
             is_past = step >= max(self._capture.start, self._warmup_steps)
-            if is_past and isinstance(self._custom, Schedule):
+            if is_past and type(self._custom) is Schedule:
                 self.idle_until = next_observed(self._custom, step)
             return Action.__members__.get(self._custom(step).name, Action.NONE)
         if self._schedule == "all":
