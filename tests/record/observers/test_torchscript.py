@@ -92,7 +92,10 @@ def test_a_graph_that_is_differentiated_as_a_whole_has_its_backward_on_its_own_l
     assert heavy["estimated_ms"] == 0  # a product is found by its place in the order
     assert pointwise["estimated_ms"] == pytest.approx(pointwise["backward_ms"], abs=0.01)
     assert pointwise["backward_ms"] > 0
-    assert report.line("calls whole")["backward_ms"] < 0.2 * heavy["backward_ms"]
+    call = report.line("calls whole")["line"]
+    on_call = {op["name"] for op in report["ops"] if call in [at["line"] for at in op["lines"]]}
+    assert "aten::sum" in on_call
+    assert not on_call & {"aten::mm", "aten::mul", "aten::neg"}
     assert {line["function"] for line in (heavy, pointwise, light)} == {"whole"}
     assert "script-graphs" in report.ids("warnings")
 
