@@ -3,7 +3,8 @@
 A profiled and an unprofiled fork of one process take turns on one core, a step each, so that both
 meet the same noise. Two processes still differ by a percent through where their memory happens to
 lie, and whether malloc gives it back after each step. So both draw that anew for each block of
-steps, and the interval comes from the spread between blocks. malloc keeps its default settings.
+steps. Some luck stays with a process for good, so each row has several runs, and its interval is
+the wider of two: from the spread between blocks, and between runs. malloc keeps its defaults.
 
 The clock runs on while a twin waits, so what torchblame does by the clock comes twice as often for
 each step as in a real run.
@@ -27,11 +28,12 @@ from bench.common import print_table
 from torchblame.store.reader import read_process
 
 BLOCK = 10
+STUDENTS_T = (12.7, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31)  # for 95%, from two runs on
 # The workload, the options of `torchblame.profile`, and the row's share of the time.
 ROWS = {
-    "lstm": ("lstm", {}, 3),
-    "noise": ("lstm", None, 1),  # neither twin is profiled
-    "transformer": ("transformer", {}, 8),
+    "lstm": ("lstm", {}, 4),
+    "noise": ("lstm", None, 2),  # neither twin is profiled
+    "transformer": ("transformer", {}, 10),
 }
 ON_REQUEST = {
     "transformer-noise": ("transformer", None, 8),
@@ -122,8 +124,12 @@ def slowdown(name, steps, deadline):
     added, calm = (ours - plain) / plain.mean(axis=0), ~observed.any(axis=1)
     # What a window adds to its block is no noise.
     margins = 1.96 * added[calm].std(axis=0, ddof=1) / len(added) ** 0.5
+    by_run = np.array([part.mean(axis=0) for part in np.split(added, len(runs))])
+    if len(runs) > 1:
+        factor = STUDENTS_T[: len(runs) - 1][-1]
+        margins = np.maximum(margins, factor * by_run.std(axis=0, ddof=1) / len(runs) ** 0.5)
     wall, cpu = (f"{m:+.2%} ± {e:.2%}" for m, e in zip(added.mean(axis=0), margins, strict=True))
-    each = ", ".join(f"{part.mean():+.2%}" for part in np.split(added[:, 0], len(runs)))
+    each = ", ".join(f"{wall:+.2%}" for wall in by_run[:, 0])
     return [
         name,
         f"{plain[:, 0].mean() / BLOCK * 1e3:.1f}",
@@ -140,7 +146,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS | ON_REQUEST))
     parser.add_argument("--steps", type=int, default=2000, help=f"a multiple of {BLOCK}")
-    parser.add_argument("--seconds", type=float, default=340, help="each row has one run at least")
+    parser.add_argument("--seconds", type=float, default=1060, help="each row has one run at least")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, torchblame.profile(scratch):
         pass  # loads the recorder before the model is built, as the launcher does

@@ -11,7 +11,8 @@ from torchblame.record.steps.keeper import StepKeeper
 from torchblame.record.workers.link import WorkerLink
 
 _SECOND_NS = 10**9
-_SPILL_BYTES = 8 << 20  # more than most windows hold, since a write slows the steps beside it
+_SPILL_BYTES = 4 << 20  # a write takes several times its events' memory
+_SHORT_WINDOW_BYTES = 7 << 20
 # Outside windows, writes grow further apart, so that a month's take little room.
 _LEAST_GAP_NS, _GAP_SHARE_OF_RUN = 5 * _SECOND_NS, 0.005
 _FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 2.6
@@ -42,7 +43,7 @@ class Upkeep(Part):
         self._clock = clock
         self._tick = tick
         self._began_ns = self._flushed_ns = clock()
-        self._flushed_bytes = observer.captured_bytes()
+        self._flushed_bytes = self._bytes_before_window = observer.captured_bytes()
         self._step_began = (0, self._flushed_bytes)  # steps closed, and bytes captured, by then
         self._over_limit = False
         self._housekeeper = Housekeeper(observer.ignore_this_thread, self._work)
@@ -51,6 +52,7 @@ class Upkeep(Part):
         self._housekeeper.wake()
 
     def window_opened(self) -> None:
+        self._bytes_before_window = self._observer.captured_bytes()
         self._housekeeper.wake(ask=False)
 
     def close(self) -> None:
@@ -60,8 +62,9 @@ class Upkeep(Part):
         now_ns, captured = self._clock(), self._observer.captured_bytes()
         self._tick(now_ns)
         observing = self._steps.observing
-        spill = captured - self._flushed_bytes > _SPILL_BYTES
         # A write slows the loop a little, so a short window is left to end first.
+        is_short = observing and captured - self._bytes_before_window < _SHORT_WINDOW_BYTES
+        spill = captured - self._flushed_bytes > _SPILL_BYTES and not is_short
         since_ns = max(self._flushed_ns, self._steps.capture_since_ns if observing else 0)
         gap_ns = max(_LEAST_GAP_NS, (now_ns - self._began_ns) * _GAP_SHARE_OF_RUN)
         overdue = now_ns - since_ns > (_SECOND_NS if observing else gap_ns)

@@ -19,13 +19,14 @@ class Columns {
     std::apply([room](auto&... column) { (column.reserve(room), ...); }, columns_);
   }
 
-  // A tuple with packed bytes for each integer column, and a list for each text column.
-  PyObject* to_python() const {
+  // A tuple with packed bytes for each integer column, and a list for each text column. Each is
+  // freed once it is copied, so that the table is never held twice.
+  PyObject* to_python() {
     return std::apply(
-        [](const auto&... column) {
+        [](auto&... column) {
           PyObject* tuple = PyTuple_New(sizeof...(Types));
           Py_ssize_t i = 0;
-          if (tuple) (PyTuple_SET_ITEM(tuple, i++, convert(column)), ...);
+          if (tuple) (PyTuple_SET_ITEM(tuple, i++, convert(std::exchange(column, {}))), ...);
           if (PyErr_Occurred()) Py_CLEAR(tuple);
           return tuple;
         },

@@ -35,7 +35,7 @@ struct Drained {
     take_catalog();
   }
 
-  PyObject* to_python() const {
+  PyObject* to_python() {
     return Py_BuildValue("{sNsNsNsNsNsNsNsNsN}", "names", names.to_python(), "frames",
                          frames.to_python(), "stacks", stacks.to_python(), "ops", ops.to_python(),
                          "module_calls", module_calls.to_python(), "samples", samples.to_python(),
