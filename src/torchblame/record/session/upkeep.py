@@ -12,7 +12,7 @@ from torchblame.record.workers.link import WorkerLink
 
 _SECOND_NS = 10**9
 _SPILL_BYTES = 4 << 20  # a write takes several times its events' memory
-_SHORT_WINDOW_BYTES = 7 << 20
+_SHORT_WINDOW_BYTES = 8 << 20
 # Outside windows, writes grow further apart, so that a month's take little room.
 _LEAST_GAP_NS, _GAP_SHARE_OF_RUN = 5 * _SECOND_NS, 0.005
 _FILLING_S, _WATCH_S, _REST_S = 0.03, 0.1, 2.6
@@ -63,7 +63,8 @@ class Upkeep(Part):
         self._tick(now_ns)
         observing = self._steps.observing
         # A write slows the loop a little, so a short window is left to end first.
-        is_short = observing and captured - self._bytes_before_window < _SHORT_WINDOW_BYTES
+        in_steps = observing and self._steps.closed > 0
+        is_short = in_steps and captured - self._bytes_before_window < _SHORT_WINDOW_BYTES
         spill = captured - self._flushed_bytes > _SPILL_BYTES and not is_short
         since_ns = max(self._flushed_ns, self._steps.capture_since_ns if observing else 0)
         gap_ns = max(_LEAST_GAP_NS, (now_ns - self._began_ns) * _GAP_SHARE_OF_RUN)
