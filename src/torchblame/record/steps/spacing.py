@@ -34,9 +34,10 @@ class Spacing:
         calm = period - self._calm_since
         if _vary(lengths, pace_ns):
             calm //= _PATIENCE_WITH_VARIETY
-        stride = next((stride for stride in _STRIDES if stride >= calm), _STRIDES[-1])
-        is_new = all(_differ(pace_ns, known, _PACE_SHIFT) for known in self._known_paces_ns)
-        if period % stride and not is_new:
+        # Lists: closing an unfinished generator would swallow a signal handler's exception.
+        stride = min([stride for stride in _STRIDES if stride >= calm], default=_STRIDES[-1])
+        alike = [ns for ns in self._known_paces_ns if not _differ(pace_ns, ns, _PACE_SHIFT)]
+        if period % stride and alike:
             return False
         self._known_paces_ns.append(pace_ns)
         return True

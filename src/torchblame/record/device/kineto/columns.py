@@ -21,7 +21,7 @@ class Columns:
     def add_rows(self, table: str, rows: Sequence[Sequence[int]]) -> None:
         if rows:
             # `zip(*rows)` would make an iterator for each, and set off the garbage collector.
-            self.add(table, (map(itemgetter(place), rows) for place in range(len(rows[0]))))
+            self.add(table, [map(itemgetter(place), rows) for place in range(len(rows[0]))])
 
     def add(self, table: str, columns: Iterable[Iterable[int]]) -> None:
         kinds = TABLES[table].values()

@@ -178,7 +178,7 @@ class KinetoRun:
             map(harvest.threads.__getitem__, numbers),
             map(harvest.clock.of_all, (starts, ends)),
         )
-        asked = (map(getattr(control.autograd._KinetoEvent, name), given) for name in _INPUTS)
+        asked = [map(getattr(control.autograd._KinetoEvent, name), given) for name in _INPUTS]
         inputs = [map(KnownInputs().shared, *asked)] if self.shapes else []
         columns: list[Any] = [
             names,
