@@ -31,7 +31,15 @@ from torchblame.analysis.time.lines import find_lines
 from torchblame.analysis.time.modules import find_modules
 from torchblame.analysis.time.operators import find_operators
 from torchblame.analysis.time.summary import step_table, summarise
-from torchblame.analysis.time.sums import LINE, MODULE, PLACE, RANKS_AT_ONCE, by_cost, whole_counts
+from torchblame.analysis.time.sums import (
+    LINE,
+    MODULE,
+    PLACE,
+    RANKS_AT_ONCE,
+    SUMMED,
+    by_cost,
+    whole_counts,
+)
 from torchblame.analysis.time.tree import SharedTree
 from torchblame.errors import TorchblameError
 from torchblame.store.schema import NONE
@@ -165,7 +173,7 @@ def _join(
 
 def _by_place(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataFrame:
     costs = _with_lines(costs, stacks).with_columns(
-        pl.col([figure for figure in FIGURES if figure != "peak_bytes"]) / ranks,
+        pl.col(SUMMED) / ranks,
         *(pl.coalesce(f"holder_{column}", column).alias(column) for column in MODULE),
     )
     keys = ["rank", *LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]

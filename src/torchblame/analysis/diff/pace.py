@@ -132,7 +132,7 @@ def _step_table(run: Run) -> pl.DataFrame:
     idle_so_far = (pl.col("start_ms") - (ms.cum_sum() - ms)).cum_max()
     period = ms + idle_so_far.diff().over("rank", "start").fill_null(0)
     queued = (pl.col("queued_ms") + pl.col("queued_before_ms")).clip(0, 0.99 * period)
-    steps = steps_on_the_machine(run).with_columns(period_ms=period, period_queued_ms=queued)
+    steps = run.once(steps_on_the_machine).with_columns(period_ms=period, period_queued_ms=queued)
     steps = steps.filter(ms > 0)
     if steps.is_empty():  # a trace that marks no steps counts as one
         times = dict.fromkeys(["total_ms", "period_ms"], run.summary.recorded_ms)

@@ -11,13 +11,13 @@ LINE = (*PLACE, "process", "thread")
 MODULE = ("root", "path")
 COUNTS = ("ops", "calls", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "bytes")
 RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
-_SUMMED = [figure for figure in FIGURES if figure != "peak_bytes"]
+SUMMED = [figure for figure in FIGURES if figure != "peak_bytes"]
 
 
 def sum_costs(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:
     """All figures by `keys`, costliest first, with `max_ms` and `max_rank` of `total_ms`."""
     if ranks == 1:
-        rows = costs.group_by(keys).agg(total(_SUMMED), total(["peak_bytes"]))
+        rows = costs.group_by(keys).agg(total(SUMMED), total(["peak_bytes"]))
         rows = rows.with_columns(max_ms=pl.lit(None, pl.Float64), max_rank=pl.lit(None, pl.Int64))
     else:
         sums = [_of_ranks(some, keys, ranks) for some in _some_ranks_at_once(costs)]
@@ -41,7 +41,7 @@ def _of_ranks(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFr
 
 def _over_ranks(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     slowest = pl.col("max_rank").get(pl.col("max_ms").arg_max())
-    return rows.group_by(keys).agg(total(_SUMMED), pl.max("peak_bytes", "max_ms"), slowest)
+    return rows.group_by(keys).agg(total(SUMMED), pl.max("peak_bytes", "max_ms"), slowest)
 
 
 def whole_counts(rows: pl.DataFrame) -> pl.DataFrame:

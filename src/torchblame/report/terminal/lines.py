@@ -74,12 +74,13 @@ def sections(run: Run, width: int, limit: int, brief: bool = False) -> list[list
         ),
         ("Other threads", unit, ~pl.col("loop") & ~in_worker & in_ops, _HOST),
     ]
+    if not run.lines["file"].count():
+        return [[] for _ in lists]
     found = []
     for index, (title, detail, chosen, parts) in enumerate(lists):
         rows = limit // 2 if brief and index else limit
         least_ms = _SMALLEST_SHARE * run.summary.recorded_ms * brief
-        lines = run.lines.filter(chosen) if run.lines["file"].count() else run.lines
-        table = _table(run, lines, parts, width, rows, least_ms) if lines["file"].count() else []
+        table = _table(run, run.lines.filter(chosen), parts, width, rows, least_ms)
         found.append([shorten(heading(title, detail), width), *table] if table else [])
     return found
 
@@ -89,6 +90,8 @@ def _table(
 ) -> list[Text]:
     cost = pl.sum_horizontal(column for column, _ in parts.values())
     lines = lines.with_columns(cost=cost).filter(pl.col("cost") > 0)
+    if not lines["file"].count():
+        return []
     lines = lines.sort("cost", descending=True, maintain_order=True)
     whole, steps = float(lines["cost"].sum()), run.summary.divisor
     # On the first screen, time with no line stays in sight however far down it comes.
@@ -96,7 +99,7 @@ def _table(
     # There, torchblame's own work takes no line's place either.
     is_own = (pl.col("function") == PROFILER) & (least_ms > 0)
     shown = lines.filter(((~is_own).cum_sum() <= limit) | has_no_line, pl.col("cost") >= least_ms)
-    if not shown.height or not lines["file"].count():
+    if not shown.height:
         return []
     rows = shown.to_dicts()
     figures = [
