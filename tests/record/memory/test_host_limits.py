@@ -1,9 +1,13 @@
 """The host's limit from literal system files, and growth from literal readings."""
 
+import platform
+from itertools import count
+
 import numpy as np
 import pytest
 
 from torchblame.analysis.memory.host import steady_slope
+from torchblame.record.memory.malloc import FreeRoom
 from torchblame.record.memory.system import LIMIT_KEY, Limit, tightest_limit
 
 MIB, GIB = 2**20, 2**30
@@ -57,3 +61,22 @@ STEPS = np.arange(0, 801, 10)
 )
 def test_only_growth_that_lasts_has_a_slope(mebibytes, slope):
     assert steady_slope(STEPS, mebibytes * MIB) == pytest.approx(slope * MIB, rel=0.01)
+
+
+def test_a_slow_count_of_free_room_gets_a_thousandth_of_the_run():
+    room = FreeRoom(0, count=lambda: MIB, clock=count(step=10**8).__next__)  # 0.1 s each
+    assert [second for second in range(300) if room.read(second * 10**9)] == [0, 80, 180, 280]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc")
+def test_holes_in_the_heap_are_free_room(project):
+    program = """
+        from torchblame.record.memory.malloc import FreeRoom
+
+        blocks = [bytes(4096) for _ in range(8192)]
+        before = FreeRoom(0).read(0)
+        del blocks[::2]
+        print(FreeRoom(0).read(0) - before)
+    """
+    done = project.python(project.write(program), env={"LD_PRELOAD": ""})
+    assert int(done.stdout) == pytest.approx(16 * MIB, rel=0.05)

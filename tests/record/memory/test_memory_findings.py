@@ -120,6 +120,15 @@ LEAKING = {
         steps=300,
     ),
     "busy": loop(BUSY, BUSY_STEP),
+    "beside": loop(
+        "log, tensors = [], collections.deque(maxlen=30)",
+        """
+        log.append(numpy.ones(2**16))  # planted
+        tensors.append(torch.ones(2**16))
+        """,
+    ),
+    # Its last step is in the default schedule's second window.
+    "ends": loop("log = []", "log.append(torch.ones(2**20))  # planted", steps=69),
 }
 HEALTHY = {
     "bounded": loop(
@@ -173,7 +182,15 @@ def example(rule):
 
 
 # The rest work alike on both recorders.
-ON_PORTABLE = {"host_memory_leak", "reference_cycle", "strings", "small", "bounded"}
+ON_PORTABLE = {
+    "host_memory_leak",
+    "reference_cycle",
+    "strings",
+    "small",
+    "bounded",
+    "beside",
+    "ends",
+}
 
 
 @pytest.fixture(scope="module")
@@ -213,11 +230,19 @@ def test_an_example_gets_one_finding_with_its_line_and_bytes(recordings, recorde
         assert found_in(recordings(f"{example(rule).stem}--fixed")) == []
 
 
-@pytest.mark.parametrize(("name", "size"), [("strings", 258 * KIB), ("busy", 512 * KIB)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("strings", 258 * KIB), ("busy", 512 * KIB), ("beside", 512 * KIB)]
+)
 def test_objects_and_arrays_that_pile_up_are_on_their_line(recordings, name, size):
     [found] = found_in(recordings(name))
     assert (found["id"], found["line"]) == ("host-memory-leak", line_of(LEAKING[name], "planted"))
     assert found["saving_bytes"] == pytest.approx(size, rel=0.1)
+
+
+def test_a_leak_is_found_in_a_run_that_ends_inside_a_window(recordings):
+    [found] = found_in(recordings("ends"))
+    assert (found["id"], found["line"]) == ("memory-leak", line_of(LEAKING["ends"], "planted"))
+    assert found["saving_bytes"] == 4 * MIB
 
 
 def test_a_workers_copies_are_in_the_hosts_curve(recordings):

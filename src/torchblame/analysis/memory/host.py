@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.memory.keepers import NO_KEEPER, alike, only_keeper, probed_growth
+from torchblame.analysis.memory.held import held_readings, late_growth
+from torchblame.analysis.memory.keepers import NO_KEEPER, alike, latest_growth, only_keeper
 from torchblame.analysis.memory.ledger import PLACE
 from torchblame.analysis.memory.results import HOST_LEAKS, DeviceMemory, HostMemory, WorkerCopy
 from torchblame.analysis.model.intervals import Ints
@@ -39,15 +40,22 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     steps = process.steps.filter(stage=process.stage)
     numbers = np.r_[0, ints(steps, "step") + 1]
     done = numbers[np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right")]
-    growth = steady_slope(done, ints(floors, "own_bytes"))
+    held = held_readings(process, steps)
+    kept = steady_slope(ints(held, "step"), ints(held, "held_bytes"))
+    # The resident size stands still for as long as a leak fills malloc's free room.
+    resident = steady_slope(done, ints(floors, "own_bytes"))
+    growth, rising, size = (
+        (resident, floors, "own_bytes") if resident else (kept, held, "held_bytes")
+    )
     leaks = pl.DataFrame(schema=HOST_LEAKS)
     if growth:
         in_tensors = _tensor_growth(cpu)
-        found = _leaks(process, growth - in_tensors, int(done[-1]))
+        free = growth - max(kept, late_growth(held)) if held.height else 0
+        found = _leaks(process, growth - in_tensors, free, int(done[-1]))
         leaks = pl.DataFrame(list(found), HOST_LEAKS, orient="row")
         if leaks.is_empty() and in_tensors < growth / 2 and done[-1] < _FEWEST_UNEXPLAINED_STEPS:
             growth = 0
-    rate = (steady_slope(ints(floors, "time_ns"), ints(floors, "own_bytes")) if growth else 0) + (
+    rate = (steady_slope(ints(rising, "time_ns"), ints(rising, size)) if growth else 0) + (
         steady_slope(ints(readings, "time_ns"), ints(readings, "workers_bytes"))
     )
     return HostMemory(
@@ -107,11 +115,14 @@ def _tensor_growth(cpu: DeviceMemory | None) -> float:
     return max(counted, int(cpu.leaks["growth_bytes"].sum()) + int(cpu.cycles["step_bytes"].sum()))
 
 
-def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object, ...]]:
-    """Rows of `HOST_LEAKS`. `growth` is the process's each step, less that of its tensors."""
-    probed = probed_growth(process)
-    # An earlier probe may have seen a cache that has filled since.
-    probed = probed.filter(pl.col("time_ns") == pl.max("time_ns"))
+def _leaks(
+    process: Outline, growth: float, free: float, steps: int
+) -> Iterator[tuple[object, ...]]:
+    """Rows of `HOST_LEAKS`. `growth` is the process's each step, less that of its tensors.
+
+    `free` is the part of it that is room in malloc's heap, which no line keeps.
+    """
+    probed = latest_growth(process)
     containers = probed.filter(kind=Growth.CONTAINER).with_columns(
         pl.col("bytes") - pl.col("tensor_bytes")
     )
@@ -131,7 +142,7 @@ def _leaks(process: Outline, growth: float, steps: int) -> Iterator[tuple[object
         found.append((row["bytes"], ("container", *place, row["variable"], *place[:2])))
     # A full buffer's new items outlive a probe too, but then the process doesn't grow by them.
     for size, described in sorted(found, key=lambda leak: -leak[0]):
-        if size <= _MOST_OVER_GROWTH * growth:
+        if size <= _MOST_OVER_GROWTH * (growth - free):
             growth -= size
             yield *described, size
 

@@ -21,6 +21,17 @@ def probed_growth(process: Outline) -> pl.DataFrame:
     return process.with_lines(rows).with_columns(sizes, device=process.text(rows["device"]))
 
 
+def latest_growth(process: Outline) -> pl.DataFrame:
+    """Of `probed_growth`: an earlier probe may have seen a cache that has filled since."""
+    return probed_growth(process).filter(pl.col("time_ns") == pl.max("time_ns"))
+
+
+def growth_without_tensors(process: Outline) -> int:
+    """The bytes a step that containers gained in the latest probe, if none gained a tensor."""
+    containers = latest_growth(process).filter(kind=Growth.CONTAINER)
+    return 0 if containers["tensor_bytes"].sum() else int(containers["bytes"].sum())
+
+
 def only_keeper(rows: pl.DataFrame) -> Keeper:
     keepers = rows.select("variable", "file", "line").unique()
     return keepers.row(0) if keepers.height == 1 else NO_KEEPER

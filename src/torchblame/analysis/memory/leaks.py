@@ -11,6 +11,8 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import ints
+from torchblame.analysis.memory.held import held_readings, late_growth
+from torchblame.analysis.memory.keepers import growth_without_tensors
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
 
@@ -29,6 +31,9 @@ def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]
     if whole and not ledger.process.meta.complete:
         # The ledger catches up at each window and at exit, which this run has not reached.
         steps = steps.filter(pl.col("observed").cum_max(reverse=True))
+    between = steps.filter(~pl.col("observed"))["live_bytes"]
+    if len(ledger.edges) > 2 and len(between) and not between.count():
+        steps = steps.with_columns(live_bytes=None)  # each window's count starts afresh
     followed = pl.col("observed") | whole
     steps = steps.with_columns(
         index=pl.int_range(pl.len()), window=ledger.edges.search_sorted(steps["end_ns"])
@@ -37,8 +42,11 @@ def find_leaks(ledger: Ledger, steps: pl.DataFrame) -> tuple[pl.DataFrame, bool]
         steps.filter(followed).height >= _MIN_STEPS + 2 and NONE not in ledger.allocs["address"]
     )
 
+    candidates = _candidates(ledger, steps) if can_tell else []
+    steps = steps.with_columns(most_growth=_most_growth(ledger, steps) if candidates else np.inf)
+
     rows = []
-    for carried in _candidates(ledger, steps) if can_tell else ():
+    for carried in candidates:
         watched = steps.filter(pl.col("observed") | carried["large"][0])
         if leak := _leak(carried, watched, steps, whole):
             rows.append(leak)
@@ -70,6 +78,15 @@ def _candidates(ledger: Ledger, steps: pl.DataFrame) -> list[pl.DataFrame]:
         .filter(pl.col("born").filter("survives").n_unique().over(line) >= _MIN_STEPS)
         .partition_by(line)
     )
+
+
+def _most_growth(ledger: Ledger, steps: pl.DataFrame) -> float:
+    """How much of the resident size's rise a step can be tensors, at the run's end."""
+    held = held_readings(ledger.process, steps)
+    if held.is_empty():
+        return np.inf
+    # A leak of arrays would otherwise vouch for a full buffer of tensors beside it.
+    return late_growth(held) - growth_without_tensors(ledger.process)
 
 
 def _leak(
@@ -137,6 +154,8 @@ def _grows(steps: pl.DataFrame, growth: float, share: float = 0.5) -> bool | Non
         marks = sorted({round(part * (known.height - 1) / 3) for part in range(4)})
         expected = [share * growth * (index[b] - index[a]) for a, b in pairwise(marks)]
         if min(expected) >= noise:
+            if column == "own_bytes" and steps["most_growth"][-1] < share * growth:
+                return False
             rises = [floor[b] - floor[a] for a, b in pairwise(marks)]
             return all(rise >= least for rise, least in zip(rises, expected, strict=True))
     return None

@@ -5,6 +5,7 @@ from collections import deque
 from torchblame.record.memory import keepers, system
 from torchblame.record.memory.heap import HeapProbe
 from torchblame.record.memory.levels import bytes_on_gpus, next_node_number
+from torchblame.record.memory.malloc import FreeRoom
 from torchblame.record.parts import Part, PartContext, Step
 from torchblame.store.schema import NONE
 from torchblame.store.schema.memory import Growth
@@ -24,12 +25,13 @@ class GrowthWatch(Part):
         self._context = context
         self._steps = self._reading_due = self._stretch_began = self._probe_due = 0
         self._lowest: tuple[int, int] | None = None  # in this stretch: the process's, and the GPUs'
-        self._floors: deque[tuple[int, int]] = deque(maxlen=3)
+        self._floors: deque[tuple[int, int, int]] = deque(maxlen=3)  # those, and the held bytes
         self._probes_left = _MOST_PROBES
         self._probe: _Probe | None = None
         self._is_wanted = self._in_window = False
         self._last_end_ns = self._mapped_bytes = 0
         self._size = system.OwnSize()
+        self._free_room = FreeRoom(context.meta.start_ns)
 
     def step_ended(self, step: Step) -> None:
         self._steps += 1
@@ -50,7 +52,7 @@ class GrowthWatch(Part):
         self._in_window = False
 
     def run_ended(self, end_ns: int, error: BaseException | None) -> None:
-        self._end_stretch()
+        self._end_stretch(NONE)  # the program may have let go of everything by now
 
     def recording_stopped(self) -> None:
         self._end_probe()
@@ -74,17 +76,22 @@ class GrowthWatch(Part):
         if self._steps - self._stretch_began < length:
             return
         ours = _HELD_PER_CAPTURED * self._context.observer.captured_bytes()
-        self._floors.append((self._lowest[0] - ours, self._lowest[1]))
-        self._end_stretch()
+        free = self._free_room.read(end_ns)
+        lowest_own, lowest_on_gpus = self._lowest
+        held = lowest_own if free is None else own - free
+        self._floors.append((lowest_own - ours, lowest_on_gpus, held - ours))
+        self._end_stretch(NONE if free is None else held)
         least = max(_LEAST_RISE_BYTES, length * _LEAST_RISE_BYTES_A_STEP)
         if len(self._floors) == 3 and self._steps >= self._probe_due and self._probes_left:
-            for first, middle, last in zip(*self._floors, strict=True):
-                if min(middle - first, last - middle) >= least:
-                    self._is_wanted = True
+            own_climbs, gpus_climb, held_climbs = [
+                min(middle - first, last - middle) >= least
+                for first, middle, last in zip(*self._floors, strict=True)
+            ]
+            self._is_wanted |= gpus_climb or (own_climbs and held_climbs)
 
-    def _end_stretch(self) -> None:
+    def _end_stretch(self, held: int) -> None:
         if self._lowest and self._lowest[0] != NONE:
-            row = (self._last_end_ns, self._steps, self._lowest[0], self._mapped_bytes)
+            row = (self._last_end_ns, self._steps, self._lowest[0], self._mapped_bytes, held)
             self._context.rows["memory_floors"].append(row)
         self._lowest, self._stretch_began = None, self._steps
 
@@ -138,7 +145,8 @@ class _Probe:
             self._heap.stop()
 
     def _write(self, end_ns: int) -> None:
-        naming, rows = self._context.observer, self._context.rows["growth"]
+        naming = self._context.observer
+        rows: list[tuple[object, ...]] = []
         probe = end_ns, 2 * self._interval
         for kind, stack, size in self._heap.growth(naming) if self._heap else ():
             rows.append((*probe, kind, stack, size, NONE, "", NONE, NONE, 0))
@@ -154,3 +162,6 @@ class _Probe:
             rows.append(
                 (*probe, kind, stack, size, kept.items, kept.path, *where, kept.tensor_bytes)
             )
+        # What an earlier probe saw has then stopped.
+        nothing = (*probe, Growth.NOTHING, NONE, NONE, NONE, "", NONE, NONE, 0)
+        self._context.rows["growth"].extend(rows or [nothing])

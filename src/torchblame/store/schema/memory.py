@@ -21,6 +21,7 @@ class Growth(IntEnum):
     NUMPY_ARRAYS = 1  # likewise
     CONTAINER = 2  # where a list, dict, set or deque is added to
     GRAPH = 3  # where a tensor is made from its own earlier value, and so from that one's graph
+    NOTHING = 4  # a probe's only row, with no stack
 
 
 TABLES: dict[str, dict[str, str]] = {
@@ -72,6 +73,7 @@ TABLES: dict[str, dict[str, str]] = {
         "steps": "int64",  # of all stages, by then
         "own_bytes": "int64",  # resident, and backed by no file
         "mapped_bytes": "int64",  # the rest of the resident size, at the stretch's end
+        "held_bytes": "int64",  # `own_bytes` at the stretch's end, less malloc's free room
     },
     # What counts against the host's limit, further and further apart.
     "host_memory": {

@@ -1,0 +1,36 @@
+"""What a process holds on the host, without the free room in malloc's heap.
+
+A resident size also rises as that heap fragments, which a full buffer of tensors is apt to cause.
+"""
+
+import numpy as np
+import polars as pl
+
+from torchblame.analysis.link.events import ints
+from torchblame.analysis.model.stages import Outline
+from torchblame.store.schema import NONE
+
+_FEWEST_READINGS = 4
+_LEAST_COVERED = 0.75  # of the steps
+
+
+def held_readings(process: Outline, steps: pl.DataFrame) -> pl.DataFrame:
+    """`time_ns`, `held_bytes` and the `step` before. No rows unless they cover the run."""
+    floors = process.table("memory_floors").filter(pl.col("held_bytes") != NONE).sort("time_ns")
+    row = np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right") - 1
+    readings = floors.filter(row >= 0).select(
+        "time_ns", "held_bytes", step=steps["step"].gather(row[row >= 0])
+    )
+    readings = readings.unique("step", keep="first", maintain_order=True)
+    covers = (
+        readings.height >= _FEWEST_READINGS
+        and readings["step"][-1] >= _LEAST_COVERED * steps["step"][-1]
+    )
+    return readings if covers else readings.clear()
+
+
+def late_growth(readings: pl.DataFrame) -> float:
+    """The usual rise a step in the last third. The recorder's own buffers make a few jumps."""
+    step, held = ints(readings, "step"), ints(readings, "held_bytes")
+    late = step[1:] >= min(step[-1] * 2 / 3, step[-3])
+    return float(np.median((np.diff(held) / np.diff(step))[late]))
