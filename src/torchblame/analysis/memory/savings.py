@@ -9,7 +9,7 @@ from torchblame.analysis.link.events import ints
 from torchblame.analysis.memory.blocks import live_at, live_curve
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.analysis.memory.results import Saving, SavingKind
-from torchblame.analysis.model.stages import Phase
+from torchblame.analysis.model.stages import Outline, Phase
 from torchblame.store.schema import NONE, Role
 
 _LOSS_OPERATORS = ["aten::_log_softmax", "aten::_log_softmax_backward_data"]
@@ -31,7 +31,7 @@ def find_savings(ledger: Ledger, peak_ns: int) -> Iterator[Saving]:
         live=(pl.col("born_ns") <= peak_ns) & (pl.col("died_ns") > peak_ns),
     )
     course = _Course(ledger, start_ns, end_ns, peak_ns)
-    yield from _left_by_last_step(blocks, course)
+    yield from _left_by_last_step(blocks, course, ledger.process)
     fresh = blocks.filter(pl.col("born_ns") >= start_ns, role=NONE)
     yield from _logits(fresh, course)
     yield from _attention(fresh, course)
@@ -54,13 +54,14 @@ class _Course:
         return Saving(kind, min(self.peak_bytes - without, held), held, self.peak_bytes, file, line)
 
 
-def _left_by_last_step(blocks: pl.DataFrame, course: _Course) -> Iterator[Saving]:
+def _left_by_last_step(blocks: pl.DataFrame, course: _Course, process: Outline) -> Iterator[Saving]:
     older = blocks.filter(
         "freed", pl.col("born_ns") < course.start_ns, pl.col("died_ns") <= course.end_ns
     )
     gradients = older.filter(role=Role.GRADIENT)
     if gradients["live"].any():
-        yield course.saving(SavingKind.OLD_GRADIENTS, gradients, gradients.clear(1))
+        at = _zero_grad_call(process, max(gradients.filter("live")["died_ns"]))
+        yield course.saving(SavingKind.OLD_GRADIENTS, gradients, at)
     # Only what is made again in this step, and while the old one lives, is an output.
     outputs = older.filter("live", role=NONE, phase=Phase.FORWARD).drop_nulls("file")
     outputs = outputs.join(
@@ -68,6 +69,14 @@ def _left_by_last_step(blocks: pl.DataFrame, course: _Course) -> Iterator[Saving
     )
     if outputs.height:
         yield course.saving(SavingKind.OLD_OUTPUTS, outputs, outputs.sort(-pl.col("bytes")))
+
+
+def _zero_grad_call(process: Outline, time_ns: int) -> pl.DataFrame:
+    """One row: the line of an optimizer's call at that time. A module's leaves no span."""
+    start = pl.col("start_ns")
+    spans = process.table("spans").filter(start <= time_ns, start + pl.col("dur_ns") >= time_ns)
+    calls = spans.filter(process.text(spans["name"]).str.starts_with("Optimizer.zero_grad#"))
+    return process.with_lines(pl.DataFrame({"stack": [max(calls["stack"], default=NONE)]}))
 
 
 def _logits(blocks: pl.DataFrame, course: _Course) -> Iterator[Saving]:

@@ -1,15 +1,13 @@
 """What holds much of the peak without need. `analysis/memory/savings.py` measures it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchblame.analysis.findings.facts import Facts, Finding
+from torchblame.analysis.findings.program import NOWHERE, Place, lines_with
 from torchblame.analysis.memory.results import Saving, SavingKind
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.model.wording import amount
-
-_ZERO_GRAD = re.compile(r"[^#]*\.zero_grad\(")
 
 
 @dataclass
@@ -33,7 +31,7 @@ class PeakRule:
         for saving, device in sorted(found, key=lambda pair: -pair[0].bytes)[:1]:
             place = saving.file, saving.line
             if self.kind == SavingKind.OLD_GRADIENTS:
-                place = _zero_grad_line(run)
+                place = _zero_grad_line(run, place)
             held = f"{amount(saving.held_bytes)} of the {amount(saving.peak_bytes)}"
             yield Finding(
                 self.evidence.format(held=held, device=device.device),
@@ -49,18 +47,14 @@ class PeakRule:
         return saving.bytes >= self.least_bytes and judged >= self.least_share * saving.peak_bytes
 
 
-def _zero_grad_line(run: Run) -> tuple[str | None, int | None]:
-    """It runs no operator, and may be too quick for a sample, so the source says where it is."""
-    files = run.stacks.filter("user")["frame_file"].unique().sort()
-    places = [
-        (file, number)
-        for file in files
-        for number, text in enumerate(run.sources.get(file, "").split("\n"), 1)
-        if _ZERO_GRAD.match(text)
-    ]
+def _zero_grad_line(run: Run, called_at: Place) -> Place:
+    """A module's runs no operator, and may be too quick for a sample: then the source must say."""
+    places = lines_with(run, r"\.zero_grad\(")
+    if called_at in places:
+        return called_at
     seen = set(run.stacks.select("frame_file", "frame_line").iter_rows())
     places = [place for place in places if place in seen] or places
-    return places[0] if len(places) == 1 else (None, None)
+    return places[0] if len(places) == 1 else NOWHERE
 
 
 PEAK_RULES = (
