@@ -89,7 +89,8 @@ def test_wrong_inputs_are_named(two_hosts, tmp_path):
 
 def test_a_reduced_rank_pickles_and_does_not_grow_with_its_steps():
     few, many = (reduce(training(steps).process()) for steps in (2, 40))
-    assert pickle.loads(pickle.dumps(many)).costs.height == few.costs.height
+    copied = pickle.loads(pickle.dumps(many))
+    assert copied.on_stacks.open().costs.height == few.on_stacks.open().costs.height
 
 
 def test_a_misspelt_include_is_pointed_out():

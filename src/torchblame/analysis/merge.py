@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
@@ -15,7 +15,8 @@ from torchblame.analysis.findings import find_findings
 from torchblame.analysis.findings.verdict import verdict
 from torchblame.analysis.link.steps import first_stage
 from torchblame.analysis.memory import MEMORY
-from torchblame.analysis.model.analysis import Job, Results
+from torchblame.analysis.model.analysis import Job, Results, Stacked
+from torchblame.analysis.model.packed import Packed, RankCosts
 from torchblame.analysis.model.run import FINDINGS, Run, Summary
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.model.stages import PHASES, Notice, Outline, Reduced
@@ -35,7 +36,6 @@ from torchblame.analysis.time.sums import (
     LINE,
     MODULE,
     PLACE,
-    RANKS_AT_ONCE,
     SUMMED,
     by_cost,
     whole_counts,
@@ -47,8 +47,10 @@ from torchblame.store.schema import NONE
 if TYPE_CHECKING:
     from torchblame.analysis.plan.results import Plan
 
+_RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
 _MOST_ALIKE_WARNINGS = 3
 _STEP_FIGURES = ("calls", "total_ns", "backward_ns", "device_ns")
+_COST_KEYS = [*LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]
 _POORLY_LINKED = 0.8
 _LONGEST_ERROR = 300
 
@@ -58,16 +60,16 @@ def merge(
     read_again: Callable[[], Iterator[Outline]] | None = None,
     find_stall: Callable[[Place | None], Stall | None] = lambda backward: None,
 ) -> Run:
-    """It takes the costs out of `reduced`. `find_stall` takes the line that calls backward."""
+    """`find_stall` takes the line that calls backward."""
     stages = list(dict.fromkeys(stage for process in reduced for stage in process.stages))
     processes = _reported(reduced, stages)
     ranks = len({process.rank for process in processes})
-    stacks, costs, by_step, module_calls, stacked = _join(processes, ranks)
+    stacks, costs, rank_costs, by_step, module_calls, stacked = _join(processes, ranks)
     classes = pl.concat(p.modules for p in processes).unique(MODULE, keep="first")
     sources = {file: text for p in reversed(processes) for file, text in p.sources.items()}
     steps = step_table(processes)
     summary = summarise(processes, steps)
-    results = Results(Job(processes, costs, stacks, stacked), ANALYSES)
+    results = Results(Job(processes, rank_costs, stacks, stacked), ANALYSES)
     device, comparison = results[DEVICE], results[RANKS]
     budget, stall = results[BUDGET], find_stall(backward_line(stacks))
     sources = (budget.sources if budget else {}) | sources
@@ -82,9 +84,9 @@ def merge(
         stage=processes[0].stage,
         stages=stages,
         summary=summary,
-        lines=by_limit(find_lines(costs, stacks, classes, sources, ranks), device),
-        modules=find_modules(costs, stacks, module_calls, classes, ranks),
-        ops=by_limit(find_operators(costs, ranks), device),
+        lines=by_limit(find_lines(costs, rank_costs, stacks, classes, sources, ranks), device),
+        modules=find_modules(costs, rank_costs, stacks, module_calls, classes, ranks),
+        ops=by_limit(find_operators(costs), device),
         phases=_phases(processes, costs, ranks),
         regions=_regions(processes, ranks),
         kernels=device.kernels if device else None,
@@ -94,6 +96,7 @@ def merge(
         steps=steps,
         stacks=stacks,
         costs=costs,
+        rank_costs=rank_costs,
         step_lines=_per_step(processes, by_step, LINE),
         step_phases=_step_phases(processes),
         outside_steps_ms=_outside_steps_ms(processes) / ranks,
@@ -141,34 +144,48 @@ def _reported(processes: list[Reduced], stages: list[str]) -> list[Reduced]:
     return sorted(chosen, key=lambda p: (p.rank, p.meta.start_ns + p.meta.epoch_offset_ns))
 
 
-def _join(
-    processes: list[Reduced], ranks: int
-) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame, pl.DataFrame, list[dict[str, pl.DataFrame]]]:
-    """The call tree, and on it the costs, the costs by step, modules' calls and `Job.stacked`."""
-    tree, summed, steps, modules, stacked = SharedTree(), [], [], [], []
+class _Joined(NamedTuple):
+    """One call tree for all processes, and their tables on it."""
+
+    stacks: pl.DataFrame
+    costs: pl.DataFrame
+    rank_costs: RankCosts
+    by_step: pl.DataFrame
+    module_calls: pl.DataFrame
+    stacked: list[Stacked]
+
+
+def _join(processes: list[Reduced], ranks: int) -> _Joined:
+    tree, rank_costs, steps, modules, stacked = SharedTree(), RankCosts(), [], [], []
+    summed: list[pl.DataFrame] = []
     starts = Counter(process.rank for process in processes)
-    peaks = {id(p): p.costs["peak_bytes"].sum() for p in processes}
-    highest = {p.rank: p for p in sorted(processes, key=lambda p: peaks[id(p)])}
-    for _, some in groupby(processes, lambda process: process.rank // RANKS_AT_ONCE):
+    for _, some in groupby(processes, lambda process: process.rank // _RANKS_AT_ONCE):
         batch = []
-        for p in some:
-            tables = p.costs, p.step_costs, p.module_calls, *p.stacked.values()
-            costs, by_step, calls, *others = tree.add(p.stacks, *tables)
-            del p.costs  # most of a large job's memory
-            stacked.append(dict(zip(p.stacked, others, strict=True)))
+        opened = [(process.rank, process.on_stacks.open()) for process in some]
+        highest = dict(sorted(opened, key=lambda pair: pair[1].costs["peak_bytes"].sum()))
+        for rank, own in opened:
+            tables = own.costs, own.step_costs, own.module_calls, *own.stacked.values()
+            costs, by_step, calls, *others = tree.add(own.stacks, *tables)
+            stacked.append(dict(zip(own.stacked, map(Packed, others), strict=True)))
             # A restarted rank's times add up; its peak is the highest, and its growth the mean.
             costs = costs.with_columns(
-                pl.col("peak_bytes") * (highest[p.rank] is p),
-                pl.col("growth_bytes") / starts[p.rank],
-                rank=pl.lit(p.rank, pl.Int64),
+                pl.col("peak_bytes") * (highest[rank] is own),
+                pl.col("growth_bytes") / starts[rank],
+                rank=pl.lit(rank, pl.Int64),
             )
             batch.append(costs)
             steps.append(by_step)
             modules.append(calls)
-        summed.append(_by_place(pl.concat(batch), tree.table(), ranks))
+        rank_costs.add(costs := _by_place(pl.concat(batch), tree.table(), ranks))
+        summed.append(costs.select(*_COST_KEYS, *SUMMED))
+        if ranks > 1:
+            summed = [
+                pl.concat(summed).group_by(_COST_KEYS, maintain_order=True).agg(total(SUMMED))
+            ]
     stacks = tree.table()
     calls = pl.concat(modules).with_columns(pl.col("calls") / ranks)
-    return stacks, pl.concat(summed), _with_lines(pl.concat(steps), stacks), calls, stacked
+    by_step = _with_lines(pl.concat(steps), stacks)
+    return _Joined(stacks, summed[0], rank_costs, by_step, calls, stacked)
 
 
 def _by_place(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataFrame:
@@ -176,7 +193,7 @@ def _by_place(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataF
         pl.col(SUMMED) / ranks,
         *(pl.coalesce(f"holder_{column}", column).alias(column) for column in MODULE),
     )
-    keys = ["rank", *LINE, "loop", "stack", *MODULE, "phase", "region", "op", "shapes"]
+    keys = ["rank", *_COST_KEYS]
     return costs.group_by(keys).agg(total(FIGURES)).sort(keys)
 
 

@@ -14,8 +14,18 @@ from torchblame.analysis.link.linker import open_process
 from torchblame.analysis.link.regions import sum_regions
 from torchblame.analysis.link.step_sample import steps_left_out
 from torchblame.analysis.model.intervals import at
+from torchblame.analysis.model.packed import Packed
 from torchblame.analysis.model.stacks import gather
-from torchblame.analysis.model.stages import Kind, Linked, Notice, Options, Outline, Part, Reduced
+from torchblame.analysis.model.stages import (
+    Kind,
+    Linked,
+    Notice,
+    OnStacks,
+    Options,
+    Outline,
+    Part,
+    Reduced,
+)
 from torchblame.analysis.time.costs import Costs, python_step_costs, step_costs
 from torchblame.analysis.time.short_gaps import ShortGaps
 from torchblame.analysis.time.tree import SharedTree
@@ -56,6 +66,7 @@ def reduce(
     in_stage = steps.filter(pl.col("stage") == process.stage)
     has_startup = meta.whole_run and steps.height
     stubs = int((process.table("steps")["found_by"] == "stub").sum())
+    by_name = dict(zip(sums.stacked, stacked, strict=True))
     return Reduced(
         meta=meta,
         worker_metas=[worker.meta for worker in outlines],
@@ -64,19 +75,15 @@ def reduce(
         startup_ns=max(steps["start_ns"][0] - meta.start_ns, 0) if has_startup else None,
         steps=in_stage,
         unlisted_steps=stubs + steps_left_out(in_stage) * meta.whole_run,
-        stacks=stacks,
+        on_stacks=Packed(OnStacks(stacks, pl.concat(costs), by_step, module_calls, by_name)),
         modules=process.modules.drop_nulls("root"),
-        costs=pl.concat(costs),
-        step_costs=by_step,
         step_phases=_with_weights(pl.concat(sums.step_phases, how="vertical_relaxed"), in_stage),
-        module_calls=module_calls,
         regions=pl.concat(regions),
         compiles=process.table("compiles"),
         backward_ns=sums.backward_ns,
         linked_backward_ns=sums.linked_backward_ns,
         sources={file: text for file, text in sources.items() if file in files},
-        details=sums.details,
-        stacked=dict(zip(sums.stacked, stacked, strict=True)),
+        details={name: Packed(detail) for name, detail in sums.details.items()},
         warnings=warnings + notices + _unused(options, [process.process, *outlines]),
     )
 

@@ -6,11 +6,14 @@ from typing import Any, Generic, TypeVar, cast
 
 import polars as pl
 
+from torchblame.analysis.model.packed import Packed, RankCosts
 from torchblame.analysis.model.stages import Linked, Notice, Outline, Part, Reduced
 
 OfWindow = TypeVar("OfWindow")
 OfProcess = TypeVar("OfProcess")
 OfRun = TypeVar("OfRun")
+
+Stacked = dict[str, Packed[pl.DataFrame]]  # each analysis's `Part.stacked`
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,9 @@ class Job:
     """What is known when the processes are merged."""
 
     processes: list[Reduced]  # the main ones that are reported, by rank and then by start
-    costs: pl.DataFrame  # `Run.costs`
+    rank_costs: RankCosts  # `Run.rank_costs`
     stacks: pl.DataFrame  # `Run.stacks`
-    stacked: list[dict[str, pl.DataFrame]]  # for each process, each analysis's `Part.stacked`
+    stacked: list[Stacked]  # for each process
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,7 @@ class Results:
         self._merged: dict[str, object] = {}
         self.warnings: list[Notice] = []
         for analysis in analyses:
-            details = [process.details[analysis.name] for process in job.processes]
+            details = [process.details[analysis.name].open() for process in job.processes]
             merged = self._merged[analysis.name] = analysis.merge(job, details)
             self.warnings += analysis.warnings(merged) if analysis.warnings else []
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import polars as pl
 
 from torchblame.analysis.model.analysis import Results
+from torchblame.analysis.model.packed import RankCosts
 from torchblame.analysis.model.stages import Linked, Outline
 from torchblame.store.meta import ProcessMeta
 
@@ -102,15 +103,15 @@ class Run:
     stacks: pl.DataFrame
 
     # Every cost once, from which the frames above are summed. Backward is under its forward's
-    # stack. The keys: rank, process, thread, loop (whether that thread runs the loop), stack,
+    # stack. The keys: process, thread, loop (whether that thread runs the loop), stack,
     # phase, region, op and shapes (of the innermost operator; null for Python), and the stack's
     # file, line, function, root, path. Rows with no line have a `function` in brackets.
     # The figures, already divided by the number of ranks so that a plain sum is the mean:
     #   op_ms, backward_ms, recompute_ms, python_ms, total_ms, device_ms, device_backward_ms, ops,
     #   alloc_bytes, growth_bytes, flops, bytes, and the operator's calls, self_ms and op_total_ms;
     #   timed_flops and timed_bytes took timed_ms, on the device if there is one.
-    # `peak_bytes` is not divided.
     costs: pl.DataFrame
+    rank_costs: RankCosts  # what it is summed from. Their `peak_bytes` is not divided.
 
     # For telling a change from noise: the mean over ranks in each recorded step, unweighted.
     # step, process, thread, file, line, function, calls, total_ms, backward_ms, device_ms

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import polars as pl
 
+from torchblame.analysis.model.packed import Packed
 from torchblame.analysis.model.stacks import gather
 from torchblame.store.meta import ProcessMeta
 from torchblame.store.schema import NONE
@@ -278,9 +279,20 @@ WORK_CHARGES = ("flops", "bytes", "timed_flops", "timed_bytes", "timed_ns")
 CHARGES = ("device_ns", "alloc_bytes", "peak_bytes", "growth_bytes", *WORK_CHARGES)
 
 
+class OnStacks(NamedTuple):
+    """One main process's call tree, and the tables whose `stack` is a row of it."""
+
+    stacks: pl.DataFrame  # the columns of `Run.stacks`
+    costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added
+    # step, process, thread, stack, label, calls, and total, backward and device _ns
+    step_costs: pl.DataFrame
+    module_calls: pl.DataFrame  # stack, calls
+    stacked: dict[str, pl.DataFrame]  # by the name of each `Analysis`; see `Part`
+
+
 @dataclass
 class Reduced:
-    """One main process and its workers, summed. A `stack` is a row; a `step` is a number."""
+    """One main process and its workers, summed. A `step` is a number."""
 
     meta: ProcessMeta
     worker_metas: list[ProcessMeta]
@@ -289,23 +301,16 @@ class Reduced:
     startup_ns: int | None
     steps: pl.DataFrame  # `Outline.steps` of the stage, `with_pace`
     unlisted_steps: int  # those that a trace cut off before any work, or a long run's sample lacks
-    stacks: pl.DataFrame  # the columns of `Run.stacks`
+    on_stacks: Packed[OnStacks]
     modules: pl.DataFrame  # root, path, class
-    costs: pl.DataFrame  # `Run.costs`, before ranks and lines are added
-    step_costs: (
-        pl.DataFrame
-    )  # step, process, thread, stack, label, calls, and total, backward and device _ns
-    step_phases: (
-        pl.DataFrame
-    )  # step, phase, total_ns, weight; a step of NONE for time between steps
-    module_calls: pl.DataFrame  # stack, calls
+    # step, phase, total_ns, weight; a step of NONE for time between steps
+    step_phases: pl.DataFrame
     regions: pl.DataFrame  # name, calls, total_ns
     compiles: pl.DataFrame  # as stored
     backward_ns: int
     linked_backward_ns: int
     sources: dict[str, str]
-    details: dict[str, object]  # by the name of each `Analysis`; see `Results`
-    stacked: dict[str, pl.DataFrame]  # likewise; see `Part`
+    details: dict[str, Packed[object]]  # by the name of each `Analysis`; see `Results`
     warnings: list[Notice]
 
     @property

@@ -11,7 +11,13 @@ _KNOWN = "|".join(sorted(LIBRARIES))
 _INSTALLED = re.compile(rf"(?:.*(?:site|dist)-packages[/\\]|(?=(?:{_KNOWN})[/\\]))([^/\\]+)[/\\]")
 
 
+def settled(value: float) -> float:
+    """Without the last digits, which the order of adding decides, and with them a rounding tie."""
+    return round(value, 9)
+
+
 def number(value: float) -> str:
+    value = settled(value)
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 
 

@@ -47,7 +47,7 @@ def _gather(process: Outline, windows: list[operators.Seen]) -> Part[dict[str, l
 
 
 def _merge(job: Job, details: list[dict[str, list[str]]]) -> Patterns:
-    rows = job.stacked[0][_NAME]
+    rows = job.stacked[0][_NAME].open()
     rows = rows.with_columns(gather(job.stacks.select("file", "line"), rows["stack"]))
     return Patterns(
         **{

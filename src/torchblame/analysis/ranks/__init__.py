@@ -20,6 +20,7 @@ from torchblame.analysis.ranks.collectives import (
 )
 from torchblame.analysis.ranks.straggler import Straggler, find_straggler
 from torchblame.analysis.ranks.traffic import find_traffic
+from torchblame.analysis.time.costs import total
 
 __all__ = ["RANKS", "Ranks", "Straggler", "reduce_rank"]
 
@@ -74,7 +75,7 @@ def _gather(process: Outline, windows: list[RankDetail]) -> Part[RankDetail]:
 
 def _compare(job: Job, details: list[RankDetail]) -> Ranks:
     """Several processes share a rank after a restart."""
-    processes, costs = job.processes, job.costs
+    processes = job.processes
     steps = pl.concat(
         [p.steps.with_columns(process=index, rank=p.rank) for index, p in enumerate(processes)],
         how="diagonal_relaxed",
@@ -93,7 +94,7 @@ def _compare(job: Job, details: list[RankDetail]) -> Ranks:
 
     table = _table(processes, details, steps, waits)
     step_ms = table.select(pl.median("median_ms")).item() or 0.0
-    per_step_costs = _costs_per_step(costs, recorded)
+    per_step_costs = pl.concat(_costs_per_step(part, recorded) for part in job.rank_costs)
     stragglers = (
         find_straggler(per_step.filter(among), step_ms, per_step_costs.filter(among))
         for among in (pl.col("rank").is_in(ranks) for ranks in connected_ranks(matched))
@@ -201,15 +202,12 @@ def _costs_per_step(costs: pl.DataFrame, steps: dict[int, int]) -> pl.DataFrame:
     scale = len(steps) / pl.col("rank").replace_strict(steps, default=1)
     # The others' waiting would hide the straggler's extra work on the same line.
     waits = pl.col("op").str.contains(_COLLECTIVE_OP).fill_null(False)
-    return costs.filter(pl.col("process") == "main", ~waits).select(
-        "rank",
-        "file",
-        "line",
-        "function",
-        "phase",
+    own = costs.filter(pl.col("process") == "main", ~waits).with_columns(
         total_ms=pl.col("total_ms") * scale,
         kernel_ms=pl.sum_horizontal("device_ms", "device_backward_ms") * scale,
     )
+    by_line = own.group_by("rank", "file", "line", "function", "phase", maintain_order=True)
+    return by_line.agg(total(["total_ms", "kernel_ms"]))
 
 
 def _warnings(processes: list[Reduced], matched: pl.DataFrame) -> list[Notice]:

@@ -40,7 +40,7 @@ def _merge(job: Job, details: list[ProcessGraphs]) -> Replay:
     by_step: dict[int, dict[int, list[Member]]] = defaultdict(lambda: defaultdict(list))
     chosen = _chosen(job, details)
     for index in chosen:
-        process, own = job.processes[index], job.stacked[index][_NAME]
+        process, own = job.processes[index], job.stacked[index][_NAME].open()
         own = own.with_columns(pl.col("lane").replace_strict(Lane.names()), rank=process.rank)
         count = int(own["activity"].to_numpy().max()) + 1
         in_workers, beside = _workers(job, process, details[index].workers, first + count)
@@ -104,8 +104,10 @@ def _workers(
     job: Job, process: Reduced, workers: int, first: int
 ) -> tuple[list[pl.DataFrame], list[Beside]]:
     """What they did for the batches of one step."""
-    rows = job.costs.filter("loop", pl.col("total_ms") > 0, process="worker", rank=process.rank)
-    if not workers or rows.is_empty():
+    if not workers:
+        return [], []
+    rows = job.rank_costs.of(process.rank).filter("loop", pl.col("total_ms") > 0, process="worker")
+    if rows.is_empty():
         return [], []
     ranks = len({other.rank for other in job.processes})  # `costs` is divided by them
     steps = sum(int(p.steps["recorded"].sum()) for p in job.processes if p.rank == process.rank)

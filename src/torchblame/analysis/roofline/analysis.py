@@ -98,7 +98,7 @@ def _work(process: Outline, rows: pl.DataFrame) -> pl.DataFrame:
 def _merge(job: Job, details: list[None]) -> pl.DataFrame | None:
     """As the mean over the ranks that have shapes."""
     tables = [
-        stacked[_NAME].with_columns(rank=pl.lit(process.rank, pl.Int64))
+        stacked[_NAME].open().with_columns(rank=pl.lit(process.rank, pl.Int64))
         for process, stacked in zip(job.processes, job.stacked, strict=True)
         if _NAME in stacked
     ]

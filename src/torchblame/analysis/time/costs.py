@@ -76,7 +76,7 @@ class Costs:
         self._add(self._by_keys(_charged(self._process, rows)))
 
     def table(self) -> pl.DataFrame:
-        """`Reduced.costs`."""
+        """`OnStacks.costs`."""
         measured = [column for column in CHARGES if column in self._sums.columns]
         sums = with_all_shapes(self._sums, _KEYS)
         return _in_words(self._process, _figures(self._process, sums, measured))
@@ -110,7 +110,7 @@ class Costs:
 
 
 def step_costs(linked: Linked, charges: list[pl.DataFrame]) -> pl.DataFrame:
-    """`Reduced.step_costs`."""
+    """`OnStacks.step_costs`."""
     keys, is_call = _STEP_KEYS, (pl.col("parent") == NONE) & (pl.col("op_kind") != NONE)
     parts = [
         linked.ops.lazy().filter("recorded").select(*keys, total_ns="blamed_ns", calls=is_call),

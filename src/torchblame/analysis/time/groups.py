@@ -8,7 +8,7 @@ from torchblame.analysis.device.limits import by_limit
 from torchblame.analysis.model.run import Run
 from torchblame.analysis.time.costs import DEVICE, MEMORY, TIMES
 from torchblame.analysis.time.operators import RATES, sum_operators
-from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, sum_costs, whole_counts
+from torchblame.analysis.time.sums import LINE, MODULE, PLACE, by_cost, sum_rank_costs, whole_counts
 from torchblame.errors import TorchblameError
 
 COLUMNS: dict[str, tuple[str, ...]] = {
@@ -41,23 +41,24 @@ def group(run: Run, by: Sequence[str], depth: int | None = None) -> pl.DataFrame
     keys = key_columns(by, depth)
     if "kernel" in by:
         return _kernels(run, by, keys)
-    costs, ranks = run.costs, run.ranks.height
-    if "stack" in by:
-        costs = costs.with_columns(stack=_call_paths(run, costs["stack"]))
-    if not {"line", "function", "stack"} & set(by):
-        costs = costs.filter(pl.col("process") == "main")
+
+    def counted(costs: pl.DataFrame) -> pl.DataFrame:
+        if "stack" in by:
+            costs = costs.with_columns(stack=_call_paths(run, costs["stack"]))
+        return costs if {"line", "function", "stack"} & set(by) else costs.filter(process="main")
+
     # A fused kernel's own time is measured; only its split by place is not.
     estimated = (
         ["estimated_ms"] if {"line", "function", "module", "stack"} & set(by[:depth]) else []
     )
     if "op" in by or "shapes" in by:
-        rows = sum_operators(costs.drop_nulls("op"), keys, ranks)
+        rows = sum_operators(counted(run.costs).drop_nulls("op"), keys)
         if "op" not in keys:  # different operators nest, so their totals would count twice
             rows = rows.with_columns(total_ms="self_ms")
         rows = by_limit(rows.filter(pl.col("calls") + pl.col("self_ms") > 0), run.device)
         return rows.select(*keys, "calls", "self_ms", "total_ms", "device_ms", *RATES, *estimated)
-    rows = by_limit(sum_costs(costs, keys, ranks), run.device)
-    return rows.select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
+    rows = sum_rank_costs(map(counted, run.rank_costs), keys, run.ranks.height)
+    return by_limit(rows, run.device).select(*keys, *TIMES, *DEVICE, "ops", *MEMORY, *estimated)
 
 
 def _kernels(run: Run, by: Sequence[str], keys: list[str]) -> pl.DataFrame:

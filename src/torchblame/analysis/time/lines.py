@@ -3,9 +3,18 @@
 import numpy as np
 import polars as pl
 
+from torchblame.analysis.model.packed import RankCosts
 from torchblame.analysis.model.stacks import gather
 from torchblame.analysis.time.costs import DEVICE, FIGURES, MEMORY, TIMES
-from torchblame.analysis.time.sums import LINE, MODULE, PLACE, attach, by_cost, sum_costs
+from torchblame.analysis.time.sums import (
+    LINE,
+    MODULE,
+    PLACE,
+    attach,
+    by_cost,
+    sum_costs,
+    sum_rank_costs,
+)
 from torchblame.analysis.time.tree import ancestors
 
 _SPLIT = ("total_ms", "op_ms", "backward_ms", "python_ms", *DEVICE)
@@ -13,6 +22,7 @@ _SPLIT = ("total_ms", "op_ms", "backward_ms", "python_ms", *DEVICE)
 
 def find_lines(
     costs: pl.DataFrame,
+    rank_costs: RankCosts,
     stacks: pl.DataFrame,
     classes: pl.DataFrame,
     sources: dict[str, str],
@@ -20,16 +30,17 @@ def find_lines(
 ) -> pl.DataFrame:
     inclusive = _inclusive(costs, stacks)
     keys = [*LINE, "loop"]
-    lines = sum_costs(pl.concat([costs, _callers(costs, inclusive)], how="diagonal"), keys, ranks)
+    parts = (pl.concat([part, _callers(part, inclusive)], how="diagonal") for part in rank_costs)
+    lines = sum_rank_costs(parts, keys, ranks)
     lines = lines.join(inclusive, on=keys, how="left", nulls_equal=True).with_columns(
         pl.col("inclusive_ms").fill_null(pl.col("total_ms"))
     )
     lines = by_cost(by_cost(lines, "inclusive_ms", keys).with_row_index("tie"), "total_ms", ["tie"])
 
-    in_modules = sum_costs(costs.drop_nulls("root"), [*keys, *MODULE], ranks).filter(_has_time())
+    in_modules = sum_costs(costs.drop_nulls("root"), [*keys, *MODULE]).filter(_has_time())
     in_modules = in_modules.join(classes, on=MODULE, how="left", maintain_order="left")
     lines = attach(lines, "modules", in_modules, keys, [*MODULE, "class", *_SPLIT])
-    lines = attach(lines, "callers", _by_caller(costs, stacks, ranks), keys, _caller_fields())
+    lines = attach(lines, "callers", _by_caller(costs, stacks), keys, _caller_fields())
     return lines.select(
         *PLACE,
         source_of(lines, sources),
@@ -101,8 +112,8 @@ def _caller_fields() -> list[str | pl.Expr]:
     return [*(pl.col(f"caller_{column}").alias(column) for column in PLACE), *_SPLIT]
 
 
-def _by_caller(costs: pl.DataFrame, stacks: pl.DataFrame, ranks: int) -> pl.DataFrame:
+def _by_caller(costs: pl.DataFrame, stacks: pl.DataFrame) -> pl.DataFrame:
     caller = gather(stacks.select("caller"), costs["stack"])["caller"]
     places = gather(stacks.select(pl.col(PLACE).name.prefix("caller_")), caller)
     called = costs.with_columns(places).drop_nulls("caller_file")
-    return sum_costs(called, [*LINE, "loop", *places.columns], ranks).filter(_has_time())
+    return sum_costs(called, [*LINE, "loop", *places.columns]).filter(_has_time())

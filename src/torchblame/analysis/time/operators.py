@@ -8,15 +8,15 @@ _FIGURES = ("calls", "self_ms", "total_ms", "device_ms")
 RATES = ("flops", "flops_per_s", "bytes", "bytes_per_s")
 
 
-def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
+def find_operators(costs: pl.DataFrame) -> pl.DataFrame:
     """The main processes' operators, which are those that torch.profiler would list."""
     costs = costs.filter(pl.col("process") == "main").drop_nulls("op")
-    ops = sum_operators(costs, ["op"], ranks).filter(pl.col("calls") + pl.col("self_ms") > 0)
-    lines = sum_operators(costs.drop_nulls("file"), ["op", *PLACE], ranks)
+    ops = sum_operators(costs, ["op"]).filter(pl.col("calls") + pl.col("self_ms") > 0)
+    lines = sum_operators(costs.drop_nulls("file"), ["op", *PLACE])
     # A compiled graph allocates on behalf of lines that did not call it.
     lines = lines.filter(pl.sum_horizontal("calls", "self_ms", "device_ms") > 0)
     ops = attach(ops, "lines", lines, ["op"], [*PLACE, *_FIGURES, "estimated_ms"])
-    shapes = sum_operators(costs.drop_nulls("shapes"), ["op", "shapes"], ranks)
+    shapes = sum_operators(costs.drop_nulls("shapes"), ["op", "shapes"])
     fields: list[str | pl.Expr] = [
         pl.col("shapes").alias("inputs"),
         *_FIGURES,
@@ -32,10 +32,10 @@ def find_operators(costs: pl.DataFrame, ranks: int) -> pl.DataFrame:
     )
 
 
-def sum_operators(costs: pl.DataFrame, keys: list[str], ranks: int) -> pl.DataFrame:
+def sum_operators(costs: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     """Here `total_ms` includes nested operators, and `device_ms` is the operator's own kernels'."""
     device_ms = pl.col("device_ms") + pl.col("device_backward_ms")
-    rows = sum_costs(costs, keys, ranks)
+    rows = sum_costs(costs, keys)
     seconds = pl.when(pl.col("timed_ms") > 0).then(pl.col("timed_ms") / 1e3)
     rows = rows.with_columns(
         flops_per_s=pl.col("timed_flops") / seconds, bytes_per_s=pl.col("timed_bytes") / seconds

@@ -1,6 +1,6 @@
 """Sums `Run.costs` by any of its keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 
@@ -10,27 +10,23 @@ PLACE = ("file", "line", "function")
 LINE = (*PLACE, "process", "thread")
 MODULE = ("root", "path")
 COUNTS = ("ops", "calls", "alloc_bytes", "peak_bytes", "growth_bytes", "flops", "bytes")
-RANKS_AT_ONCE = 32  # summing their costs takes several times the memory of the sums
 SUMMED = [figure for figure in FIGURES if figure != "peak_bytes"]
 
 
-def sum_costs(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:
-    """All figures by `keys`, costliest first, with `max_ms` and `max_rank` of `total_ms`."""
+def sum_costs(costs: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """The figures of `Run.costs` by `keys`, costliest first."""
+    return by_cost(whole_counts(costs.group_by(keys).agg(total(SUMMED))), "total_ms", keys)
+
+
+def sum_rank_costs(parts: Iterable[pl.DataFrame], keys: Sequence[str], ranks: int) -> pl.DataFrame:
+    """The same of `Run.rank_costs`, with `peak_bytes`, and the slowest rank and its `max_ms`."""
     if ranks == 1:
-        rows = costs.group_by(keys).agg(total(SUMMED), total(["peak_bytes"]))
+        rows = pl.concat(parts, how="diagonal_relaxed").group_by(keys).agg(total(FIGURES))
         rows = rows.with_columns(max_ms=pl.lit(None, pl.Float64), max_rank=pl.lit(None, pl.Int64))
     else:
-        sums = [_of_ranks(some, keys, ranks) for some in _some_ranks_at_once(costs)]
-        rows = _over_ranks(pl.concat(sums), keys) if len(sums) > 1 else sums[0]
+        sums = [_of_ranks(part, keys, ranks) for part in parts]
+        rows = _over_ranks(pl.concat(sums, how="vertical_relaxed"), keys)
     return by_cost(whole_counts(rows), "total_ms", keys)
-
-
-def _some_ranks_at_once(costs: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    batch = costs["rank"] // RANKS_AT_ONCE
-    if batch.n_unique() < 2:
-        yield costs
-    else:
-        yield from (costs.filter(batch == number) for number in batch.unique().sort())
 
 
 def _of_ranks(costs: pl.DataFrame, keys: Sequence[str], ranks: int) -> pl.DataFrame:

@@ -60,6 +60,7 @@ def _tables(run: Run) -> dict[str, pl.DataFrame]:
     return {
         "summary": summary,
         **{name: getattr(run, name) for name in _OF_RUN},
+        "costs": pl.concat(run.rank_costs),
         "kernels": kernels.select("name", pl.col("calls").cast(pl.Float64), "total_ms"),
         "memory": _memory(run),
         "stacks": _stacks(run),

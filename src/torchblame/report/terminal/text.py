@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from torchblame.analysis.model.wording import with_package
+from torchblame.analysis.model.wording import settled, with_package
 from torchblame.errors import printable
 
 # Each kind of time has a shade as well as a colour, so that bars read without colour too.
@@ -35,6 +35,7 @@ def figure(value: float | None) -> str:
     """Three significant digits, in five columns up to 99,999."""
     if value is None:
         return UNKNOWN
+    value = settled(value)
     for limit, decimals in ((99.95, 0), (9.995, 1), (0.0995, 2), (0.0005, 3)):
         if abs(value) >= limit:
             return f"{value:.{decimals}f}"
@@ -66,7 +67,7 @@ def size(value: float | None) -> str:
 def share(part: float | None, whole: float | None) -> str:
     if part is None or not whole:
         return UNKNOWN
-    return "<1%" if 0 < part / whole < 0.005 else f"{part / whole:.0%}"
+    return "<1%" if 0 < part / whole < 0.005 else f"{settled(part / whole):.0%}"
 
 
 def plural(number: int, noun: str) -> str:
