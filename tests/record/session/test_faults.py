@@ -150,6 +150,8 @@ def test_a_fault_of_ours_ends_the_recording_and_not_the_training(project):
         LOOP
         + """
 from torchblame.record.memory.census import Census
+from torchblame.record.output.sink import Housekeeper
+Housekeeper._GRACE_S = 600  # so the program ends before that thread has written
 for number in range(20):
     if number == 5:
         Census.take_in_step = None
@@ -160,7 +162,8 @@ print("trained")
     done = project.torchblame("run", "--out", "out", "train.py")
     assert done.stdout == "trained\n"
     assert done.stderr.count("torchblame: warning [recorder-failed]") == 1
-    assert project.report()["complete"] is False
+    report = project.report()
+    assert (report["complete"], report["steps"]["seen"]) == (False, 5)
 
 
 def test_an_optimizer_that_cannot_be_hashed_trains_and_is_recorded(project):

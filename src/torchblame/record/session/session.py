@@ -202,6 +202,8 @@ class Session:
             if only_with_steps and not self._steps.closed:
                 self._discard()
             self.guarded(self._write_ending)(None if isinstance(error, SystemExit) else error)
+            if self.state is State.STOPPED:  # the writer's thread may not have had its turn
+                self.sink.flush(only_with_operators=not self._upkeep.worth_writing)
         finally:
             self.sink.close()
             self.close()
