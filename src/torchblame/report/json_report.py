@@ -84,16 +84,21 @@ def _what_if(asked: WhatIf) -> dict[str, Any]:
 def as_rows(frame: pl.DataFrame | None) -> list[dict[str, Any]] | None:
     if frame is None:
         return None
-    columns = (_rounded(pl.col(name), kind).alias(name) for name, kind in frame.schema.items())
+    columns = (
+        _rounded(pl.col(name), name, kind).alias(name) for name, kind in frame.schema.items()
+    )
     return frame.select(columns).to_dicts()
 
 
-def _rounded(column: pl.Expr, kind: pl.DataType) -> pl.Expr:
+def _rounded(column: pl.Expr, name: str, kind: pl.DataType) -> pl.Expr:
     if isinstance(kind, pl.List) and isinstance(kind.inner, pl.Struct):
         floats = [field.name for field in kind.inner.fields if field.dtype == pl.Float64]
-        fields = (pl.field(name).round(_DECIMALS) for name in floats)
+        fields = (_rounded(pl.field(key), key, pl.Float64()) for key in floats)
         return column.list.eval(pl.element().struct.with_fields(*fields)) if floats else column
-    return column.round(_DECIMALS) if kind == pl.Float64 else column
+    if kind != pl.Float64:
+        return column
+    # A rate is so large that the order of adding shows before the decimal point.
+    return (column.round_sig_figs(10) if name.endswith("_per_s") else column).round(_DECIMALS)
 
 
 def _decoded(shapes: str) -> Any:

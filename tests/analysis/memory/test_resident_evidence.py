@@ -65,6 +65,31 @@ def test_a_cache_that_a_later_probe_finds_full_explains_nothing():
     assert detail.host.leaks.is_empty()
 
 
+def test_a_probe_that_saw_more_than_the_process_gains_hides_no_leak():
+    assert tensor_leaks(record(rising, rising, {18: 2 * MIB})) == [(1, MIB, True)]
+
+
+@pytest.mark.parametrize("period", [5, 12, 16, 30])
+def test_a_list_that_is_cleared_now_and_then_is_no_leak_and_hides_none(period):
+    def held(step):
+        return rising(step) + step % period * 2 * MIB
+
+    detail = record(rising, held, {18: 2 * MIB})
+    assert tensor_leaks(detail) == [(1, MIB, True)]
+    assert detail.host.leaks.is_empty()
+
+
+def test_a_list_that_fills_again_in_a_second_epoch_is_no_leak():
+    detail = record(lambda step: min(step, 49) * MIB, lambda step: step % 50 * MIB, {18: MIB})
+    assert (detail.host.growth_bytes, detail.host.leaks.height) == (0, 0)
+
+
+@pytest.mark.parametrize("probes", [{}, {18: MIB, 70: 0}])
+def test_much_free_room_is_called_what_it_is(probes):
+    leaks = record(rising, level, probes).host.leaks
+    assert leaks.select("kind", "line", "growth_bytes").rows() == [("fragments", None, MIB)]
+
+
 def test_a_leak_that_fills_free_room_at_the_end_is_still_one():
     detail = record(lambda step: min(step, 80) * MIB, rising, {18: MIB})
     assert detail.host.leaks.select("line", "growth_bytes").rows() == [(2, MIB)]

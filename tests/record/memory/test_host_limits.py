@@ -56,6 +56,8 @@ STEPS = np.arange(0, 801, 10)
         (STEPS + 900 * (STEPS > 480), 1),
         (STEPS.clip(max=700), 0),  # a cache that fills
         (STEPS % 270, 0),  # cleared each epoch
+        (STEPS % 410, 0),  # and there are only two
+        ((STEPS - 380).clip(0), 1),  # a leak that begins late
         (900 * (STEPS > 750), 0),
     ],
 )

@@ -11,6 +11,7 @@ _LEAK_KINDS = {
     "python": "Python objects",
     "container": "arrays, objects",
     "graph": "autograd graphs",
+    "fragments": "free room",
     "unknown": "not tensors",
 }
 

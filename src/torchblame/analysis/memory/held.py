@@ -29,8 +29,14 @@ def held_readings(process: Outline, steps: pl.DataFrame) -> pl.DataFrame:
     return readings if covers else readings.clear()
 
 
-def late_growth(readings: pl.DataFrame) -> float:
-    """The usual rise a step in the last third. The recorder's own buffers make a few jumps."""
+def late_change(readings: pl.DataFrame, explained: float = 0) -> float:
+    """How far it usually moves in a step of the last third, up or down, beyond `explained`.
+
+    That bounds what else may be piling up. The recorder's own buffers make a few jumps, and a list
+    that is cleared now and then makes the bound a loose one.
+    """
+    if readings.is_empty():
+        return np.inf
     step, held = ints(readings, "step"), ints(readings, "held_bytes")
     late = step[1:] >= min(step[-1] * 2 / 3, step[-3])
-    return float(np.median((np.diff(held) / np.diff(step))[late]))
+    return float(np.median(abs(np.diff(held) / np.diff(step) - explained)[late]))

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.memory.held import held_readings, late_growth
+from torchblame.analysis.memory.held import held_readings, late_change
 from torchblame.analysis.memory.keepers import NO_KEEPER, alike, latest_growth, only_keeper
 from torchblame.analysis.memory.ledger import PLACE
 from torchblame.analysis.memory.results import HOST_LEAKS, DeviceMemory, HostMemory, WorkerCopy
@@ -41,7 +41,9 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     numbers = np.r_[0, ints(steps, "step") + 1]
     done = numbers[np.searchsorted(ints(steps, "end_ns"), ints(floors, "time_ns"), "right")]
     held = held_readings(process, steps)
-    kept = steady_slope(ints(held, "step"), ints(held, "held_bytes"))
+    # A list that refills what it has freed sets no new high.
+    sizes = ints(held, "held_bytes")
+    kept = min(steady_slope(ints(held, "step"), s) for s in (sizes, np.maximum.accumulate(sizes)))
     # The resident size stands still for as long as a leak fills malloc's free room.
     resident = steady_slope(done, ints(floors, "own_bytes"))
     growth, rising, size = (
@@ -50,10 +52,11 @@ def analyse_host(process: Outline, cpu: DeviceMemory | None) -> HostMemory | Non
     leaks = pl.DataFrame(schema=HOST_LEAKS)
     if growth:
         in_tensors = _tensor_growth(cpu)
-        free = growth - max(kept, late_growth(held)) if held.height else 0
+        free = max(growth - max(kept, late_change(held)), 0)
         found = _leaks(process, growth - in_tensors, free, int(done[-1]))
         leaks = pl.DataFrame(list(found), HOST_LEAKS, orient="row")
-        if leaks.is_empty() and in_tensors < growth / 2 and done[-1] < _FEWEST_UNEXPLAINED_STEPS:
+        too_soon = in_tensors < growth / 2 and done[-1] < _FEWEST_UNEXPLAINED_STEPS
+        if leaks.is_empty() and (too_soon or not resident):
             growth = 0
     rate = (steady_slope(ints(rising, "time_ns"), ints(rising, size)) if growth else 0) + (
         steady_slope(ints(readings, "time_ns"), ints(readings, "workers_bytes"))
@@ -104,6 +107,8 @@ def steady_slope(x: Ints, sizes: Ints) -> float:
     rising = rises >= usual / 2
     if 4 * usual < _LEAST_RISE_BYTES or rising.sum() < 4 or rises[-1] < usual / 3:
         return 0
+    if not rising[0] and sizes[x <= eighths[3]].max() >= sizes[-1] - usual:
+        return 0  # a second epoch, which only refills what the first has freed
     return float(np.median(rises[rising]) / (eighths[1] - eighths[0]))
 
 
@@ -156,7 +161,14 @@ def _leaks(
         and steps >= _FEWEST_UNEXPLAINED_STEPS
         and growth >= max(_LEAST_UNEXPLAINED_BYTES, _LEAST_UNEXPLAINED_RISE_BYTES / steps)
     ):
-        yield "unknown", None, None, None, *NO_KEEPER, round(growth)
+        yield (
+            "fragments" if free > growth / 2 else "unknown",
+            None,
+            None,
+            None,
+            *NO_KEEPER,
+            round(growth),
+        )
 
 
 def _has_vanished(process: Outline, last_ns: int) -> bool:

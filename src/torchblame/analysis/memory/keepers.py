@@ -27,9 +27,13 @@ def latest_growth(process: Outline) -> pl.DataFrame:
 
 
 def growth_without_tensors(process: Outline) -> int:
-    """The bytes a step that containers gained in the latest probe, if none gained a tensor."""
-    containers = latest_growth(process).filter(kind=Growth.CONTAINER)
-    return 0 if containers["tensor_bytes"].sum() else int(containers["bytes"].sum())
+    """The bytes a step that containers gained in the latest probe, if it saw no tensor kept."""
+    probed = latest_growth(process)
+    then = process.steps.filter(pl.col("end_ns") <= max(probed["time_ns"], default=0)).tail(1)
+    keeps_tensors = probed["tensor_bytes"].sum() or Growth.GRAPH in probed["kind"]
+    if keeps_tensors or process.stage not in then["stage"]:
+        return 0
+    return int(probed.filter(kind=Growth.CONTAINER)["bytes"].sum())
 
 
 def only_keeper(rows: pl.DataFrame) -> Keeper:

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from torchblame.analysis.link.events import ints
-from torchblame.analysis.memory.held import held_readings, late_growth
+from torchblame.analysis.memory.held import held_readings, late_change
 from torchblame.analysis.memory.keepers import growth_without_tensors
 from torchblame.analysis.memory.ledger import Ledger
 from torchblame.store.schema import LARGE_BLOCK_BYTES, NONE, Role
@@ -83,10 +83,8 @@ def _candidates(ledger: Ledger, steps: pl.DataFrame) -> list[pl.DataFrame]:
 def _most_growth(ledger: Ledger, steps: pl.DataFrame) -> float:
     """How much of the resident size's rise a step can be tensors, at the run's end."""
     held = held_readings(ledger.process, steps)
-    if held.is_empty():
-        return np.inf
     # A leak of arrays would otherwise vouch for a full buffer of tensors beside it.
-    return late_growth(held) - growth_without_tensors(ledger.process)
+    return min(late_change(held), late_change(held, growth_without_tensors(ledger.process)))
 
 
 def _leak(
@@ -154,7 +152,7 @@ def _grows(steps: pl.DataFrame, growth: float, share: float = 0.5) -> bool | Non
         marks = sorted({round(part * (known.height - 1) / 3) for part in range(4)})
         expected = [share * growth * (index[b] - index[a]) for a, b in pairwise(marks)]
         if min(expected) >= noise:
-            if column == "own_bytes" and steps["most_growth"][-1] < share * growth:
+            if column == "own_bytes" and steps["most_growth"][-1] < growth / 4:
                 return False
             rises = [floor[b] - floor[a] for a, b in pairwise(marks)]
             return all(rise >= least for rise, least in zip(rises, expected, strict=True))

@@ -12,7 +12,7 @@ CYCLES = pl.Schema(
     {**_PLACE, "stack": pl.Int64(), "step_bytes": pl.Int64(), "waiting_bytes": pl.Int64()}
 )
 # `kind` is "numpy" or "python" at the line that allocates, "container" or "graph" at the line that
-# keeps, or "unknown". `kept_in` is the variable.
+# keeps, or with no line "fragments" or "unknown". `kept_in` is the variable.
 HOST_LEAKS = pl.Schema(
     {
         "kind": pl.String(),

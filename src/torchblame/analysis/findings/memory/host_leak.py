@@ -18,6 +18,11 @@ _WORDS = {
         "This line keeps every step's autograd graph, and the host's memory grows by {} a step",
         "Use the tensor's `.item()` or `.detach()` here.",
     ),
+    "fragments": (
+        "The host's memory grows by {} a step as malloc's heap fragments, and no line keeps it",
+        "Set `MALLOC_MMAP_THRESHOLD_=65536`, so that large blocks go back to the system, or pad "
+        "inputs to a few sizes.",
+    ),
     "unknown": (
         "The host's memory grows by {} a step, on no line that could be found",
         "Look at work that runs only now and then, and at native libraries' caches, which inputs "
