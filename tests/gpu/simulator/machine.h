@@ -113,9 +113,14 @@ inline thread_local cudaError_t last_error = cudaSuccess;
 
 inline cudaError_t fail(cudaError_t error) { return last_error = error; }
 
-// As on real hardware, using a device creates its context.
+inline void sleep_until(Ns when) {
+  const timespec t{when / 1'000'000'000L, when % 1'000'000'000L};
+  while (now() < when) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &t, nullptr);
+}
+
+// As on real hardware, using a device creates its context, and that is slow.
 inline Device& use_device(int index = current_device) {
-  machine().devices[index].has_context = true;
+  if (!std::exchange(machine().devices[index].has_context, true)) sleep_until(now() + 30'000'000);
   return machine().devices[index];
 }
 

@@ -7,11 +7,6 @@ namespace {
 constexpr Ns kLaunchLatency = 4'000;
 constexpr size_t kQueueDepth = 1024;  // a launch blocks while this many are pending
 
-void sleep_until(Ns when) {
-  const timespec t{when / 1'000'000'000L, when % 1'000'000'000L};
-  while (now() < when) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &t, nullptr);
-}
-
 // Returns whether any task got its time.
 bool advance(Stream& stream) {
   const size_t before = stream.held_up.size();
